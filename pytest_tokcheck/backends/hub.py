@@ -1,0 +1,131 @@
+"""Fetch single files of a Hub model. `snapshot_download` is not used: it fails behind some mirrors."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_tokcheck.errors import NotFound, first_line
+
+_TIMEOUT = 20  # seconds to wait for the list of files
+
+
+@dataclass(frozen=True)
+class HubRepo:
+    id: str
+    commit: str
+    names: frozenset[str]
+    online: bool
+
+    def download(self, name: str, *, progress: bool = False) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        try:
+            with _quiet(progress):
+                return Path(hf_hub_download(self.id, name, revision=self.commit, local_files_only=not self.online))
+        except Exception as error:
+            raise _explain(self.id, error) from None
+
+    def cached(self, name: str) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        found = try_to_load_from_cache(self.id, name, revision=self.commit)
+        return Path(found) if isinstance(found, str) else None
+
+    def size(self, name: str) -> int | None:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        if path := self.cached(name):
+            return path.stat().st_size
+        try:
+            return get_hf_file_metadata(hf_hub_url(self.id, name, revision=self.commit)).size
+        except Exception:
+            return None
+
+
+def find_repo(repo_id: str, revision: str | None) -> HubRepo:
+    """Pin a revision to its commit. Without a connection, use what the cache has."""
+    from huggingface_hub import HfApi
+
+    label = f"{repo_id}@{revision}" if revision else repo_id
+    try:
+        with _quiet():
+            info = HfApi().model_info(repo_id, revision=revision, timeout=_TIMEOUT)
+    except Exception as error:
+        if _status(error) not in (401, 403, 404) and (cached := _from_cache(repo_id, revision)):
+            return cached
+        raise _explain(label, error) from None
+    names = frozenset(file.rfilename for file in info.siblings or ())
+    repo = HubRepo(repo_id, info.sha or revision or "main", names, online=True)
+    _remember(repo, revision)
+    return repo
+
+
+def _repo_cache(repo_id: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE) / f"models--{repo_id.replace('/', '--')}"
+
+
+def _remember(repo: HubRepo, revision: str | None) -> None:
+    """A download by commit leaves no reference in the cache, and an offline run starts from one."""
+    if revision == repo.commit or ".." in (revision or ""):
+        return
+    reference = _repo_cache(repo.id) / "refs" / (revision or "main")
+    try:
+        if not reference.exists():
+            reference.parent.mkdir(parents=True, exist_ok=True)
+            reference.write_text(repo.commit)
+    except OSError:
+        pass  # a read-only cache
+
+
+def _from_cache(repo_id: str, revision: str | None) -> HubRepo | None:
+    reference = _repo_cache(repo_id) / "refs" / (revision or "main")
+    commit = reference.read_text().strip() if reference.is_file() else revision or "main"
+    folder = _repo_cache(repo_id) / "snapshots" / commit
+    names = frozenset(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return HubRepo(repo_id, commit, names, online=False) if names else None
+
+
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _explain(label: str, error: Exception) -> NotFound:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        page = f"https://huggingface.co/{label.partition('@')[0]}"
+        return NotFound(label, "is gated", f"accept its terms at {page}, then set HF_TOKEN or run: hf auth login")
+    if isinstance(error, errors.RevisionNotFoundError):
+        return NotFound(label, "names no revision of that model", "check the branch, tag or commit after the @")
+    if isinstance(error, errors.HFValidationError) or _status(error) in (401, 403, 404):
+        return NotFound(
+            label,
+            "is no folder, and the Hub has no such model for you",
+            "check the spelling; for a private or gated model, set HF_TOKEN or run: hf auth login",
+        )
+    return NotFound(
+        label,
+        f"is no folder, is not in the cache, and cannot be fetched ({first_line(error)[:120]})",
+        "check the connection and HF_HUB_OFFLINE, or give a folder",
+    )
+
+
+@contextmanager
+def _quiet(progress: bool = False) -> Iterator[None]:
+    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    logger = logging.getLogger("huggingface_hub")
+    level, hide = logger.level, not progress and not are_progress_bars_disabled()
+    logger.setLevel(logging.CRITICAL)
+    if hide:
+        disable_progress_bars()
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        if hide:
+            enable_progress_bars()

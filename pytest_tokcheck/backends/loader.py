@@ -1,0 +1,52 @@
+"""Load a tokenizer as transformers' users do."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from typing import Any
+
+
+def transformers_version() -> str:
+    return version("transformers")
+
+
+def is_version_5() -> bool:
+    return int(transformers_version().partition(".")[0]) >= 5
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Keep transformers' advice and progress bars out of the findings."""
+    unset = "TRANSFORMERS_NO_ADVISORY_WARNINGS" not in os.environ
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It misses torch aloud while being imported.
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+        if unset:
+            del os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"]
+
+
+def load_tokenizer(location: str, revision: str | None, *, trust_remote_code: bool, skip_config: bool = False) -> Any:
+    """`location` is a folder, or a Hub id whose files are cached: the id itself can decide the class."""
+    with quiet():
+        from transformers import AutoTokenizer, PretrainedConfig
+
+        options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+        if skip_config:
+            options["config"] = PretrainedConfig()
+        tokenizer = AutoTokenizer.from_pretrained(location, local_files_only=not trust_remote_code, **options)
+        if type(tokenizer).__name__.startswith("MistralCommon"):
+            # That class reads neither markers in text nor the template. The parity suite tests mistral-common.
+            from transformers import PreTrainedTokenizerFast
+
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(location, revision=revision, local_files_only=True)
+        return tokenizer

@@ -1,0 +1,32 @@
+"""The ways in which a run, or one check, cannot go on."""
+
+
+class UsageError(Exception):
+    """A bad option or setting, or no such model: exit status 4."""
+
+
+class Skip(Exception):
+    """A check cannot run. The message says why, and how to turn it on."""
+
+
+class MissingSnapshot(Skip):
+    """There is no baseline. A strict run fails on this."""
+
+
+class Unusable(Exception):
+    """The model's files cannot be had or read."""
+
+    def __init__(self, file: str, problem: str, fix: str) -> None:
+        super().__init__(f"{file} {problem}")
+        self.file = file
+        self.fix = fix
+
+
+class NotFound(Unusable):
+    """No such folder, or the Hub does not hand the model out."""
+
+
+def first_line(error: BaseException) -> str:
+    """Describe another library's exception in one line."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""The texts and chats that checks try."""

@@ -1,0 +1,80 @@
+"""Open a folder's tokenizer both ways, and say which file is at fault when that fails."""
+
+from typing import Any
+
+from pytest_tokcheck.backends.loader import load_tokenizer, transformers_version
+from pytest_tokcheck.errors import Skip, Unusable, first_line
+from pytest_tokcheck.model.config import TOKENIZER_CONFIG
+from pytest_tokcheck.model.folder import CONFIGS, VOCABULARIES, Folder, inspect_file
+from pytest_tokcheck.model.views import RAW, View
+
+REMOTE_CODE = "the tokenizer needs the model's own code: if you trust it, pass --tokcheck-trust-remote-code"
+
+
+def inspect_folder(folder: Folder) -> None:
+    """Raise Unusable for the first damaged file that a loader will read."""
+    for name in CONFIGS:
+        folder.json(name)
+    for name in [RAW] if RAW in folder else folder.matching(*VOCABULARIES, "merges.txt"):
+        inspect_file(folder.root / name, name)
+
+
+def open_raw(folder: Folder) -> View | None:
+    if RAW not in folder:
+        return None
+    from tokenizers import Tokenizer
+
+    try:
+        return View(RAW, Tokenizer.from_file(str(folder.root / RAW)))
+    except BaseException as error:  # A panic in Rust is no Exception.
+        if isinstance(error, KeyboardInterrupt):
+            raise
+        folder.json(RAW)  # names damaged JSON better than the library does
+        problem = (
+            f"is JSON, but no tokenizer that the tokenizers library can read: {first_line(error).partition(': ')[2]}"
+        )
+        raise Unusable(RAW, problem, "restore the file, or correct the part that the message names") from None
+
+
+def open_loaded(folder: Folder, *, trust_remote_code: bool) -> Any:
+    def load(skip_config: bool) -> Any:
+        return load_tokenizer(*folder.location, trust_remote_code=trust_remote_code, skip_config=skip_config)
+
+    try:
+        return load(skip_config=False)
+    except Exception as error:
+        failure = first_line(error)
+    culprit = TOKENIZER_CONFIG
+    if "config.json" in folder:
+        try:
+            tokenizer = load(skip_config=True)
+        except Exception:
+            pass
+        else:
+            if "auto_map" in folder.json("config.json"):
+                return tokenizer  # Only the model's config wants its own code.
+            culprit = "config.json"
+    if "auto_map" in folder.json(TOKENIZER_CONFIG) and not trust_remote_code:
+        raise Skip(REMOTE_CODE)
+    if RAW not in folder and culprit != "config.json":
+        culprit = _vocabulary_at_fault(folder) or culprit
+    raise Unusable(
+        culprit,
+        f"stops AutoTokenizer (transformers {transformers_version()}) from loading the folder: {failure}",
+        "correct what the message names, or restore the tokenizer's files from the model that they came from",
+    )
+
+
+def no_vocabulary(problem: str) -> Unusable:
+    fix = "copy tokenizer.json (or tokenizer.model, or vocab.json with merges.txt) from the model that this came from"
+    return Unusable("the folder", problem, fix)
+
+
+def _vocabulary_at_fault(folder: Folder) -> str | None:
+    names = folder.matching(*VOCABULARIES)
+    if not names:
+        raise no_vocabulary("has no vocabulary file, such as tokenizer.json")
+    for name in names:
+        if name.endswith(".json"):
+            folder.json(name)
+    return names[0]

@@ -1,0 +1,206 @@
+"""Find a model's chat template, learn what form of chat it wants, and render chats with it."""
+
+import difflib
+import itertools
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Any
+
+from pytest_tokcheck.backends.jinja import FROZEN_TIME, Broken, Program, Refused, RenderError, Runaway
+from pytest_tokcheck.errors import Skip, Unusable
+from pytest_tokcheck.inputs import chats
+from pytest_tokcheck.inputs.chats import Chat, Message
+from pytest_tokcheck.model.config import TOKENIZER_CONFIG
+from pytest_tokcheck.model.folder import NAMED_TEMPLATES, Folder, read_text
+from pytest_tokcheck.model.lazy import lazy
+
+GIVEN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")
+
+
+@dataclass(frozen=True)
+class TemplateCopy:
+    """One file's templates by name. Most have only "default"."""
+
+    file: str
+    sources: Mapping[str, str]
+
+
+def find_copies(folder: Folder) -> list[TemplateCopy]:
+    """The copy that a tokenizer uses comes first; chat_template.json is for a multimodal processor."""
+    files = {name.split("/")[-1].removesuffix(".jinja"): name for name in folder.matching(f"{NAMED_TEMPLATES}/*.jinja")}
+    if "chat_template.jinja" in folder:
+        files["default"] = "chat_template.jinja"
+    copies = []
+    if files:
+        sources = {name: read_text(folder.root / file, file) for name, file in files.items()}
+        copies.append(TemplateCopy(files.get("default", NAMED_TEMPLATES), sources))
+    for file in (TOKENIZER_CONFIG, "chat_template.json"):
+        value = folder.json(file).get("chat_template")
+        if isinstance(value, list) and all(isinstance(entry, dict) for entry in value):
+            value = {entry.get("name"): entry.get("template") for entry in value}
+        named = {"default": value} if isinstance(value, str) else value
+        if not value:
+            continue
+        if not isinstance(named, dict) or not all(isinstance(text, str) for text in (*named, *named.values())):
+            problem = "has a chat_template that is neither a string nor a list of named templates"
+            raise Unusable(file, problem, "make it one string, or move it to chat_template.jinja")
+        copies.append(TemplateCopy(file, named))
+    return copies
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What a template needs before it renders a plain chat."""
+
+    list_content: bool = False
+    tools: bool = False
+    system: bool = False
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    string_arguments: bool = False  # of tool calls
+
+    def adapt(self, chat: Chat) -> Chat:
+        messages = [self._adapt(message) for message in chat.messages]
+        if self.system and messages[0]["role"] != "system":
+            messages.insert(0, self._adapt(chats.system("Be brief.")))
+        tools = chat.tools or (chats.TOOLS if self.tools else None)
+        return replace(chat, messages=messages, tools=tools, arguments={**self.arguments, **chat.arguments})
+
+    def _adapt(self, message: Message) -> Message:
+        if self.list_content and isinstance(message.get("content"), str):
+            message = {**message, "content": chats.parts(message["content"])}
+        return with_string_arguments(message) if self.string_arguments else message
+
+
+def with_string_arguments(message: Message) -> Message:
+    """A message as the OpenAI API has it, where a call's arguments are a JSON string."""
+
+    def convert(call: Any) -> Any:
+        arguments = call.get("function", {}).get("arguments")
+        if not isinstance(arguments, dict):
+            return call
+        return {**call, "function": {**call["function"], "arguments": json.dumps(arguments, ensure_ascii=False)}}
+
+    return (
+        {**message, "tool_calls": list(map(convert, message["tool_calls"]))} if message.get("tool_calls") else message
+    )
+
+
+class Template:
+    def __init__(self, copy: TemplateCopy, tokens: Mapping[str, str], arguments: Mapping[str, Any]) -> None:
+        self.file = copy.file
+        self.sources = copy.sources
+        self.tokens = tokens  # bos_token and the like
+        self.arguments = arguments  # from the settings
+        self._programs: dict[str, Program] = {}
+        self._runaway: Runaway | None = None
+
+    def program(self, name: str = "default") -> Program:
+        if name not in self.sources:
+            raise Broken(f'it has templates named {", ".join(self.sources)}, and none named "{name}"')
+        if name not in self._programs:
+            self._programs[name] = Program(self.sources[name])
+        return self._programs[name]
+
+    def name_for(self, chat: Chat) -> str:
+        if "chat_template" in chat.arguments:
+            return str(chat.arguments["chat_template"])
+        return "tool_use" if chat.tools is not None and "tool_use" in self.sources else "default"
+
+    def render_as_is(self, chat: Chat, *, now: datetime = FROZEN_TIME, mark_blocks: bool = False) -> str:
+        """Raises Refused or Broken."""
+        if self._runaway:  # Every further try could cost the whole time limit.
+            raise self._runaway.with_traceback(None)
+        given = dict(
+            zip(GIVEN_VARIABLES, (list(chat.messages), chat.tools and list(chat.tools), None, chat.prompt), strict=True)
+        )
+        context = {**self.tokens, **given, **self.arguments, **chat.arguments}
+        try:
+            return self.program(self.name_for(chat)).render(context, now=now, mark_blocks=mark_blocks)
+        except Runaway as error:
+            self._runaway = error
+            raise
+
+    def render(self, chat: Chat) -> str:
+        """Render in the template's dialect. Raises Refused or Broken."""
+        return self.render_as_is(self.dialect.adapt(chat))
+
+    def attempt(self, chat: Chat) -> str | None:
+        try:
+            return self.render(chat)
+        except RenderError:
+            return None
+
+    def need(self, chat: Chat, what: str) -> str:
+        """Render, or skip the check. template.renders reports a crash."""
+        try:
+            return self.render(chat)
+        except Refused:
+            raise Skip(f"the template refuses {what}") from None
+        except Broken:
+            raise Skip(f"the template cannot render {what}: see template.renders") from None
+
+    @property
+    def runaway(self) -> Runaway | None:
+        return self._runaway
+
+    @lazy
+    def free_variables(self) -> list[str]:
+        """The template's own arguments, such as enable_thinking."""
+        try:
+            names = {name for source in self.sources for name in self.program(source).variables}
+        except Broken:
+            return []
+        return sorted(names - {*GIVEN_VARIABLES, *self.tokens, *self.arguments})
+
+    @lazy
+    def dialect(self) -> Dialect:
+        for system, tools, list_content in itertools.product((False, True), repeat=3):
+            dialect = Dialect(list_content, tools, system, self._missing_arguments)
+            try:
+                text = self.render_as_is(dialect.adapt(Chat(chats.ONE_TURN)))
+            except Refused:
+                continue
+            except Broken:
+                if tools and list_content:
+                    break  # Only a refusal, never a crash, can ask for a system message.
+                continue
+            if chats.QUESTION[:7].lower() in text.lower() and not (list_content and "'type': 'text'" in text):
+                return self._with_call_form(dialect)
+        return Dialect(arguments=self._missing_arguments)
+
+    @lazy
+    def _missing_arguments(self) -> dict[str, str]:
+        """Stand-ins for arguments that the template cannot do without. A misspelt name is none of them."""
+        found: dict[str, str] = {}
+        for _ in self.free_variables:
+            try:
+                self.render_as_is(Chat(chats.ONE_TURN, arguments=found))
+            except RenderError as error:
+                known = [*GIVEN_VARIABLES, "message", "content", "bos_token", "eos_token"]
+                name = next((name for name in self.free_variables if f"'{name}' is undefined" in error.message), None)
+                if name is None or name.endswith("_token") or difflib.get_close_matches(name, known, cutoff=0.75):
+                    return {}
+                found[name] = f"({name})"
+            else:
+                return found
+        try:
+            self.render_as_is(Chat(chats.ONE_TURN, arguments=found))
+        except RenderError:
+            return {}
+        return found
+
+    def _with_call_form(self, dialect: Dialect) -> Dialect:
+        """Most templates want a call's arguments as an object, and a few as a JSON string."""
+        chat = Chat(chats.CALLED, prompt=False, tools=chats.TOOLS)
+        try:
+            self.render_as_is(dialect.adapt(chat))
+        except RenderError:
+            as_string = replace(dialect, string_arguments=True)
+            try:
+                self.render_as_is(as_string.adapt(chat))
+            except RenderError:
+                return dialect
+            return as_string
+        return dialect

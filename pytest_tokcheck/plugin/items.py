@@ -1,0 +1,86 @@
+"""The pytest nodes: `tokcheck::<model name>::<check id>`."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_tokcheck.options import Source
+from pytest_tokcheck.plugin.snapshots import assert_through_syrupy
+from pytest_tokcheck.reports.text import describe
+from pytest_tokcheck.results import Result
+from pytest_tokcheck.run import Front
+from pytest_tokcheck.runner import Runner
+
+ROOT = "tokcheck"
+
+
+class Models(pytest.Collector):
+    def __init__(self, *, runner: Runner, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.runner = runner
+
+    def collect(self) -> Iterator["Checks"]:
+        for source in self.runner.options.models:
+            yield Checks.from_parent(self, name=source.name, runner=self.runner, source=source)
+
+
+class Checks(pytest.Collector):
+    def __init__(self, *, runner: Runner, source: Source, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.runner = runner
+        self.source = source
+
+    def collect(self) -> Iterator["CheckItem"]:
+        for check_id in self.runner.check_ids():
+            yield CheckItem.from_parent(self, name=check_id, runner=self.runner, source=self.source)
+
+
+class CheckFailed(Exception):
+    pass
+
+
+class CheckItem(pytest.Item):
+    """Not a test function, so the user's autouse fixtures do not run for it."""
+
+    def __init__(self, *, runner: Runner, source: Source, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.runner = runner
+        self.source = source
+        self.result: Result | None = None
+        self.add_marker("tokcheck")
+
+    def runtest(self) -> None:
+        self.result = result = self.runner.run(self.source, self.name, _PytestFront(self))
+        if result.outcome == "skip":
+            pytest.skip(result.reason or "")
+        if result.failed:
+            raise CheckFailed(describe(self.source.label, result))
+
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        return str(excinfo.value) if isinstance(excinfo.value, CheckFailed) else super().repr_failure(excinfo, style)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.config.rootpath / ROOT, 0, f"{self.source.name}::{self.name}"
+
+
+class _PytestFront(Front):
+    def __init__(self, item: CheckItem) -> None:
+        self._item = item
+
+    def progress(self, message: str) -> None:
+        config = self._item.config
+        terminal, capture = (config.pluginmanager.get_plugin(name) for name in ("terminalreporter", "capturemanager"))
+        if terminal is None or hasattr(config, "workerinput") or config.get_verbosity() < 0:
+            return
+        with capture.global_and_fixture_disabled() if capture else nullcontext():
+            terminal.ensure_newline()
+            terminal.write_line(f"  {self._item.source.name}: {message}")
+            terminal.flush()
+
+    def record(self, path: Path, text: str) -> None:
+        assert_through_syrupy(self._item, path, text)
+
+    confirm = record

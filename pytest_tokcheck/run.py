@@ -1,0 +1,51 @@
+"""What one running check is given besides its model."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from pytest_tokcheck.options import Options
+from pytest_tokcheck.storage import write_atomically
+
+if TYPE_CHECKING:
+    from hypothesis.strategies import SearchStrategy
+
+_T = TypeVar("_T")
+
+
+class Front:
+    """The services that the plugin and the command each give in their own way."""
+
+    def progress(self, message: str) -> None:
+        """Say what a slow step is doing."""
+
+    def record(self, path: Path, text: str) -> None:
+        """Store a snapshot."""
+        write_atomically(path, text)
+
+    def confirm(self, path: Path, text: str) -> None:
+        """Count a snapshot as matched."""
+
+
+@dataclass
+class Run:
+    options: Options
+    front: Front
+    cases: int = 0
+
+    def each(self, inputs: Iterable[_T]) -> Iterator[_T]:
+        """Iterate, and count each input as a case."""
+        for item in inputs:
+            self.cases += 1
+            yield item
+
+    def search(self, strategy: "SearchStrategy[_T]", goes_wrong: Callable[[_T], object]) -> _T | None:
+        """The smallest random input that goes wrong, if there is one."""
+        from pytest_tokcheck.inputs.search import smallest
+
+        def counted(value: _T) -> bool:
+            self.cases += 1
+            return bool(goes_wrong(value))
+
+        return smallest(strategy, counted, examples=self.options.by_profile(15, 100, 1000), seed=self.options.seed)

@@ -1,0 +1,1 @@
+"""What snapshots hold, and their file format. docs/snapshots.md describes both."""

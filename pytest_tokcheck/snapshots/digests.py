@@ -1,0 +1,146 @@
+"""Snapshots that cover the whole tokenizer, as a digest for each block of ids, merges, code points and mixed text."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+from typing import Any
+from zlib import crc32
+
+from pytest_tokcheck.display import piece, quote
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.views import View
+from pytest_tokcheck.snapshots.document import Section, digest
+from pytest_tokcheck.snapshots.topic import BadInput, Topic, has_tokenizer, in_each_view, only_input
+
+_MOST_BLOCKS = 1100
+# One of each class that split patterns tell apart, and the pieces that their special cases name.
+_MIX = (
+    "a",
+    "B",
+    "the",
+    "É",
+    "1",
+    "23",
+    " ",
+    "  ",
+    "\n",
+    "\r",
+    "\t",
+    ".",
+    "/",
+    "'",
+    "'s",
+    "'LL",
+    "_",
+    "中",
+    "\u0301",
+    "\xa0",
+)
+_CONTRACTIONS = [f"it{end} I{end.upper()} x{end}n" for end in ("'s", "'t", "'re", "'ve", "'m", "'ll", "'d")]
+
+
+def _block_size(items: int) -> int:
+    size = 64
+    while items > size * _MOST_BLOCKS:
+        size *= 2
+    return size
+
+
+def _size_in(section: Section) -> int:
+    size: int = only_input(section, block=int)["block"]
+    if size < 16:
+        raise BadInput(section.title)
+    return size
+
+
+def _tokens(size: int, view: View) -> list[str]:
+    tokens = [""] * view.size
+    for token, token_id in view.vocabulary.items():
+        tokens[token_id] = max(tokens[token_id], token)  # max: two tokens with one id must not flicker
+    starts = range(0, len(tokens), size)
+    return [f"ids {n}-{min(n + size, len(tokens)) - 1} {digest(tokens[n : n + size])}" for n in starts]
+
+
+def _decoding(size: int, view: View) -> list[str]:
+    """What a decoder does to each token, in far larger blocks: a change to it touches many."""
+    starts = range(0, view.size, size * 32)
+    blocks = [[n for n in range(start, min(start + size * 32, view.size)) if n not in view.added] for start in starts]
+    return [f"from id {start} {digest([text])}" for start, text in zip(starts, view.decode_all(blocks), strict=True)]
+
+
+def _merges(model: Model, size: int) -> list[str]:
+    """A block ends after a merge whose checksum says so. So a lost merge changes one line, not all that follow."""
+    spec = model.algorithm_spec
+    if isinstance(spec.get("vocab"), list):
+        scores = [f"{score:.6g}" for _, score in spec["vocab"]]
+        return [f"scores from id {n} {digest(scores[n : n + size])}" for n in range(0, len(scores), size)]
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in spec.get("merges", ())]
+    ends = [n + 1 for n, merge in enumerate(merges) if not crc32(merge.encode()) % size]
+    blocks = [merges[start:end] for start, end in zip([0, *ends], [*ends, len(merges)], strict=True) if start < end]
+    return [f"{len(block)} merges from {quote(block[0])[:32].rstrip()} {digest(block)}" for block in blocks]
+
+
+def _observe_vocabulary(model: Model, sections: list[Section]) -> list[Section]:
+    def lines(section: Section) -> list[str]:
+        size = _size_in(section)
+        observers: dict[str, Callable[[], list[str]]] = {
+            "tokens": lambda: in_each_view(model.views, partial(_tokens, size)),
+            "decoded tokens": lambda: in_each_view(model.views, partial(_decoding, size)),
+            "merges or scores": lambda: _merges(model, size),
+        }
+        if section.title not in observers:
+            raise BadInput(section.title)
+        return observers[section.title]()
+
+    return [Section(section.title, section.inputs, lines(section)) for section in sections]
+
+
+def _vocabulary_inputs(model: Model) -> list[Section]:
+    size = _block_size(model.view.size)
+    sizes = {"tokens": size, "decoded tokens": size, "merges or scores": size * 2}
+    return [Section(title, [{"block": block}]) for title, block in sizes.items()]
+
+
+def _digests(labels: list[str], texts: list[str], view: View) -> list[str]:
+    return [f"{label} {digest([str(ids)])}" for label, ids in zip(labels, view.encode_all(texts), strict=True)]
+
+
+def _code_point_blocks(section: Section) -> dict[str, str]:
+    span = only_input(section, first=int, last=int, block=int)
+    size = _size_in(section)
+    if not 0 <= span["first"] <= span["last"] <= 0x10FFFF:
+        raise BadInput(section.title)
+    blocks = (range(n, min(n + size, span["last"] + 1)) for n in range(span["first"], span["last"] + 1, size))
+    # The spaces keep one unknown character from swallowing its neighbours.
+    return {f"U+{b[0]:04X}-{b[-1]:04X}": " ".join(chr(n) for n in b if not 0xD800 <= n <= 0xDFFF) for b in blocks}
+
+
+def _mixed_blocks(section: Section) -> dict[str, str]:
+    case = only_input(section, parts=list, length=int)
+    parts: list[Any] = case["parts"]
+    if not all(isinstance(part, str) for part in parts) or not 0 < case["length"] < 5 or len(parts) > 64:
+        raise BadInput(section.title)
+    rest = ["".join(mix) for mix in product(parts, repeat=case["length"] - 1)]
+    return {f"from {piece(part)}": "".join(part + mix for mix in rest) for part in parts}
+
+
+def _observe_encoding(model: Model, sections: list[Section]) -> list[Section]:
+    observed = []
+    for section in sections:
+        blocks = _code_point_blocks(section) if section.title.startswith("code points") else _mixed_blocks(section)
+        lines = in_each_view(model.views, partial(_digests, list(blocks), list(blocks.values())))
+        observed.append(Section(section.title, section.inputs, lines))
+    return observed
+
+
+def _encoding_inputs(model: Model) -> list[Section]:
+    return [
+        Section("mixes of letters, digits, spaces and signs", [{"parts": list(_MIX), "length": 3}]),
+        Section("contractions", [{"parts": _CONTRACTIONS, "length": 1}]),
+        Section("code points of planes 0 and 1", [{"first": 0, "last": 0x1FFFF, "block": 128}]),
+        Section("code points of plane 14", [{"first": 0xE0000, "last": 0xE01FF, "block": 128}]),
+    ]
+
+
+VOCABULARY = Topic("vocabulary", "The vocabulary", has_tokenizer, _vocabulary_inputs, _observe_vocabulary)
+ENCODING = Topic("encoding", "The encoding of some characters", has_tokenizer, _encoding_inputs, _observe_encoding)

@@ -1,0 +1,71 @@
+"""The snapshot file: a header, then sections of a title, the inputs, and what the model did with them."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Any
+
+from pytest_tokcheck.display import quote
+from pytest_tokcheck.errors import Unusable
+
+FORMAT = 1
+HEADER = f"# pytest-tokcheck snapshot, format {FORMAT}"
+RECORD_AGAIN = "restore the file from version control, or record it again with --snapshot-update"
+
+
+@dataclass
+class Section:
+    title: str
+    inputs: list[Any] = field(default_factory=list)  # JSON values, one to a line
+    lines: list[str] = field(default_factory=list)
+
+
+def digest(parts: Iterable[str]) -> str:
+    return sha256("\0".join(parts).encode(errors="surrogatepass")).hexdigest()[:10]
+
+
+def dump(sections: Iterable[Section]) -> str:
+    blocks = ("\n".join([f"## {s.title}", *(f"> {quote(value)}" for value in s.inputs), *s.lines]) for s in sections)
+    return "\n\n".join([HEADER, *blocks]) + "\n"
+
+
+def parse(text: str, file: str) -> list[Section]:
+    header, *lines = (line.rstrip() for line in text.removeprefix("\ufeff").lstrip().split("\n"))
+    if any(re.match(r"(<{7}|>{7}) ", line) for line in (header, *lines)):
+        raise Unusable(file, "holds merge-conflict markers", "record it again with --snapshot-update")
+    version = re.fullmatch(HEADER.removesuffix(str(FORMAT)) + "([0-9]{1,9})", header)
+    if not version:
+        raise Unusable(file, f'does not begin with "{HEADER}"', RECORD_AGAIN)
+    if int(version[1]) > FORMAT:
+        raise Unusable(file, f"has format {version[1]}, and this release reads {FORMAT}", "upgrade pytest-tokcheck")
+    sections: list[Section] = []
+    for number, line in enumerate(lines, start=2):
+        if line.startswith("## "):
+            sections.append(Section(line[3:]))
+        elif line and not sections:
+            raise Unusable(file, f"has text outside a section, at line {number}", RECORD_AGAIN)
+        elif line.startswith("> "):
+            try:
+                sections[-1].inputs.append(json.loads(line[2:]))
+            except (ValueError, RecursionError):
+                raise Unusable(file, f"has an input that is not JSON, at line {number}", RECORD_AGAIN) from None
+        elif line:
+            sections[-1].lines.append(line)
+    if not sections:
+        raise Unusable(file, "is cut short: it has no section", RECORD_AGAIN)
+    return sections
+
+
+def changed_lines(old: Sequence[str], new: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The lines that went, and those that came."""
+    changes = [op for op in difflib.SequenceMatcher(None, old, new).get_opcodes() if op[0] != "equal"]
+    return [line for op in changes for line in old[op[1] : op[2]]], [
+        line for op in changes for line in new[op[3] : op[4]]
+    ]
+
+
+def line_diff(old: Sequence[str], new: Sequence[str]) -> list[str]:
+    return list(difflib.unified_diff(old, new, lineterm="", n=2))[2:]

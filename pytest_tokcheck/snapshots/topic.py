@@ -1,0 +1,50 @@
+"""A topic is one snapshot file: which inputs to record, and how to observe a model on recorded inputs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.views import View
+from pytest_tokcheck.snapshots.document import Section
+
+
+class BadInput(Exception):
+    """A recorded input is not of the form that its topic writes."""
+
+
+@dataclass(frozen=True)
+class Topic:
+    name: str
+    subject: str  # for a sentence: "<subject> changed"
+    applies: Callable[[Model], object]  # raises Skip for a model that has nothing to record here
+    inputs: Callable[[Model], list[Section]]  # sections without lines
+    observe: Callable[[Model, list[Section]], list[Section]]
+    # The titles that the settings ask for, which a baseline ought to have.
+    wanted: Callable[[Model], list[str]] = lambda _: []
+
+
+def has_tokenizer(model: Model) -> object:
+    return model.views
+
+
+def in_each_view(views: Sequence[View], lines_of: Callable[[View], list[str]]) -> list[str]:
+    """Lines on which the views agree stand once. The others stand for each view, behind its name."""
+    answers = [lines_of(view) for view in views]
+    shared = set(answers[0]).intersection(*answers[1:])
+    lines = []
+    for view, answer in zip(views, answers, strict=True):
+        lines += [
+            line if line in shared else f"{view.name}: {line}"
+            for line in answer
+            if view is views[0] or line not in shared
+        ]
+    return lines
+
+
+def only_input(section: Section, **types: type) -> dict[str, Any]:
+    """A section's one input: an object with these keys and types."""
+    value = section.inputs[0] if len(section.inputs) == 1 else None
+    if not isinstance(value, dict) or not all(isinstance(value.get(key), kind) for key, kind in types.items()):
+        raise BadInput(section.title)
+    return value
