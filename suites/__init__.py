@@ -1,0 +1,1 @@
+"""The checks: a file or a folder for each suite."""

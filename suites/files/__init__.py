@@ -1,0 +1,1 @@
+"""Do the files load, and do they agree with each other?"""

@@ -1,0 +1,110 @@
+"""What AutoTokenizer makes of tokenizer.json."""
+
+import json
+from collections.abc import Callable, Iterator
+
+from pytest_tokcheck.backends.loader import load_tokenizer, transformers_version
+from pytest_tokcheck.display import contrast, excerpt
+from pytest_tokcheck.errors import Skip
+from pytest_tokcheck.inputs import chats, texts
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.config import TOKENIZER_CONFIG
+from pytest_tokcheck.model.losses import is_harmed
+from pytest_tokcheck.model.views import LOADED, RAW, LoadedView, View, contrast_ids
+from pytest_tokcheck.registry import check
+from pytest_tokcheck.results import Edit, Finding
+from pytest_tokcheck.run import Run
+
+_KEEP_THE_FILE = Edit(TOKENIZER_CONFIG, ("tokenizer_class",), "PreTrainedTokenizerFast")
+
+
+@check("files.views")
+def views(model: Model, run: Run) -> Iterator[Finding]:
+    """AutoTokenizer and the raw tokenizer.json give the same ids and the same text.
+
+    transformers 5 rebuilds a tokenizer from its class, and can drop parts of the file. TGI, llama.cpp's converter and
+    transformers 4 follow the file, so the model gets other ids there. `save_pretrained` writes the rebuilt form.
+
+    Example: SmolLM2's file splits digits, and GPT2Tokenizer does not, so they disagree on "a  12".
+
+    Fix: set `tokenizer_class` to `PreTrainedTokenizerFast`. The check tries that before it says so.
+    """
+    from pytest_tokcheck import strategies
+
+    loaded, raw = model.loaded, model.raw
+    if raw is None:
+        raise Skip(f"the folder has no {RAW}")
+
+    def differs(text: str) -> bool:
+        # Text that only the file loses is a fault of the file, which tokens.round-trip reports.
+        return _answer(loaded, text) != _answer(raw, text) and not (
+            is_harmed(raw, text) and not is_harmed(loaded, text)
+        )
+
+    def lost(text: str) -> bool:
+        return model.kind == "causal" and is_harmed(loaded, text) and not is_harmed(raw, text)
+
+    prompt = model.template.attempt(chats.Chat(chats.TWO_TURNS)) if model.copies else None
+    fixed = list(run.each((*texts.ORDINARY, *run.options.texts, *filter(None, [prompt]), *texts.RARE)))
+    harmed = next(filter(lost, texts.ORDINARY), None)
+    text = harmed or next(filter(differs, fixed), None) or run.search(strategies.texts(), differs)
+    if text is None:
+        return
+    text = text if len(text) < 12 else texts.shortened(text, lost if harmed else differs)
+    (file_ids, file_text), (ids, decoded) = _answer(raw, text), _answer(loaded, text)
+    expected, actual = (
+        contrast(file_text, decoded) if harmed or ids == file_ids else contrast_ids(raw, file_ids, loaded, ids)
+    )
+    repairable = _class_change_helps(model, lambda view: _answer(view, text) == (file_ids, file_text))
+    yield Finding(
+        "fail" if harmed else "warn",
+        f"transformers {transformers_version()} {'loses text that' if harmed else 'and'} {RAW} "
+        f"{'keeps' if harmed else f'disagree on {excerpt(text, width=40)}'}.",
+        input=excerpt(text),
+        expected=expected,
+        actual=actual,
+        labels=("input", RAW, LOADED),
+        cause=f"{_difference(loaded, raw)}\nRuntimes that read the file give the model other ids than this loader does.",
+        fix=str(_KEEP_THE_FILE)
+        if repairable
+        else "load it with PreTrainedTokenizerFast.from_pretrained, which keeps the file as it is",
+        file=TOKENIZER_CONFIG,
+        edits=(_KEEP_THE_FILE,) if repairable else (),
+    )
+
+
+def _answer(view: View, text: str) -> tuple[list[int], str]:
+    return view.encode(text, special=True), view.decode(view.encode(text))
+
+
+def _difference(loaded: LoadedView, raw: View) -> str:
+    def described(view: View, stage: str) -> str:
+        return " + ".join(view.step_types(stage)) or "none"
+
+    name = type(loaded.tokenizer).__name__
+    if loaded.backend is None:
+        return f"The class {name} is written in Python, and does not read {RAW}."
+    if loaded.wrapping != raw.wrapping:
+        return f"The class {name} follows {TOKENIZER_CONFIG} in adding BOS and EOS, and not the file's post_processor."
+    stages = [stage for stage in ("normalizer", "pre_tokenizer", "decoder") if loaded.spec(stage) != raw.spec(stage)]
+    changes = [
+        f"its {stage} is {described(loaded, stage)}, where the file has {described(raw, stage)}"
+        for stage in stages
+        if described(loaded, stage) != described(raw, stage)
+    ] or [f"its {stage} has other settings than the file's" for stage in stages]
+    return f"The class {name} rebuilds the tokenizer: {'; '.join(changes) or 'its model or added tokens differ'}."
+
+
+def _class_change_helps(model: Model, is_mended: Callable[[View], bool]) -> bool:
+    folder = model.tokenizer_folder
+    with folder.scratch_copy() as copy:
+        config = {**folder.json(TOKENIZER_CONFIG), "tokenizer_class": _KEEP_THE_FILE.value}
+        (copy / TOKENIZER_CONFIG).write_text(json.dumps(config), encoding="utf-8")
+        for skip in (False, True):
+            try:
+                changed = LoadedView(load_tokenizer(str(copy), None, trust_remote_code=False, skip_config=skip))
+            except Exception:
+                continue
+            # A class also supplies the special tokens that the config leaves out.
+            return is_mended(changed) and model.roles.items() <= changed.tokenizer.special_tokens_map.items()
+    return False

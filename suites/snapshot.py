@@ -1,0 +1,223 @@
+"""Does the model still behave as it was recorded?"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from pytest_tokcheck.display import common_length, count, listing
+from pytest_tokcheck.errors import MissingSnapshot, Skip, Unusable
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.folder import read_text
+from pytest_tokcheck.model.trial import require_replies, trial_of
+from pytest_tokcheck.registry import check
+from pytest_tokcheck.results import Finding
+from pytest_tokcheck.run import Run
+from pytest_tokcheck.snapshots.chats import CHATS
+from pytest_tokcheck.snapshots.digests import ENCODING, VOCABULARY
+from pytest_tokcheck.snapshots.document import RECORD_AGAIN, Section, changed_lines, dump, parse
+from pytest_tokcheck.snapshots.special import SPECIAL
+from pytest_tokcheck.snapshots.texts import STOPS, STREAMS, TEXTS
+from pytest_tokcheck.snapshots.topic import BadInput, Topic
+
+_MOST_FINDINGS = 12
+_MOST_LINES = 6
+
+
+@check("snapshot.texts")
+def texts(model: Model, run: Run) -> Iterator[Finding]:
+    """Fixed texts, and your own, have the ids that were recorded.
+
+    Other ids are another input to the model, even when they decode to the same text.
+
+    Example: a library upgrade splits the two spaces of "a  12" into two tokens.
+
+    Fix: undo the change, or record it with `--snapshot-update`.
+    """
+    return _compare(TEXTS, model, run)
+
+
+@check("snapshot.chats")
+def chats(model: Model, run: Run) -> Iterator[Finding]:
+    """Chats render as they were recorded, in every branch of the template.
+
+    The chats are chosen to reach each branch. The text of a branch that none reaches is recorded too.
+
+    Example: one word of the tool instructions changes.
+
+    Fix: undo the change, or record it with `--snapshot-update`.
+    """
+    return _compare(CHATS, model, run)
+
+
+@check("snapshot.streams")
+def streams(model: Model, run: Run) -> Iterator[Finding]:
+    """Texts stream in the chunks that were recorded, and join to the same text.
+
+    A change to the decoder, or to which tokens are special, shows here.
+
+    Example: the terminator loses its special flag, and becomes the last chunk of every reply.
+
+    Fix: undo the change, or record it with `--snapshot-update`.
+    """
+    return _compare(STREAMS, model, run)
+
+
+@check("snapshot.stops")
+def stops(model: Model, run: Run) -> Iterator[Finding]:
+    """Stop strings cut a reply at the token and the character that were recorded.
+
+    A server that matches stop strings as ids depends on how they are tokenized in each context.
+
+    Example: "END" becomes a special token, so that it is hidden before a stop string can match it.
+
+    Fix: undo the change, or record it with `--snapshot-update`.
+    """
+    return _compare(STOPS, model, run)
+
+
+@check("snapshot.special")
+def special(model: Model, run: Run) -> Iterator[Finding]:
+    """Stop ids, special tokens, their flags and the stored settings are as they were recorded.
+
+    These few values decide where a prompt starts and a reply ends.
+
+    Example: a trainer saves generation_config.json with one stop id fewer.
+
+    Fix: undo the change, or record it with `--snapshot-update`.
+    """
+    return _compare(SPECIAL, model, run)
+
+
+@check("snapshot.vocabulary")
+def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
+    """Every id has the token, and every merge the rank, that was recorded.
+
+    The snapshot holds a digest for each block, so a change to a token that no test text uses is seen.
+
+    Example: a conversion swaps two rare ids, or loses one merge.
+
+    Fix: undo the change, or record it with `--snapshot-update`.
+    """
+    return _compare(VOCABULARY, model, run)
+
+
+@check("snapshot.encoding")
+def encoding(model: Model, run: Run) -> Iterator[Finding]:
+    """Every code point of planes 0 and 1, and thousands of mixes of character classes, encode as recorded.
+
+    A change to the normalizer or the split pattern may touch only a few characters.
+
+    Example: a new normalizer turns the ligature "ﬁ" into two letters.
+
+    Fix: undo the change, or record it with `--snapshot-update`.
+    """
+    return _compare(ENCODING, model, run)
+
+
+@check("snapshot.generation")
+def generation(model: Model, run: Run) -> Iterator[Finding]:
+    """The weights end a reply on the token that was recorded.
+
+    Only that is recorded. The text and the probabilities differ between a CPU and a GPU.
+
+    Example: after more training, the weights close a reply with the base model's end token.
+
+    Fix: undo the change, or record it with `--snapshot-update`.
+    """
+
+    def applies(model: Model) -> None:
+        require_replies(model)
+        model.weights.choose_device()
+
+    def inputs(_: Model) -> list[Section]:
+        return [Section("the token that follows a finished answer")]
+
+    def observe(model: Model, sections: list[Section]) -> list[Section]:
+        attempts = trial_of(model, run.front.progress).attempts
+        candidates = sorted({*model.view.added, *model.stop_ids.ids})
+        chance, likeliest = max((max(a.chance([n]) for a in attempts), n) for n in candidates or [0])
+        # Healthy weights are near 1 and broken ones near 0, so rounding cannot flip this.
+        line = model.view.show([likeliest]) if chance > 0.01 else "no special token"
+        return [Section(sections[0].title, [], [line])]
+
+    return _compare(Topic("generation", "The end of generation", applies, inputs, observe), model, run)
+
+
+def _compare(topic: Topic, model: Model, run: Run) -> Iterator[Finding]:
+    path = run.options.home / "snapshots" / model.source.name / f"{topic.name}.snap"
+    file = path.relative_to(run.options.home).as_posix()
+    if run.options.snapshot_update:
+        yield from _record(topic, model, run, path, file)
+        return
+    if not path.exists():
+        topic.applies(model)
+        raise MissingSnapshot("no baseline: record one with --snapshot-update")
+    try:
+        text = read_text(path, file)
+        recorded = parse(text, file)
+    except Unusable as damage:
+        yield Finding("fail", f"{damage}.", cause="The baseline cannot be read.", fix=damage.fix, file=file)
+        return
+    try:
+        observed = topic.observe(model, recorded)
+    except BadInput as bad:
+        cause = f"The inputs of its section {bad} are damaged."
+        yield Finding("fail", f"{file} cannot be replayed.", cause=cause, fix=RECORD_AGAIN, file=file)
+        return
+    except Skip:
+        if topic is not CHATS or model.copies:
+            raise
+        cause = f"{file} was recorded with one, and no file of the model holds one now."
+        fix = "restore chat_template.jinja; if it was meant to go, delete the snapshot"
+        yield Finding("fail", "The chat template has gone.", cause=cause, fix=fix, file=file)
+        return
+    run.cases += len(recorded)
+    changed = [(old, new) for old, new in zip(recorded, observed, strict=True) if old.lines != new.lines]
+    yield from (_change(topic, file, old, new, len(changed), len(recorded)) for old, new in changed[:_MOST_FINDINGS])
+    if not changed:
+        run.front.confirm(path, text)
+    if unrecorded := [title for title in topic.wanted(model) if title not in {section.title for section in recorded}]:
+        yield Finding(
+            "warn",
+            f"{count(len(unrecorded), 'input')} of your settings went unchecked.",
+            input=listing(unrecorded, 3),
+            cause=f"{file} was recorded without them.",
+            fix="run again with --snapshot-update",
+            file=file,
+        )
+
+
+def _record(topic: Topic, model: Model, run: Run, path: Path, file: str) -> Iterator[Finding]:
+    topic.applies(model)
+    sections = topic.observe(model, topic.inputs(model))
+    run.cases += len(sections)
+    try:
+        run.front.record(path, dump(sections))
+    except OSError as error:
+        cause = f"{error.strerror}. The old file, if there is one, is as it was."
+        yield Finding("fail", f"{file} cannot be written.", cause=cause, fix="make the folder writable", file=file)
+
+
+def _change(topic: Topic, file: str, old: Section, new: Section, changes: int, total: int) -> Finding:
+    went, came = changed_lines(old.lines, new.lines)
+    return Finding(
+        "fail",
+        f"{topic.subject} changed, in {changes} of {count(total, 'recorded section')}.",
+        input=old.title,
+        expected=_shown(went, came),
+        actual=_shown(came, went),
+        labels=("section", "recorded", "now"),
+        cause=f"The model's files, or a library, no longer behave as {file} recorded.",
+        fix="undo the change; if it is meant, run again with --snapshot-update and commit the result",
+        file=file,
+    )
+
+
+def _shown(lines: list[str], others: list[str]) -> str:
+    """The first lines; a long one is cut to where it differs from its counterpart."""
+    shown = []
+    for number, line in enumerate(lines[:_MOST_LINES]):
+        at = common_length(line, others[number]) if number < len(others) else 0
+        start = 0 if len(line) <= 240 or at < 80 else max(line.rfind("| ", 0, at - 40) + 2, at - 80)
+        shown.append(("... " if start else "") + line[start : start + 240] + (" ..." if line[start + 240 :] else ""))
+    more = [f"... and {count(len(lines) - _MOST_LINES, 'more line')}"] if len(lines) > _MOST_LINES else []
+    return "\n".join(shown + more) or "(nothing)"

@@ -1,0 +1,152 @@
+"""Stop ids against what the template writes at the end of a turn."""
+
+from collections.abc import Iterator
+
+from pytest_tokcheck.display import excerpt, listing, quote
+from pytest_tokcheck.errors import Skip
+from pytest_tokcheck.inputs import chats
+from pytest_tokcheck.inputs.chats import Chat
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.config import GENERATION
+from pytest_tokcheck.model.turns import MARKER_SHAPE, Ending
+from pytest_tokcheck.registry import check
+from pytest_tokcheck.results import Edit, Finding, Level
+from pytest_tokcheck.run import Run
+
+_RUNS_ON = "The model will run on to the token limit and invent further turns."
+
+
+@check("stop.turn-end")
+def turn_end(model: Model, run: Run) -> Iterator[Finding]:
+    """The token that closes a reply, and a tool call, is a stop id.
+
+    The terminator is found by rendering a finished reply. The stop ids are those that `generate()` uses: of
+    generation_config.json if there is one, else of config.json, else the tokenizer's EOS. A folder with neither config
+    gets a warning, and so does one that looks like a base model which only ships its family's template.
+
+    Example: Llama 3 Instruct was released with turns that end in `<|eot_id|>`, and `<|end_of_text|>` as its only stop id.
+
+    Fix: add the terminator's id to `eos_token_id` in generation_config.json.
+    """
+    model.require_generative()
+    if model.kind == "seq2seq":
+        raise Skip("an encoder-decoder model's reply is no part of its chat")
+    endings = {"reply": model.ending, "tool call": model.turns.tool_call()}
+    stops, view = model.stop_ids, model.view
+    missing: dict[int, tuple[str, Ending]] = {}
+    for what, ending in endings.items():
+        if ending is None:
+            continue
+        run.cases += 1
+        if ending.kind == "none" or (ending.kind == "next-role" and _closes_user_turns(model, ending)):
+            yield _unterminated(model, what, ending)
+            break
+        stopped = set(ending.markers) & set(stops.ids) or any(stop in ending.text for stop in model.config.stop_strings)
+        if ending.terminator is not None and not stopped:
+            missing.setdefault(ending.terminator, (what, ending))
+    if not missing:
+        return
+    terminator, (what, ending) = next(iter(missing.items()))
+    kept = [n for n in stops.ids if n in view.added or MARKER_SHAPE.fullmatch(view.piece(n))]
+    edit = Edit(GENERATION, ("eos_token_id",), [*kept, *missing])
+    if stops.field:
+        edit = stops.field.set(edit.value)
+    level, cause = _harm(model, terminator)
+    subject = "Replies" if what == "reply" else "Tool calls"
+    ids = view.encode(chats.ANSWER + ending.text)
+    end = ids.index(terminator) + 1 if terminator in ids else len(ids)
+    yield Finding(
+        level,
+        f"{subject} end in {view.name_of(terminator)}, which does not stop generation.",
+        input=str(Chat(chats.ANSWERED if what == "reply" else chats.CALLED, prompt=False)),
+        expected=f"... {view.show(ids[max(0, end - 2) : end], '  ')}",
+        actual=f"{view.show(stops.ids, '  ')}   from {stops.source}",
+        labels=("", f"{what} ends", "stop ids"),
+        cause=cause,
+        fix=str(edit),
+        file=edit.file,
+        edits=(edit,),
+    )
+
+
+def _harm(model: Model, terminator: int) -> tuple[Level, str]:
+    stops = model.stop_ids
+    if not stops.field and not model.config.has("config.json"):
+        return (
+            "warn",
+            f"The folder has no config that lists stop ids. Unless the one beside the weights has {terminator}, replies run on.",
+        )
+    if stops.field and stops.field.value is None:
+        return "fail", f"{GENERATION} has no eos_token_id, and hides that of config.json. {_RUNS_ON}"
+    if model.may_be_base:
+        return (
+            "warn",
+            "No config names a token of the template. In a base model that is harmless; one tuned for chat will run on.",
+        )
+    return "fail", f"{stops.field or stops.source} lacks it.\n{_RUNS_ON}"
+
+
+def _closes_user_turns(model: Model, ending: Ending) -> bool:
+    """A format that stops on the next role closes no turn. One that closes the user's has lost the assistant's."""
+    closers = set(model.turns.user_markers) & set(model.stop_ids.ids)
+    return bool(closers) and not set(ending.markers) & set(model.stop_ids.ids)
+
+
+def _unterminated(model: Model, what: str, ending: Ending) -> Finding:
+    view = model.view
+    closers = [n for n in model.turns.user_markers if n in model.stop_ids.ids]
+    wanted = closers or model.terminators or list(model.stop_ids.ids)
+    name = view.piece(wanted[0]) if wanted else "the EOS token"
+    # Some old formats leave EOS out of the history, and the model writes it all the same.
+    certain = bool(closers or what != "reply" or set(model.markers) - {model.role_id("bos_token")})
+    return Finding(
+        "fail" if certain else "warn",
+        f"The template writes no terminator after a {what}.",
+        input=str(Chat(chats.ANSWERED if what == "reply" else chats.CALLED, prompt=False)),
+        expected=quote(name),
+        actual=excerpt(ending.text),
+        labels=("chat", "expected", f"after the {what}"),
+        cause=f"{model.template.file} leaves the {what} open, so a model trained on these chats never learns to stop.",
+        fix=f"in {model.template.file}, write {name} after each {what}",
+        file=model.template.file,
+    )
+
+
+@check("stop.plain-text")
+def plain_text(model: Model, run: Run) -> Iterator[Finding]:
+    """The terminator is one id, or a configured stop string.
+
+    A terminator that the vocabulary lacks is spelled out in ordinary tokens, differently after different text. No stop
+    id can match it, and it stays in the reply.
+
+    Example: a Mixtral LoRA trained on ChatML, without adding `<|im_end|>` to the vocabulary.
+
+    Fix: add the marker to `stop_strings` and cut it from the text; or add it as a special token, and train again.
+    """
+    model.require_generative()
+    ending, view = model.ending, model.view
+    run.cases += 1
+    if ending.kind != "text":
+        return
+    marker = ending.spelling
+    spellings = [before + marker for before in ("", "\n", "\n\n")]
+    configured = [stop for stop in model.config.stop_strings if stop in ending.text]
+    edit = Edit(GENERATION, ("stop_strings",), [*model.config.stop_strings, marker])
+    retrain = f"add {marker} to the tokenizer as a special token, make it a stop id, and retrain"
+    cut = "cut it from the text with pytest_tokcheck.reference.truncate"
+    width = max(len(quote(text)) for text in spellings)
+    yield Finding(
+        "warn" if configured else "fail",
+        f"Replies end in {marker}, which is plain text and no token of this vocabulary.",
+        input=quote(marker),
+        expected="one id, whatever precedes it",
+        actual="\n".join(f"{quote(text):{width}}  {' '.join(map(str, view.encode(text)))}" for text in spellings),
+        labels=("", "expected", "spellings"),
+        cause=f"The stop string {listing(map(quote, configured))} ends generation, but transformers leaves it in the text."
+        if configured
+        else f"{model.template.file} writes it, and its ids depend on the text before it, so no stop id matches.\n"
+        "It shows in replies, and the model runs on.",
+        fix=f"{cut}; or {retrain}" if configured else f"use a stop string ({edit}) and {cut};\n  or {retrain}",
+        file=model.template.file,
+        edits=() if configured else (edit,),
+    )

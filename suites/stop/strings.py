@@ -1,0 +1,171 @@
+"""Stop strings: transformers' matcher, and the user's own."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from pytest_tokcheck.backends.streamers import stop_string_lengths
+from pytest_tokcheck.display import piece, quote
+from pytest_tokcheck.errors import Skip
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.replies import Replies, Reply
+from pytest_tokcheck.registry import check
+from pytest_tokcheck.results import Finding
+from pytest_tokcheck.run import Run
+from pytest_tokcheck.user_code import describe_failure, user_function
+
+# Where a stop string stands: at the edge of tokens, inside one, after each kind of text, and after a false start.
+_PLACES = (
+    "Done{}",
+    "Done.{} more",
+    "Done {}ING more",
+    "Done.\n{}\nmore",
+    "Done.\n\n{}",
+    "{} more",
+    "Done{half}{} more",
+)
+
+
+def _stop_strings(model: Model) -> list[str]:
+    stops = [*model.options.stop_strings, *model.config.stop_strings]
+    with suppress(Skip):
+        stops += [model.ending.spelling] if model.ending.kind == "text" else []
+    return list(dict.fromkeys([*stops, "END", "\nUser:", "ell", "🦜"]))
+
+
+def _texts(stop: str) -> list[str]:
+    half = stop[: len(stop) // 2]
+    return [place.format(stop, half=half) for place in _PLACES] + [f"Hello{half}", f"Done{half} more"]
+
+
+@check("stop.strings")
+def strings(model: Model, run: Run) -> Iterator[Finding]:
+    """`generate(stop_strings=...)` stops at the token that completes a stop string.
+
+    transformers matches on a table of each token's text, which is not what every decoder writes. It tries your
+    `stop-strings` setting, those of generation_config.json, and some of its own.
+
+    Example: under transformers 4, a stop string with an emoji that spans tokens is never found.
+
+    Fix: cut the decoded text with `pytest_tokcheck.reference.truncate`.
+    """
+    replies, view = Replies(model), model.loaded
+    for stop in _stop_strings(model):
+        cases = [view.encode("Say") + replies.whole(text).ids for text in _texts(stop)]
+        if stop not in view.decode(cases[0]):
+            continue  # The vocabulary cannot spell it.
+        try:
+            lengths = stop_string_lengths(view.tokenizer, stop, cases)
+        except ValueError:  # It found no token that matches.
+            lengths = [None] * len(cases)
+        for ids, length in run.each(zip(cases, lengths, strict=True)):
+            right = next((n for n in range(1, len(ids) + 1) if stop in view.decode(ids[:n])), None)
+            if length != right:
+                yield Finding(
+                    "warn",
+                    f"transformers {'misses' if length is None else 'misplaces'} the stop string {quote(stop)}.",
+                    input=view.show(ids),
+                    expected=f"stops after {right} ids" if right else "does not stop",
+                    actual=f"stops after {length} ids" if length else "does not stop",
+                    cause="Its table of each token's text differs from what this decoder writes.",
+                    fix="match on the decoded text, with pytest_tokcheck.reference.truncate",
+                )
+                return
+
+
+@dataclass(frozen=True)
+class _Case:
+    chunks: list[str]
+    stops: list[str]
+
+    def right_answers(self) -> list[str]:
+        """Where stops overlap, the first to complete is right, and so is the first to start."""
+        text = "".join(self.chunks)
+        matches = [(start + len(stop), start) for stop in self.stops if (start := text.find(stop)) >= 0]
+        return [
+            text[:start]
+            for end, start in sorted(matches)
+            if end == min(matches)[0] or start == min(m[1] for m in matches)
+        ] or [text]
+
+
+@check("stop.user-code")
+def user_code(model: Model, run: Run) -> Iterator[Finding]:
+    """Your own `truncate` yields exactly the text before the first stop string.
+
+    A stop string can lie inside a chunk, across chunks or at their edge, and its tokens depend on what precedes it.
+    Text that could begin one must be held back, and released if the stream ends there.
+
+    Example: a filter that looks at one chunk at a time lets "<|im_" through, and misses the marker.
+
+    Fix: use `pytest_tokcheck.reference.truncate`.
+    """
+    from hypothesis import strategies as st
+
+    function, path = user_function(run.options, "truncate")
+
+    def wrong(case: _Case) -> tuple[str, bool] | None:
+        try:
+            got = "".join(function(iter(case.chunks), list(case.stops)))
+        except Exception as error:
+            try:  # It may take the chunks for a list.
+                got = "".join(function(list(case.chunks), list(case.stops)))
+            except Exception:
+                return describe_failure(error, path), True
+        return None if got in case.right_answers() else (got, False)
+
+    fragment = st.lists(st.sampled_from("ab c"), min_size=1, max_size=3).map("".join)
+    random_cases = st.builds(_Case, st.lists(fragment, max_size=5), st.lists(fragment, min_size=1, max_size=2))
+    case = next((case for case in run.each(_truncation_cases(model)) if wrong(case)), None) or run.search(
+        random_cases, wrong
+    )
+    if case is None or not (outcome := wrong(case)):
+        return
+    got, crashed = outcome
+    harm, cause = ("raises", "It must take any chunks and stops.") if crashed else _diagnose(case, got)
+    yield Finding(
+        "fail",
+        f"truncate in {path.name} {harm}.",
+        input=f"chunks {' | '.join(map(piece, case.chunks))}\nstops {quote(case.stops)}",
+        expected=quote(case.right_answers()[0]),
+        actual=got if crashed else quote(got),
+        cause=cause,
+        fix="use pytest_tokcheck.reference.truncate, which matches on text and holds back a possible beginning",
+        file=path.name,
+    )
+
+
+def _truncation_cases(model: Model) -> Iterator[_Case]:
+    try:
+        view, stops = Replies(model).view, _stop_strings(model)
+    except Skip:
+        view, stops = None, [*model.options.stop_strings, "END"]
+    for stop in [*stops, "<|im_end|>"]:
+        for text in _texts(stop):
+            if view:
+                yield _Case([chunk for chunk in Reply(view, [], view.encode(text)).chunks() if chunk], [stop])
+            yield _Case([text], [stop])
+            yield _Case(list(text), ["unused", stop])
+    yield _Case(["one two three"], ["three", "two"])
+    yield _Case(["a", "a", "a", "b", "c"], ["aab"])
+    yield _Case(["a.b", "", "c(d"], ["a*b", "c("])
+    yield _Case(["no", " stops"], [])
+
+
+def _diagnose(case: _Case, got: str) -> tuple[str, str]:
+    right, text = case.right_answers()[0], "".join(case.chunks)
+    if right == text and right.startswith(got):
+        return "loses the end of the text", "Text that was held back as a possible stop is not released at the end."
+    if right.startswith(got):
+        return "cuts too early", "The text before the stop string, in the same chunk or held back, is dropped."
+    extra = got.removeprefix(right)
+    if not got.startswith(right):
+        return "changes the text", "Its output is not the text before the first stop string."
+    if any(stop.startswith(extra) and stop != extra for stop in case.stops):
+        return "leaks a part of the stop string", "A chunk is sent before it is known not to begin a stop string."
+    if extra in case.stops:
+        return "leaves the stop string in the text", "It stops there, and sends the stop string first."
+    return (
+        "misses the stop string",
+        "It is found in some spellings only: it can lie inside one chunk, or across several.",
+    )

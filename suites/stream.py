@@ -1,0 +1,202 @@
+"""Do the chunks of a stream join to the reply?"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from pytest_tokcheck.backends import streamers
+from pytest_tokcheck.display import contrast, quote
+from pytest_tokcheck.errors import Skip, first_line
+from pytest_tokcheck.inputs import texts
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.replies import UNFINISHED, Replies, Reply
+from pytest_tokcheck.registry import check
+from pytest_tokcheck.results import Finding, Level
+from pytest_tokcheck.run import Run
+from pytest_tokcheck.user_code import describe_failure, user_function
+
+_USE_REFERENCE = "stream with pytest_tokcheck.reference.stream_decode, which decodes each id after those before it"
+_SENTENCE = "Daenerys is the Khaleesi"
+
+
+@check("stream.per-token")
+def per_token(model: Model, run: Run) -> Iterator[Finding]:
+    """Says whether this model's tokens can be decoded one at a time.
+
+    Most cannot. A SentencePiece decoder strips the leading space of whatever it is given, and a byte-level token can
+    hold a part of a character. This is a note: the model is fine.
+
+    Example: a server decodes each token alone, and its stream joins to "DaenerysistheKhaleesi".
+
+    Fix: use `pytest_tokcheck.reference.stream_decode`, or `tokenizers.decoders.DecodeStream`.
+    """
+    model.require_generative()
+    view = model.view
+    for text in run.each((_SENTENCE, "A parrot: 🦜", "𠀀")):
+        ids = view.encode(text)
+        whole, joined = view.decode(ids), "".join(view.decode([token_id]) for token_id in ids)
+        if joined != whole:
+            yield Finding(
+                "note",
+                f"Decoding each token alone {'breaks characters' if UNFINISHED in joined else 'loses spaces'}.",
+                input=quote(text),
+                expected=quote(whole),
+                actual=quote(joined),
+                labels=("", "reply", "token by token"),
+                cause="A token's text depends on the tokens around it.",
+                fix="stream with pytest_tokcheck.reference.stream_decode, or tokenizers' DecodeStream",
+            )
+            return
+
+
+@check("stream.decode-stream")
+def decode_stream(model: Model, run: Run) -> Iterator[Finding]:
+    """The chunks of `tokenizers.decoders.DecodeStream` join to the whole reply.
+
+    vLLM streams with it. It needs a decoder whose output only grows as ids are added.
+
+    Example: a decoder that joins "do n't" into "don't" takes back text that was already sent.
+
+    Fix: remove the decoder step that rewrites text across tokens.
+    """
+    backend = _backend(model)
+    return _judge(model, run, "DecodeStream", lambda reply: streamers.decode_stream(backend, reply.prompt, reply.ids))
+
+
+@check("stream.prefix-offset")
+def prefix_offset(model: Model, run: Run) -> Iterator[Finding]:
+    """The chunks of the prefix-offset method join to the whole reply.
+
+    TGI streams this way, and so does vLLM for tokenizers written in Python: it decodes the last few ids with and
+    without the new one, and sends the difference.
+
+    Example: a decoder that collapses runs of spaces makes the difference come out short.
+
+    Fix: remove the decoder step that rewrites text across tokens.
+    """
+    backend = _backend(model)
+    name = "The prefix-offset method"
+    return _judge(model, run, name, lambda reply: streamers.prefix_offset(backend, reply.prompt, reply.ids))
+
+
+@check("stream.text-streamer")
+def text_streamer(model: Model, run: Run) -> Iterator[Finding]:
+    """The chunks of transformers' `TextStreamer` join to the whole reply.
+
+    Most demos and small servers stream with it. It starts afresh after each line, which some decoders do not survive.
+
+    Example: under transformers 4, a SentencePiece model loses a space of indentation on every line of code.
+
+    Fix: upgrade transformers, or use `pytest_tokcheck.reference.stream_decode`.
+    """
+    tokenizer, view = model.loaded.tokenizer, model.loaded
+
+    def stream(reply: Reply) -> Iterable[str]:
+        # It is shown the end of the prompt too, since it has no other way to know of a first space.
+        context = view.encode("Say")
+        text = "".join(streamers.text_streamer(tokenizer, context + reply.ids))
+        return [text.removeprefix(view.decode(context))]
+
+    return _judge(model, run, "TextStreamer", stream)
+
+
+@check("stream.user-code")
+def user_code(model: Model, run: Run) -> Iterator[Finding]:
+    """The chunks of your own `stream_decode` join to the whole reply.
+
+    It must keep every space, the first too; hold back a character until its last byte has come; and hide special
+    tokens. A reply that is cut inside a character may end in U+FFFD, or without it.
+
+    Example: `for i in ids: yield tokenizer.decode([i])` loses spaces, or breaks emoji.
+
+    Fix: use `pytest_tokcheck.reference.stream_decode`.
+    """
+    function, path = user_function(run.options, "stream_decode")
+    tokenizer = model.loaded.tokenizer
+
+    def stream(reply: Reply) -> Iterable[str]:
+        try:
+            return ["".join(function(tokenizer, list(reply.prompt), list(reply.ids)))]
+        except Exception as error:
+            raise _Crash(describe_failure(error, path)) from None
+
+    return _judge(model, run, f"stream_decode in {path.name}", stream, "fail", path.name)
+
+
+class _Crash(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _Miss:
+    reply: Reply
+    streamed: str
+    crash: str | None = None
+
+
+def _backend(model: Model) -> object:
+    if model.view.backend is None:
+        raise Skip("the tokenizer is written in Python, without the tokenizers library")
+    return model.view.backend
+
+
+def _judge(
+    model: Model, run: Run, name: str, stream: Callable[[Reply], Iterable[str]], level: Level = "warn", file: str = ""
+) -> Iterator[Finding]:
+    from pytest_tokcheck import strategies
+
+    replies = Replies(model)
+
+    def miss(text: str) -> _Miss | None:
+        for reply in replies.variants(text):
+            # What a library does after a reply is cut inside a character is not the model's concern.
+            if level != "fail" and UNFINISHED in reply.text():
+                continue
+            try:
+                streamed = "".join(stream(reply))
+            except Exception as error:
+                return _Miss(reply, "", str(error) if isinstance(error, _Crash) else first_line(error))
+            if not reply.is_told_by(streamed):
+                return _Miss(reply, streamed)
+        return None
+
+    fixed = (_SENTENCE, "🦜", "🦜🦜", "𠀀", *run.options.texts, *texts.ALL)
+    text = next((text for text in run.each(fixed) if miss(text)), None) or run.search(strategies.texts(), miss)
+    if text is None or not (found := miss(texts.shortened(text, miss)) or miss(text)):
+        return
+    harm, cause = _diagnose(found)
+    expected, actual = contrast(found.reply.text(), found.streamed)
+    yield Finding(
+        level,
+        f"{name} {harm}.",
+        input=found.reply.view.show_near(found.reply.ids),
+        expected=expected,
+        actual=found.crash or actual,
+        labels=("ids", "reply", "streamed"),
+        cause=cause
+        if level == "fail"
+        else f"It does not suit this decoder ({', '.join(model.view.step_types('decoder'))}).",
+        fix=_USE_REFERENCE
+        if level == "fail"
+        else f"{_USE_REFERENCE}; if the decoder rewrites text across tokens, remove that step",
+        file=file,
+    )
+
+
+def _diagnose(miss: _Miss) -> tuple[str, str]:
+    view, expected, streamed = miss.reply.view, miss.reply.text(), miss.streamed
+    if miss.crash:
+        return "raises", "It must yield strings for any ids, even when they end inside a character."
+    if any(view.piece(n) in streamed for n in miss.reply.ids if n in view.added and view.added[n].special):
+        return "leaks a special token", "It decodes without skip_special_tokens=True."
+    if streamed.count(UNFINISHED) > expected.count(UNFINISHED):
+        return "breaks characters", "A character spans several tokens, and is sent before its last byte has come."
+    if streamed.replace(" ", "") == expected.replace(" ", "") and len(streamed) < len(expected):
+        return (
+            "loses spaces",
+            "The decoder strips a leading space, so an id must be decoded after those before it, the prompt's too.",
+        )
+    if expected.startswith(streamed):
+        return "loses the end of the reply", "Text that was held back is not sent when the ids end."
+    if streamed.endswith(expected):
+        return "sends more than the reply", "It sends text of the prompt, or text that was already sent."
+    return "changes the text", "Its chunks are not the differences between successive decodes."

@@ -1,0 +1,1 @@
+"""Does the chat template write down what it is given?"""

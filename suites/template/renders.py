@@ -1,0 +1,132 @@
+"""Whether the template runs."""
+
+import re
+from collections.abc import Iterator
+
+from pytest_tokcheck.backends.jinja import Broken, Refused, RenderError, Runaway
+from pytest_tokcheck.display import excerpt, listing
+from pytest_tokcheck.inputs import chats
+from pytest_tokcheck.inputs.chats import Chat
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.template import Template
+from pytest_tokcheck.registry import check
+from pytest_tokcheck.results import Finding, Level
+from pytest_tokcheck.run import Run
+
+_SYSTEM = chats.system(chats.INSTRUCTION)
+
+
+@check("template.renders")
+def renders(model: Model, run: Run) -> Iterator[Finding]:
+    """A chat model has a template, and it renders plain chats.
+
+    A template that calls `raise_exception` has refused a chat, which is its right, unless it refuses even a single
+    question. One that crashes, or passes the limits on time and size, fails with its line.
+
+    Example: an edit leaves an `{% if %}` open, or the template uses `bos_token` and the tokenizer has none.
+
+    Fix: correct the line that the finding names.
+    """
+    if not model.copies and (finding := _missing(model)):
+        yield finding
+        return
+    template = model.template
+    cases = [
+        Chat(chats.ONE_TURN),
+        Chat(chats.TWO_TURNS),
+        Chat((_SYSTEM, *chats.ONE_TURN)),
+        Chat((_SYSTEM, *chats.TWO_TURNS)),
+        Chat(chats.ANSWERED, prompt=False),
+        Chat(chats.history(20)),
+        *(Chat(messages, prompt=messages[-1]["role"] != "assistant") for messages in run.options.chats),
+    ]
+    for number, chat in enumerate(run.each(cases)):
+        try:
+            template.render(chat)
+        except Refused as refusal:
+            if number == 0 or number >= 6:
+                yield _crash(template, chat, refusal, "fail" if number == 0 else "warn")
+                return
+        except Broken as error:
+            yield _crash(template, chat, error, "fail")
+            return
+    for chat in run.each((Chat(chats.ONE_TURN, tools=chats.TOOLS), Chat(chats.TOOL_ROUND, tools=chats.TOOLS))):
+        try:
+            template.render(chat)
+        except RenderError as error:
+            if isinstance(error, Runaway) or not _parses(template, template.name_for(chat)):
+                yield _crash(template, chat, error, "fail")
+                return
+    if missing := template.dialect.arguments:
+        yield Finding(
+            "warn",
+            f"The template crashes unless it is given {listing(missing)}.",
+            input=str(cases[0]),
+            cause=f"{template.file} uses these variables without a default, and servers do not pass them.",
+            fix="give each a default in the template; or, for these checks, set template-arguments",
+            file=template.file,
+        )
+
+
+def _parses(template: Template, name: str) -> bool:
+    try:
+        template.program(name)
+    except Broken:
+        return False
+    return True
+
+
+def _missing(model: Model) -> Finding | None:
+    """Only a chat model stops on a second marker while its tokenizer calls that one EOS, or says so on its card."""
+    if model.kind != "causal":
+        return None
+    view, eos = model.view, model.role_id("eos_token")
+    tagged = "conversational" in str(model.card.get("tags")) or "chat" in (model.card.get("tags") or ())
+    turn_ends = [
+        n for n in dict.fromkeys((eos, *model.stop_ids.ids)) if n is not None and _TURN_END.search(view.piece(n))
+    ]
+    if not turn_ends and not tagged:
+        return None
+    # Base models of a chat family list its turn end too, but do not make it their tokenizer's EOS.
+    certain = eos in turn_ends or bool(tagged and turn_ends)
+    proof = f"it stops on {view.name_of(turn_ends[0])}" if turn_ends else "its card is tagged as one"
+    return Finding(
+        "fail" if certain else "warn",
+        "The model has no chat template.",
+        input=str(Chat(chats.ONE_TURN)),
+        expected="a prompt",
+        actual="apply_chat_template raises ValueError",
+        cause=f"This looks like a chat model: {proof}. Neither chat_template.jinja nor tokenizer_config.json has a template.",
+        fix="copy chat_template.jinja from the model that this came from",
+    )
+
+
+_TURN_END = re.compile(r"^<.*(im_end|eot|turn).*>$", re.IGNORECASE)
+
+
+def _crash(template: Template, chat: Chat, error: RenderError, level: Level) -> Finding:
+    name = template.name_for(chat)
+    lines = template.sources.get(name, "").split("\n")
+    where = f"{template.file}" + (f", line {error.line} of the template" if error.line else "")
+    if isinstance(error, Refused):
+        summary = "The template refuses " + ("even a single question." if level == "fail" else "one of your chats.")
+    elif isinstance(error, Runaway):
+        summary = "The template runs away."
+    else:
+        summary = (
+            "The template crashes on a plain chat." if _parses(template, name) else "The template has a syntax error."
+        )
+    role = re.search(r"'(\w+_token)' is undefined", error.message)
+    return Finding(
+        level,
+        summary,
+        input=str(chat),
+        expected=excerpt(lines[error.line - 1].strip(), width=160) if error.line and error.line <= len(lines) else "",
+        actual=error.message,
+        labels=("chat", f"line {error.line}", "error"),
+        cause=f"In {where}: {error.message}",
+        fix=f'in tokenizer_config.json, set "{role[1]}", or stop using it in the template'
+        if role
+        else f"correct {where}",
+        file=template.file,
+    )

@@ -1,0 +1,1 @@
+"""Does the tokenizer keep text whole, and treat markers as markers?"""

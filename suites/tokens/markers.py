@@ -1,0 +1,74 @@
+"""Whether markers are single tokens, and are hidden when they should be."""
+
+from collections.abc import Iterator
+
+from pytest_tokcheck.display import listing, quote
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.flags import describe_edits, flag_edits
+from pytest_tokcheck.model.views import View
+from pytest_tokcheck.registry import check
+from pytest_tokcheck.results import Finding
+from pytest_tokcheck.run import Run
+
+_CONTEXTS = ("there.{}", "word{}", "a {}", "a\n{}", "{}", "{}word", "7{}7", "{}{}")
+
+
+@check("tokens.markers")
+def markers(model: Model, run: Run) -> Iterator[Finding]:
+    """Each marker is one id wherever it stands, in both views.
+
+    Every added token is tried after a letter, a digit, punctuation, a space, a newline and another marker. One that
+    the template writes, or that ends a reply, fails if it falls apart. Plain-text role headers are no markers.
+
+    Example: with `"normalized": true`, "there.</s>" encodes as ".</", "s", ">". A model trained on that writes the
+    marker as text and never stops.
+
+    Fix: set `normalized` and `single_word` to false for the token, in every file that lists it.
+    """
+    used = {model.view.piece(n) for n in (*model.markers, *model.terminators)}
+    for view in model.views:
+        # Another view's token counts too: the file may have lost one that the config still declares.
+        declared = {t.text for t in view.added.values() if t.special and not t.single_word} | used
+        ordered = sorted(declared, key=lambda text: (text not in used, view.id_of(text) or 0))
+        cases = [(text, context.format(text, text)) for text in ordered for context in _CONTEXTS]
+        run.cases += len(cases)
+        broken: dict[str, tuple[str, list[int]]] = {}
+        for (text, case), ids in zip(cases, view.encode_all([case for _, case in cases]), strict=True):
+            if ids.count(view.id_of(text)) < case.count(text):  # type: ignore[arg-type]
+                broken.setdefault(text, (case, ids))
+        for text in used - broken.keys():  # The loader's own options apply only on this path.
+            if view.id_of(text) not in (ids := view.encode(case := _CONTEXTS[0].format(text))):
+                broken[text] = (case, ids)
+        if harmful := [text for text in broken if text in used]:
+            yield _finding(model, view, harmful, *broken[harmful[0]], harmful=model.kind != "encoder")
+            return
+        if broken and model.copies:
+            yield _finding(model, view, list(broken), *next(iter(broken.values())), harmful=False)
+            return
+
+
+def _finding(model: Model, view: View, names: list[str], case: str, ids: list[int], *, harmful: bool) -> Finding:
+    token = view.added.get(view.id_of(names[0]))  # type: ignore[arg-type]
+    flag = next((flag for flag in ("single_word", "normalized") if getattr(token, flag, False)), None)
+    edits = flag_edits(model, names, {flag: False}) if flag else ()
+    if flag:
+        cause, fix = (
+            f'In {view.name} it has "{flag}": true, so it is matched only in some contexts.',
+            describe_edits(edits),
+        )
+    elif token is None:
+        cause, fix = f"{view.name} does not list it among its added tokens.", f"add it to added_tokens in {view.name}"
+    else:
+        cause = f"{view.name} is set to split special tokens, or another added token overlaps it."
+        fix = 'in tokenizer_config.json, remove "split_special_tokens", or remove the overlapping token'
+    return Finding(
+        "fail" if harmful else "warn",
+        f"{listing(names, 3)} {'is' if len(names) == 1 else 'are'} not always one token.",
+        input=quote(case),
+        expected=view.show([token.id]) if token else f"one id for {names[0]}",
+        actual=view.show_near(ids),
+        cause=f"{cause}\nThe model then reads the marker as text, and in training learns to spell it out.",
+        fix=fix,
+        file=edits[0].file if edits else "",
+        edits=edits,
+    )

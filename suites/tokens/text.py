@@ -1,0 +1,90 @@
+"""Whether text survives encoding and decoding."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from pytest_tokcheck.display import contrast, excerpt
+from pytest_tokcheck.inputs import texts
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.losses import Loss, blame, is_harmed, loss
+from pytest_tokcheck.model.views import RAW, View
+from pytest_tokcheck.registry import check
+from pytest_tokcheck.results import Finding, Level
+from pytest_tokcheck.run import Run
+
+
+@check("tokens.round-trip")
+def round_trip(model: Model, run: Run) -> Iterator[Finding]:
+    """Decoding gives back the text that was encoded, in both views.
+
+    A model cannot read or write what its tokenizer loses. Fixed prose and code come first, then random Unicode and
+    whitespace. NFC, and SentencePiece's leading space, are conventions and pass. Encoders and T5 are lossy by design,
+    and get a note.
+
+    Example: a Lowercase normalizer is left in tokenizer.json, or `byte_fallback` is off and emoji become `<unk>`.
+
+    Fix: restore the part of tokenizer.json that the finding names.
+    """
+    from pytest_tokcheck import strategies
+
+    # The file comes first. What only the loader loses is the loader's fault, which files.views reports.
+    for view in reversed(model.views):
+        harmed = partial(is_harmed, view)
+        ordinary = [text for text in run.each((*texts.ORDINARY, *run.options.texts)) if harmed(text)]
+        if ordinary and (
+            view is not model.view
+            or not model.raw
+            or view is model.raw
+            or any(is_harmed(model.raw, t) for t in ordinary)
+        ):
+            yield _finding(model, view, _level(model, view, ordinary[0]), ordinary[0], "lost")
+            return
+        if ordinary:
+            return
+        for kind in ("added-space", "folded"):
+            if text := next((text for text in texts.ALL if loss(view, text) == kind), None):
+                chat_breaks = kind == "added-space" and view.byte_level and model.copies
+                level: Level = "note" if model.kind != "causal" else "fail" if chat_breaks else "warn"
+                yield _finding(model, view, level, text, kind)  # type: ignore[arg-type]
+                return
+
+        def harmed_in_context(text: str, view: View = view) -> bool:
+            """A character that is lost even alone is left to tokens.code-points, which lists them all."""
+            return is_harmed(view, text) and not any(is_harmed(view, f"({char})") for char in text)
+
+        text = next(filter(harmed_in_context, run.each(texts.RARE)), None)
+        text = text or run.search(strategies.texts() | strategies.whitespace(), harmed_in_context)
+        if text:
+            yield _finding(model, view, "warn" if model.kind == "causal" else "note", text, "lost")
+            return
+
+
+def _level(model: Model, view: View, text: str) -> Level:
+    if model.kind in ("encoder", "seq2seq"):
+        # Case and spacing may go by design. Plain English words may not.
+        plain = texts.ENGLISH[1]
+        kept = "".join(view.decode(view.encode(plain)).lower().split()) == "".join(plain.lower().split())
+        return "warn" if view.byte_level or not kept else "note"
+    by_design = not view.covers_bytes and (view.algorithm != "BPE" or text in texts.WORLD)
+    return "warn" if by_design or text not in texts.ORDINARY else "fail"
+
+
+def _finding(model: Model, view: View, level: Level, text: str, kind: Loss) -> Finding:
+    if level != "note" and len(text) > 12:
+        text = texts.shortened(text, lambda shorter: loss(view, shorter) == kind and shorter == shorter.strip())
+    expected, actual = contrast(text, view.decode(view.encode(text)))
+    part = blame(view, text)
+    summary = {"added-space": "Text gains a leading space.", "folded": "Some characters are replaced by look-alikes."}
+    return Finding(
+        level,
+        summary.get(kind, "Decoding does not give the text back."),
+        input=excerpt(text),
+        expected=expected,
+        actual=actual,
+        labels=("", "text", "decoded"),
+        cause=f"In {view.name}, {part} changes it.",
+        fix="keep the original text: this tokenizer is lossy by design"
+        if level == "note"
+        else f"unless the model was trained this way, restore {part.partition(',')[0] if '(' not in part else part.rstrip(',')} from the original tokenizer",
+        file=RAW if model.raw else "",
+    )
