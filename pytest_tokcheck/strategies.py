@@ -25,6 +25,10 @@ def _joined(parts: st.SearchStrategy[str], min_size: int, max_size: int) -> st.S
     return st.lists(parts, min_size=min_size, max_size=max_size).map("".join)
 
 
+def _letter(block: tuple[int, int], high: int, low: int) -> str:
+    return chr(block[0] + (high * 16 + low) % block[1])
+
+
 def whitespace(*, max_size: int = 8) -> st.SearchStrategy[str]:
     """Runs of one to `max_size` kinds of space and line break, ASCII and not."""
     return _joined(st.sampled_from(_SPACES), 1, max_size)
@@ -32,9 +36,11 @@ def whitespace(*, max_size: int = 8) -> st.SearchStrategy[str]:
 
 def texts(*, min_size: int = 0, max_size: int = 16) -> st.SearchStrategy[str]:
     """Text of `min_size` to `max_size` parts: words, whitespace, scripts, combining marks, emoji and controls."""
-    letters = [chr(first + offset) for first, size in _BLOCKS for offset in range(0, size, size // 24 + 1)]
-    groups = (_WORDS, _SPACES, letters, _MARKED, _EMOJI, _CONTROLS)
-    return _joined(st.one_of([st.sampled_from(group) for group in groups]), min_size, max_size)
+    # Three small draws: one from more than a hundred items is swayed by those constants too.
+    digit = st.sampled_from(range(16))
+    letter = st.builds(_letter, st.sampled_from(_BLOCKS), digit, digit)
+    words, spaces, *others = map(st.sampled_from, (_WORDS, _SPACES, _MARKED, _EMOJI, _CONTROLS))
+    return _joined(st.one_of(words, spaces, letter, *others), min_size, max_size)
 
 
 def chats(

@@ -92,9 +92,8 @@ def text_streamer(model: Model, run: Run) -> Iterator[Finding]:
 
     def stream(reply: Reply) -> Iterable[str]:
         # It is shown the end of the prompt too, since it has no other way to know of a first space.
-        context = view.encode("Say")
-        text = "".join(streamers.text_streamer(tokenizer, context + reply.ids))
-        return [text.removeprefix(view.decode(context))]
+        context = view.decode(reply.prompt[-4:], hide_special=True)
+        return ["".join(streamers.text_streamer(tokenizer, reply.prompt[-4:] + reply.ids))[len(context) :]]
 
     return _judge(model, run, "TextStreamer", stream)
 
@@ -147,8 +146,8 @@ def _judge(
     replies = Replies(model)
 
     def miss(text: str) -> _Miss | None:
-        for reply in replies.variants(text):
-            # What a library does after a reply is cut inside a character is not the model's concern.
+        for reply in replies.variants(text, unusual=level == "fail"):
+            # What a library makes of U+FFFD itself is no concern of the model's owner.
             if level != "fail" and UNFINISHED in reply.text():
                 continue
             try:

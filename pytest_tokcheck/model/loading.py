@@ -67,7 +67,7 @@ def open_loaded(folder: Folder, *, trust_remote_code: bool) -> Any:
 
 def no_vocabulary(problem: str) -> Unusable:
     fix = "copy tokenizer.json (or tokenizer.model, or vocab.json with merges.txt) from the model that this came from"
-    return Unusable("the folder", problem, fix)
+    return Unusable("The folder", problem, fix)
 
 
 def _vocabulary_at_fault(folder: Folder) -> str | None:

@@ -1,6 +1,7 @@
 """Replies to stream, and what a correct stream of them says."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from pytest_tokcheck.errors import Skip
@@ -55,23 +56,24 @@ class Replies:
         start, _ = view.wrapping
         self.prompts = [start + view.encode("Say")]
         if model.copies:
-            try:
+            with suppress(Skip):
                 self.prompts.insert(0, model.prompt_ids("Hi"))
-            except Skip:
-                pass
         ends = [*model.terminators, *model.stop_ids.ids]
         self._end = [n for n in ends if n in view.added and view.added[n].special][:1]
 
     def whole(self, text: str) -> Reply:
         return Reply(self.view, self.prompts[0], self.view.encode(text))
 
-    def variants(self, text: str) -> Iterator[Reply]:
-        """The text alone, with its terminator, around a hidden token, and cut inside its last character."""
+    def variants(self, text: str, *, unusual: bool) -> Iterator[Reply]:
+        """The text alone, and with its terminator. Unusual: around a hidden token, and cut inside a character."""
         ids = self.view.encode(text)
         for prompt in self.prompts if ids else ():
             yield Reply(self.view, prompt, ids)
         if ids and self._end:
             yield Reply(self.view, self.prompts[0], ids + self._end)
+        if not unusual:
+            return
+        if ids and self._end:
             yield Reply(self.view, self.prompts[0], ids + self._end + self.view.encode(" on"))
         cut = Reply(self.view, self.prompts[0], ids[:-1])
         if cut.ids and cut.text().endswith(UNFINISHED):

@@ -127,9 +127,9 @@ class View:
 
     def piece(self, token_id: int) -> str:
         """The token as text. A byte that is no whole character is a surrogate escape."""
-        token = self.token(token_id)
-        if token is None or token_id in self.added:
-            return token or ""
+        if token_id in self.added:
+            return self.added[token_id].text  # token() gives a normalized one as the normalizer leaves it
+        token = self.token(token_id) or ""
         if self.byte_level and all(char in BYTE_OF for char in token):
             return bytes(BYTE_OF[char] for char in token).decode(errors="surrogateescape")
         return token.replace("\u2581", " ")

@@ -63,7 +63,7 @@ class CheckItem(pytest.Item):
         return str(excinfo.value) if isinstance(excinfo.value, CheckFailed) else super().repr_failure(excinfo, style)
 
     def reportinfo(self) -> tuple[Path, int, str]:
-        return self.config.rootpath / ROOT, 0, f"{self.source.name}::{self.name}"
+        return self.config.rootpath / ROOT, 0, f"{self.name} of {self.source.name}"
 
 
 class _PytestFront(Front):

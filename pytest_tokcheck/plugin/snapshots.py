@@ -47,6 +47,12 @@ class _TextFile(SingleFileSnapshotExtension):
         return iter(line_diff(str(snapshot_data).split("\n"), str(serialized_data).split("\n")))
 
 
+class _StandIn(SimpleNamespace):
+    """What syrupy reads of a test function."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+
 def assert_through_syrupy(item: pytest.Item, path: Path, text: str) -> None:
     """For a check's snapshot, which either matched or is to be recorded."""
     if not hasattr(item.config, "_syrupy"):
@@ -62,7 +68,9 @@ def assert_through_syrupy(item: pytest.Item, path: Path, text: str) -> None:
     # syrupy sweeps __snapshots__ beside a test's file, so the stand-in lies two levels down, where there is none.
     place = item.config.rootpath / "tokcheck" / path.parent.name / "checks"
     name = f"tokcheck_{path.stem.replace('-', '_')}"
-    stand_in: Any = SimpleNamespace(path=place, obj=assert_through_syrupy, name=name, nodeid=f"{place}::{name}")
+    stand_in: Any = _StandIn(
+        path=place, obj=assert_through_syrupy, name=name, nodeid=f"{place}::{name}", stash=item.stash
+    )
     assertion = _assertion(item.config, stand_in, CheckFile)
     if assertion != text and (error := assertion.executions[0].exception):
         raise error

@@ -25,11 +25,8 @@ def load(model: Model, run: Run) -> Iterator[Finding]:
         model.require_intact()
     except Unusable as damage:
         file = damage.file if damage.file != model.source.label and "." in damage.file else ""
-        summary = f"{damage}.".replace("the folder", "The folder", 1) if damage.file == "the folder" else f"{damage}."
-        cause = f"{damage}, so the model cannot be loaded, and nothing else was checked."
-        yield Finding(
-            "fail", summary, cause=cause if len(cause) < 140 else "Nothing else was checked.", fix=damage.fix, file=file
-        )
+        cause = f"Without {file or 'that'}, the model cannot be loaded, so nothing else was checked."
+        yield Finding("fail", f"{damage}.", cause=cause, fix=damage.fix, file=file)
         return
     if not model.is_bare_template:
         model.loaded  # noqa: B018 (skips, with the reason, if only the raw files could be read)

@@ -85,6 +85,6 @@ def _finding(model: Model, view: View, level: Level, text: str, kind: Loss) -> F
         cause=f"In {view.name}, {part} changes it.",
         fix="keep the original text: this tokenizer is lossy by design"
         if level == "note"
-        else f"unless the model was trained this way, restore {part.partition(',')[0] if '(' not in part else part.rstrip(',')} from the original tokenizer",
+        else "unless the model was trained this way, restore that part from the original tokenizer",
         file=RAW if model.raw else "",
     )

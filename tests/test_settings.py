@@ -1,0 +1,67 @@
+import pytest
+
+from pytest_tokcheck.errors import UsageError
+from pytest_tokcheck.runner import Runner
+from pytest_tokcheck.settings import load_options
+
+
+def test_a_flag_wins_and_paths_start_at_the_settings(tmp_path):
+    (tmp_path / "pyproject.toml").write_text(
+        '[tool.tokcheck]\nmodel = "out"\nseed = 3\nprofile = "quick"\nstrict = true'
+    )
+    (tmp_path / "out").mkdir()
+    options = load_options({"seed": "0"}, tmp_path / "out")
+    assert (options.seed, options.profile, options.strict, options.home) == (0, "quick", True, tmp_path)
+    assert options.models[0].path == tmp_path / "out"
+
+
+@pytest.mark.parametrize(
+    ("label", "name"),
+    [(".", "model"), ("./", "model"), ("org/m@v2", "org--m"), ("./a/b/", "b"), ("t.jinja", "t"), ("./x", "mine")],
+)
+def test_names(tmp_path, label, name):
+    (tmp_path / "tokcheck.toml").write_text('names = { "./x" = "mine" }')
+    assert load_options({"model": [label]}, tmp_path).models[0].name == name
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_settings_as_windows_saves_them(tmp_path, encoding):
+    (tmp_path / "tokcheck.toml").write_text('model = "."\r\ntexts = ["Größe"]\r\n', encoding=encoding)
+    assert load_options({}, tmp_path).texts == ("Größe",)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ('models = ["."]', 'no setting "models". Did you mean "model"?'),
+        ("model = 3", '"model" must be a string'),
+        ('model = "."\nstrict = "yes"', "true or false"),
+        ('model = "."\ndevice = "gpu"', "cuda:N"),
+        ('model = "."\nreport = "out.txt"', "ends in .json"),
+        ('model = "."\naccept = ["stop.turn-end"]', "gives each check id a reason"),
+        ('model = "."\naccept = { "stop.turn-end" = " " }', "gives each check id a reason"),
+        ('model = "."\naccept = { "stop.turnend" = "x" }', 'Did you mean "stop.turn-end"?'),
+        ('model = "."\nnames = { "." = "../up" }', "plain folder names"),
+        ('model = "."\nchats = [{ role = "user" }]', "each a list of messages"),
+        ("model = ", "tokcheck.toml cannot be read as TOML"),
+    ],
+)
+def test_bad_settings(tmp_path, settings, message):
+    (tmp_path / "tokcheck.toml").write_text(settings)
+    with pytest.raises(UsageError) as error:
+        Runner(load_options({}, tmp_path)).validate()
+    assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("x = 1", "defines none of encode_chat"),
+        ("def truncate(chunks): ...", r"truncate must take \(chunks, stops\)"),
+        ("\nimport absent_module", r"absent_module.*code.py, line 2"),
+    ],
+)
+def test_bad_user_code(tmp_path, source, message):
+    (tmp_path / "code.py").write_text(source)
+    with pytest.raises(UsageError, match=message):
+        Runner(load_options({"model": ["."], "code": "code.py"}, tmp_path)).validate()
