@@ -23,6 +23,7 @@ CheckFunction = Callable[["Model", "Run"], Iterable[Finding]]
 _PACKAGE = "pytest_tokcheck.suites"
 # Reports a model that cannot be read, so it runs first, and alone when that is so.
 LOAD_CHECK = "files.load"
+_FIRST = (LOAD_CHECK, "template.renders")
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def all_checks() -> dict[str, Check]:
         _import_from_checkout()
     for module in pkgutil.walk_packages(importlib.import_module(_PACKAGE).__path__, f"{_PACKAGE}."):
         importlib.import_module(module.name)
-    ordered = sorted(_checks.values(), key=lambda c: (SUITES.index(c.suite), c.id != LOAD_CHECK, c.id))
+    ordered = sorted(_checks.values(), key=lambda c: (SUITES.index(c.suite), c.id not in _FIRST, c.id))
     return {entry.id: entry for entry in ordered}
 
 

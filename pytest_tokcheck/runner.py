@@ -20,6 +20,7 @@ from pytest_tokcheck.settings import suggestion
 from pytest_tokcheck.user_code import load_user_code
 
 _REQUIRED = ".required"
+_INHERITABLE = ("files", "tokens", "template", "stream", "stop")
 
 
 class Runner:
@@ -66,7 +67,8 @@ class Runner:
         if check_id.endswith(_REQUIRED):
             return self._required(source, check_id, front)
         started = time.perf_counter()
-        result = self._judge(self._attempt(all_checks()[check_id], model, front))
+        result = self._attempt(all_checks()[check_id], model, front)
+        result = self._judge(self._mark_inherited(result, model, front))
         self._results[check_id] = replace(result, seconds=round(time.perf_counter() - started, 3))
         return self._results[check_id]
 
@@ -98,6 +100,20 @@ class Runner:
         if not run.cases and not findings:
             return Result(check.id, "skip", "the model has nothing that this check applies to")
         return Result(check.id, worst(findings), None, max(run.cases, 1), findings=_printable(findings))
+
+    def _mark_inherited(self, result: Result, model: Model, front: Front) -> Result:
+        check = all_checks()[result.id]
+        if result.outcome not in ("fail", "warn") or check.suite not in _INHERITABLE or check.id == LOAD_CHECK:
+            return result
+        try:
+            base = model.base
+        except (Skip, Unusable):
+            return result
+        shared = {(finding.summary, finding.actual) for finding in self._attempt(check, base, front).findings}
+        marked = (
+            replace(finding, inherited=(finding.summary, finding.actual) in shared) for finding in result.findings
+        )
+        return replace(result, findings=tuple(marked))
 
     def _judge(self, result: Result) -> Result:
         if result.outcome in ("fail", "warn") and result.id in self.options.accept:

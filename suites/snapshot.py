@@ -148,8 +148,9 @@ def _compare(topic: Topic, model: Model, run: Run) -> Iterator[Finding]:
     if run.options.snapshot_update:
         yield from _record(topic, model, run, path, file)
         return
-    if not path.exists():
+    if topic is not CHATS or not path.exists():
         topic.applies(model)
+    if not path.exists():
         raise MissingSnapshot("no baseline: record one with --snapshot-update")
     try:
         text = read_text(path, file)
@@ -164,7 +165,7 @@ def _compare(topic: Topic, model: Model, run: Run) -> Iterator[Finding]:
         yield Finding("fail", f"{file} cannot be replayed.", cause=cause, fix=RECORD_AGAIN, file=file)
         return
     except Skip:
-        if topic is not CHATS or model.copies:
+        if topic is not CHATS or model.copies or model.is_adapter:
             raise
         cause = f"{file} was recorded with one, and no file of the model holds one now."
         fix = "restore chat_template.jinja; if it was meant to go, delete the snapshot"

@@ -30,7 +30,7 @@ def broken(repo):
 
 
 def test_without_a_model_nothing_changes_and_nothing_heavy_is_imported(tmp_path):
-    heavy = "transformers tokenizers torch jinja2 numpy huggingface_hub pytest_tokcheck.runner".split()
+    heavy = ["transformers", "tokenizers", "torch", "jinja2", "numpy", "huggingface_hub", "pytest_tokcheck.runner"]
     (tmp_path / "test_own.py").write_text(f"import sys\ndef test_own(): assert not set({heavy}) & set(sys.modules)")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:huggingface_hub"]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
@@ -51,7 +51,7 @@ def test_a_failure_reads_as_a_finding_and_not_as_a_traceback(broken):
     run = run_pytest(broken.path, "--tokcheck-model=.", "-k", "turn-end", "--junitxml=junit.xml", REPORT)
     assert run.status == 1
     assert (
-        """___
+        """_
 FAIL stop.turn-end  .
 Replies end in <|im_end|> (2), which does not stop generation.
 
@@ -62,7 +62,7 @@ eos_token_id in generation_config.json lacks it.
 The model will run on to the token limit and invent further turns.
 Fix: in generation_config.json, set "eos_token_id": [0, 2]
 More: tokcheck explain stop.turn-end
-==="""
+"""
         in run.output
     )
     (case,) = ElementTree.parse(broken.path / "junit.xml").iter("testcase")

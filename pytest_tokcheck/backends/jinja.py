@@ -78,7 +78,7 @@ class Program:
         except OverLimit as error:
             raise Runaway(str(error), _line(error)) from None
         except RecursionError as error:
-            raise Runaway("it recurses without end", _line(error)) from None
+            raise Broken("it recurses without end", _line(error)) from None
         except MemoryError as error:
             raise Runaway("it ran out of memory", _line(error)) from None
         except Exception as error:

@@ -10,6 +10,7 @@ from typing import Any
 from pytest_tokcheck.errors import NotFound, Skip, Unusable, first_line
 from pytest_tokcheck.inputs import chats
 from pytest_tokcheck.model.config import GENERATION, Config, Kind, read_card
+from pytest_tokcheck.model.coverage import Coverage
 from pytest_tokcheck.model.folder import VOCABULARIES, Folder, open_folder, read_text
 from pytest_tokcheck.model.lazy import lazy
 from pytest_tokcheck.model.loading import inspect_folder, no_vocabulary, open_loaded, open_raw
@@ -171,6 +172,12 @@ class Model:
         if not self.copies:
             raise Skip("the model has no chat template: to try one, pass --tokcheck-template FILE")
         return Template(self.copies[0], self.roles, self.options.template_arguments)
+
+    @lazy
+    def explored(self) -> tuple[dict[str, chats.Chat], Coverage]:
+        """The chats that show the template's behaviour, by title, and the branches that they take."""
+        coverage = Coverage(self.template)
+        return coverage.explore(), coverage
 
     @lazy
     def turns(self) -> Turns:

@@ -141,10 +141,6 @@ class Template:
         except Broken:
             raise Skip(f"the template cannot render {what}: see template.renders") from None
 
-    @property
-    def runaway(self) -> Runaway | None:
-        return self._runaway
-
     @lazy
     def free_variables(self) -> list[str]:
         """The template's own arguments, such as enable_thinking."""

@@ -11,9 +11,16 @@ from pytest_tokcheck.inputs.chats import Chat
 from pytest_tokcheck.model.config import GENERATION, Config, Field
 from pytest_tokcheck.model.template import Template
 from pytest_tokcheck.model.views import View
+from pytest_tokcheck.results import Edit
 
 # Text that is meant as a marker, whether or not the vocabulary has it.
 MARKER_SHAPE = re.compile(r"<[|｜][^\s<>]{1,40}[|｜]>|</?[^\W\d][\w▁|-]{0,40}>|\[/?[A-Z][A-Z_]{1,30}\]")
+THINK_TAG = re.compile(r"</?(?:\w+:)?think>|\[/?THINK\]")
+
+
+def is_control(view: View, token_id: int) -> bool:
+    text = view.piece(token_id)
+    return bool(text.strip()) and (token_id in view.added or MARKER_SHAPE.fullmatch(text) is not None)
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,9 @@ class StopIds:
     @property
     def source(self) -> str:
         return self.field.file if self.field else "the tokenizer's eos_token"
+
+    def set(self, ids: list[int]) -> Edit:
+        return self.field.set(ids) if self.field else Edit(GENERATION, ("eos_token_id",), ids)
 
 
 def find_stop_ids(config: Config, tokenizer_eos: int | None) -> StopIds:
@@ -79,7 +89,7 @@ def control_ids(view: View, text: str) -> list[int]:
     return [found[position] for position in sorted(found)]
 
 
-def _after(text: str | None, first: str, second: str | None = None) -> str | None:
+def between(text: str | None, first: str, second: str | None = None) -> str | None:
     """What stands between two messages, or after the last."""
     if text is None or first not in text:
         return None
@@ -92,13 +102,13 @@ class Turns:
         self._template = template
         self._view = view
         prompt = template.need(Chat(chats.ONE_TURN), "a plain chat")
-        self._prompt_tail = _after(prompt, chats.QUESTION) or ""
-        closed = _after(template.attempt(Chat(chats.ONE_TURN, prompt=False)), chats.QUESTION) or ""
+        self._prompt_tail = between(prompt, chats.QUESTION) or ""
+        closed = between(template.attempt(Chat(chats.ONE_TURN, prompt=False)), chats.QUESTION) or ""
         self.user_markers = control_ids(view, closed)[:1]
 
     def reply(self) -> Ending:
-        last = _after(self._template.attempt(Chat(chats.ANSWERED, prompt=False)), chats.ANSWER)
-        earlier = _after(self._template.attempt(Chat(chats.TWO_TURNS)), chats.ANSWER, chats.FOLLOW_UP)
+        last = between(self._template.attempt(Chat(chats.ANSWERED, prompt=False)), chats.ANSWER)
+        earlier = between(self._template.attempt(Chat(chats.TWO_TURNS)), chats.ANSWER, chats.FOLLOW_UP)
         if last is None and earlier is None:
             raise Skip("the template does not write a reply as it was given: see the template suite")
         return self._ending(last, earlier)
@@ -108,8 +118,8 @@ class Turns:
         call = chats.calling(chats.call("tide_table", {"harbour": "Fremantle"}))
         last = self._template.attempt(Chat((*chats.ONE_TURN, call), prompt=False, tools=chats.TOOLS))
         full = Chat((*chats.ONE_TURN, call, chats.TOOL_ROUND[-1]), tools=chats.TOOLS)
-        earlier = _after(self._template.attempt(full), "Fremantle", chats.TIDE_RESULT)
-        last = _after(last, "Fremantle")
+        earlier = between(self._template.attempt(full), "Fremantle", chats.TIDE_RESULT)
+        last = between(last, "Fremantle")
         if last is None:
             return None
         last = self._without_header(last)
@@ -185,4 +195,4 @@ class Turns:
 
     def _header_is_optional(self) -> bool:
         without = self._template.attempt(Chat(chats.ONE_TURN, prompt=False))
-        return _after(without, chats.QUESTION) != self._prompt_tail
+        return between(without, chats.QUESTION) != self._prompt_tail

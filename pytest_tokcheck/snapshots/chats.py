@@ -46,7 +46,7 @@ def _chat_of(section: Section) -> Chat:
 
 def _inputs(model: Model) -> list[Section]:
     own = [_section(title, chat, True) for title, chat in _own_chats(model).items()]
-    explored = Coverage(model.template).explore()
+    explored = model.explored[0]
     return [
         *own,
         *(_section(title, chat, title in _WITH_PIECES) for title, chat in explored.items()),

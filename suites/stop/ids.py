@@ -8,7 +8,7 @@ from pytest_tokcheck.inputs import chats
 from pytest_tokcheck.inputs.chats import Chat
 from pytest_tokcheck.model import Model
 from pytest_tokcheck.model.config import GENERATION
-from pytest_tokcheck.model.turns import MARKER_SHAPE, Ending
+from pytest_tokcheck.model.turns import Ending, is_control
 from pytest_tokcheck.registry import check
 from pytest_tokcheck.results import Edit, Finding, Level
 from pytest_tokcheck.run import Run
@@ -47,10 +47,8 @@ def turn_end(model: Model, run: Run) -> Iterator[Finding]:
     if not missing:
         return
     terminator, (what, ending) = next(iter(missing.items()))
-    kept = [n for n in stops.ids if n in view.added or MARKER_SHAPE.fullmatch(view.piece(n))]
-    edit = Edit(GENERATION, ("eos_token_id",), [*kept, *missing])
-    if stops.field:
-        edit = stops.field.set(edit.value)
+    kept = [n for n in stops.ids if is_control(view, n)]
+    edit = stops.set([*kept, *missing])
     level, cause = _harm(model, terminator)
     subject = "Replies" if what == "reply" else "Tool calls"
     ids = view.encode(chats.ANSWER + ending.text)

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 from itertools import takewhile
+from typing import Any
 
-from pytest_tokcheck.display import common_length, quote
+from pytest_tokcheck.display import quote
 from pytest_tokcheck.errors import Skip
 from pytest_tokcheck.inputs import chats
 from pytest_tokcheck.inputs.chats import Chat
 from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.views import contrast_ids
+from pytest_tokcheck.model.config import TOKENIZER_CONFIG
+from pytest_tokcheck.model.views import RAW, steps
 from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding
+from pytest_tokcheck.results import Edit, Finding
 from pytest_tokcheck.run import Run
-from pytest_tokcheck.user_code import describe_failure, user_function
 
 _SHORT = Chat([chats.user("Beef from Brazil")])
 _WITH_SYSTEM = Chat((chats.system(chats.INSTRUCTION), *chats.ONE_TURN))
@@ -86,94 +87,117 @@ def double_bos(model: Model, run: Run) -> Iterator[Finding]:
             return
 
 
-@check("tokens.user-code")
-def user_code(model: Model, run: Run) -> Iterator[Finding]:
-    """Your own `encode_chat` gives the ids that the template and the tokenizer give.
+@check("tokens.missing-bos")
+def missing_bos(model: Model, run: Run) -> Iterator[Finding]:
+    """If plain text starts with BOS, so does a chat; and `add_bos_token` agrees with the post-processor.
 
-    It is tried on fixed chats, the chats of your settings, and random ones.
+    Where they differ, whether the model gets its BOS depends on who encodes the prompt.
 
-    Example: `tokenizer(tokenizer.apply_chat_template(messages, tokenize=False))` adds a second BOS, and forgets the
-    header that asks for a reply.
+    Example: Zephyr's template writes no BOS, so `apply_chat_template` gives none and llama.cpp adds one.
 
-    Fix: use `pytest_tokcheck.reference.encode_chat`.
+    Fix: start the template with `{{ bos_token }}`, or make the flag and the post-processor agree.
     """
-    from pytest_tokcheck import strategies
-
-    function, path = user_function(run.options, "encode_chat")
-    view, template = model.loaded, model.template
-    template.need(_SHORT, "a plain chat")
-
-    def rendered(messages: list[chats.Message], prompt: bool = True) -> list[str]:
-        """With the template arguments of the settings and without, since encode_chat is not given them."""
-        render = view.tokenizer.apply_chat_template
-        try:
-            return [
-                render(messages, tokenize=False, add_generation_prompt=prompt, **extra)
-                for extra in (template.arguments, {})
-            ]
-        except Exception:
-            return []
-
-    def wrong(messages: list[chats.Message]) -> tuple[list[int], list[int] | str] | None:
-        right = [each.encode(text) for each in model.views for text in rendered(messages)]
-        if not right:
-            return None
-        try:
-            got = function(view.tokenizer, [dict(message) for message in messages])
-        except Exception as error:
-            return right[0], f"raises {describe_failure(error, path)}"
-        if not isinstance(got, list | tuple) or not all(type(item) is int for item in got):
-            return right[0], f"returns a {type(got).__name__}, not a list of ids"
-        return None if list(got) in right else (right[0], list(got))
-
-    fixed = [_SHORT.messages, _WITH_SYSTEM.messages, chats.TWO_TURNS, [chats.user(" Größe\n🦜 ")], chats.history(400)]
-    if not rendered(list(_SHORT.messages)):
-        raise Skip("the template needs more than plain messages, which is all that encode_chat is given")
-    messages = next(filter(wrong, run.each(map(list, (*fixed, *run.options.chats)))), None)
-    messages = messages or run.search(strategies.chats(), wrong)
-    if not messages or not (outcome := wrong(messages)):
-        return
-    right, got = outcome
-    if isinstance(got, str):
-        harm, cause, evidence = (
-            "gives no ids",
-            "It must return the prompt's ids as a list.",
-            (view.show_near(right), got),
+    if model.kind not in ("causal", "unknown"):
+        raise Skip("only a causal model starts with BOS")
+    flag, bos = model.config.read(TOKENIZER_CONFIG).get("add_bos_token"), model.role_id("bos_token")
+    run.cases += 1
+    view = model.views[-1]
+    start = view.wrapping[0]
+    if isinstance(flag, bool) and bos is not None and model.raw and flag != bool(start):
+        yield Finding(
+            "warn",
+            f"add_bos_token is {quote(flag)}, but {RAW} {'adds' if start else 'adds no'} BOS.",
+            input=quote("Hello"),
+            expected=view.show([bos] * flag + view.encode("Hello")),
+            actual=view.show(view.encode("Hello", special=True)),
+            labels=("input", "by the flag", RAW),
+            cause="transformers 5 follows the post_processor. llama.cpp, and some classes of transformers 4, follow the flag.",
+            fix=f"make add_bos_token in {TOKENIZER_CONFIG} and the post_processor of {RAW} say what the model was trained with",
+            file=TOKENIZER_CONFIG,
         )
-    else:
-        harm, cause = _diagnose(model, right, got, view.encode(next(iter(rendered(messages, prompt=False)), "")))
-        evidence = contrast_ids(view, right, view, got)
-    yield Finding(
-        "fail",
-        f"encode_chat in {path.name} {harm}.",
-        input=str(Chat(messages)),
-        expected=evidence[0],
-        actual=evidence[1],
-        cause=cause,
-        fix=f"{_NO_SPECIAL_TOKENS} and add_generation_prompt=True, as pytest_tokcheck.reference.encode_chat does",
-        file=path.name,
-    )
+    elif start and model.copies:
+        for chat in run.each((_SHORT, _WITH_SYSTEM, Chat(chats.ONE_TURN, tools=chats.TOOLS))):
+            ids = view.encode(model.template.attempt(chat) or "")
+            if ids and start[0] not in ids[:3]:
+                yield Finding(
+                    "warn",
+                    f"Plain text starts with the BOS token {view.name_of(start[0])}, and a chat does not.",
+                    input=str(chat),
+                    expected=view.show_near(start + ids, width=4),
+                    actual=view.show_near(ids, width=4),
+                    cause=f"{model.template.file} writes no BOS. apply_chat_template adds none, and runtimes that encode the text add one.",
+                    fix=f"if the model was trained with BOS, start {model.template.file} with {{{{ bos_token }}}}",
+                    file=model.template.file,
+                )
+                return
 
 
-def _diagnose(model: Model, right: list[int], got: list[int], unprompted: list[int]) -> tuple[str, str]:
-    view = model.view
-    adds = "It encodes the rendered chat with special tokens on, though the template writes all that belong there."
-    if got[1:] in (right, unprompted):
-        return f"adds {'a second BOS' if got[0] == right[0] else 'a BOS'}, {view.name_of(got[0])}", adds
-    if got[:-1] == right or got[1:-1] == right:
-        return f"ends the prompt with {view.name_of(got[-1])}", adds
-    if got == right[1:]:
-        return f"drops the first token, {view.name_of(right[0])}", "The prompt must start as it did in training."
-    if got == unprompted:
-        return (
-            "does not ask for a reply",
-            "It leaves out add_generation_prompt=True, so the model continues the user's turn.",
+@check("tokens.extra-eos")
+def extra_eos(model: Model, run: Run) -> Iterator[Finding]:
+    """A causal model's prompt does not end in a stop id.
+
+    After EOS the model starts a new document, and ignores the prompt. Encoders and T5 end every input so, by design.
+
+    Example: `add_eos_token` is turned on for training, and saved with the fine-tune.
+
+    Fix: turn `add_eos_token` off, and take EOS out of the post-processor.
+    """
+    if model.kind != "causal":
+        raise Skip("only a causal model continues its prompt")
+    ends = {*model.stop_ids.ids, *model.terminators, model.role_id("eos_token")}
+    flag = model.config.read(TOKENIZER_CONFIG).get("add_eos_token") is True
+    edit = Edit(TOKENIZER_CONFIG, ("add_eos_token",), False)
+    adding = [view for view in run.each(model.views) if set(view.wrapping[1]) & ends]
+    if adding or flag:
+        view, in_file = (adding or model.views)[-1], model.raw in adding
+        yield Finding(
+            "fail" if adding else "warn",
+            f"{'Encoding' if adding else 'Under transformers 4, encoding'} puts EOS after every prompt.",
+            input=quote("Hello"),
+            expected=view.show(view.wrapping[0] + view.encode("Hello")),
+            actual=view.show(view.encode("Hello", special=True)) if adding else '"add_eos_token": true',
+            cause=f"{f'The post_processor of {RAW}' if in_file else f'add_eos_token in {TOKENIZER_CONFIG}'} appends it, so the model starts a new document.",
+            fix="; ".join(
+                [f"in {RAW}, take EOS out of the post_processor"] * in_file + [str(edit)] * (flag or not in_file)
+            ),
+            file=RAW if in_file else TOKENIZER_CONFIG,
+            edits=(
+                *([Edit(RAW, ("post_processor",), _without_end(view.spec("post_processor")))] if in_file else []),
+                *[edit] * flag,
+            ),
         )
-    if len(got) < len(right) and (common_length(got, right) == len(got) or got == right[-len(got) :]):
-        return (
-            f"cuts the prompt from {len(right):,} to {len(got):,} ids",
-            "It truncates, and the model loses a part of the chat.",
+    elif model.copies:
+        view, template = model.view, model.template
+        prompt, whole = (
+            template.need(_SHORT, "a plain chat").rstrip(),
+            template.attempt(Chat((*_SHORT.messages, chats.assistant(chats.ANSWER)))),
         )
-    if view.decode(got) == view.decode(right):
-        return "gives other ids for the same text", "It encodes the chat in parts, or reads markers as text."
-    return "builds another prompt", "Its text is not what the model's template writes."
+        last = next(
+            (
+                n
+                for n in (*model.terminators, model.role_id("eos_token"))
+                if n is not None and prompt.endswith(view.piece(n))
+            ),
+            None,
+        )
+        run.cases += 1
+        if last is not None and whole and not whole.startswith(prompt):
+            yield Finding(
+                "fail",
+                f"The prompt ends in {view.name_of(last)}, where the reply should begin.",
+                input=str(_SHORT),
+                actual=view.show_near(view.encode(prompt), len(view.encode(prompt)), 5),
+                labels=("chat", "", "the prompt ends"),
+                cause=f"{template.file} appends EOS even with add_generation_prompt, so the model starts a new document.",
+                fix=f"in {template.file}, write it only after a finished reply",
+                file=template.file,
+            )
+
+
+def _without_end(spec: Any) -> Any:
+    """A post-processor whose template for one text stops at the text."""
+    for step in steps(spec):
+        if step["type"] == "TemplateProcessing":
+            while "SpecialToken" in step["single"][-1]:
+                step["single"].pop()
+    return spec

@@ -1,15 +1,19 @@
 """Whether text survives encoding and decoding."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 
-from pytest_tokcheck.display import contrast, excerpt
+from pytest_tokcheck.backends.loader import quiet
+from pytest_tokcheck.display import contrast, excerpt, quote
+from pytest_tokcheck.errors import Skip
 from pytest_tokcheck.inputs import texts
 from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.config import TOKENIZER_CONFIG
 from pytest_tokcheck.model.losses import Loss, blame, is_harmed, loss
-from pytest_tokcheck.model.views import RAW, View
+from pytest_tokcheck.model.views import RAW, View, contrast_ids
 from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding, Level
+from pytest_tokcheck.results import Edit, Finding, Level
 from pytest_tokcheck.run import Run
 
 
@@ -88,3 +92,90 @@ def _finding(model: Model, view: View, level: Level, text: str, kind: Loss) -> F
         else "unless the model was trained this way, restore that part from the original tokenizer",
         file=RAW if model.raw else "",
     )
+
+
+@check("tokens.clean-up")
+def clean_up(model: Model, run: Run) -> Iterator[Finding]:
+    """Decoding does not tidy spaces away.
+
+    `clean_up_tokenization_spaces` was made for BERT. transformers 5 ignores it for BPE, and transformers 4 applies it.
+
+    Example: under transformers 4, Llama 3's "x != y" decodes as "x!= y".
+
+    Fix: set `clean_up_tokenization_spaces` to false in tokenizer_config.json.
+    """
+    if model.kind not in ("causal", "unknown"):
+        raise Skip("only a causal model writes code and tables")
+    tokenizer, text = model.loaded.tokenizer, "x != y"
+    run.cases += 1
+    if model.config.read(TOKENIZER_CONFIG).get("clean_up_tokenization_spaces") and not is_harmed(model.view, text):
+        with quiet():
+            now = tokenizer.decode(model.view.encode(text)).strip() != text
+        edit = Edit(TOKENIZER_CONFIG, ("clean_up_tokenization_spaces",), False)
+        yield Finding(
+            "warn",
+            f"{'Decoding' if now else 'Under transformers 4, decoding'} removes spaces before punctuation.",
+            input=quote(text),
+            expected=quote(text),
+            actual=quote(tokenizer.clean_up_tokenization(text)),
+            labels=("", "text", "decoded"),
+            cause=f"clean_up_tokenization_spaces is true in {TOKENIZER_CONFIG}. It changes code, and unsettles streams.",
+            fix=str(edit),
+            file=edit.file,
+            edits=(edit,),
+        )
+
+
+@check("tokens.deterministic")
+def deterministic(model: Model, run: Run) -> Iterator[Finding]:
+    """The same text always gives the same ids, alone or in a batch.
+
+    BPE dropout is a training aid that skips merges at random. Left on, it makes every prompt a different one.
+
+    Example: tokenizer.json is saved with `"dropout": 0.1`.
+
+    Fix: set `dropout` to null in tokenizer.json.
+    """
+    text = texts.ENGLISH[-1]
+    for view in model.views:
+        run.cases += 1
+        if view.dropout:
+            view.backend.model.dropout = view.dropout
+            try:
+                samples = view.encode_all([text] * 200)
+            finally:
+                view.backend.model.dropout = None
+            edit = Edit(RAW, ("model", "dropout"), None)
+            steady = view.encode(text)
+            first, second = contrast_ids(view, steady, view, next((ids for ids in samples if ids != steady), steady))
+            yield Finding(
+                "fail",
+                "The same text gives different ids from call to call.",
+                input=quote(text),
+                expected=first,
+                actual=second,
+                labels=("input", "without dropout", "with it"),
+                cause=f"BPE dropout of {view.dropout:.2g} is left on in {RAW}.",
+                fix=str(edit),
+                file=RAW,
+                edits=(edit,),
+            )
+            return
+    with suppress(Skip):
+        view = model.loaded
+        batch = view.tokenizer(list(texts.ORDINARY), add_special_tokens=False)["input_ids"]
+        for text, ids in run.each(zip(texts.ORDINARY, batch, strict=True)):
+            if (alone := view.encode(text)) != ids:
+                expected, actual = contrast_ids(view, alone, view, ids)
+                yield Finding(
+                    "fail",
+                    "A text gives other ids in a batch than alone.",
+                    input=quote(text),
+                    expected=expected,
+                    actual=actual,
+                    labels=("input", "alone", "in a batch"),
+                    cause=f"The class {type(view.tokenizer).__name__} samples, or keeps state between texts.",
+                    fix=f"in {TOKENIZER_CONFIG}, turn sampling off (sp_model_kwargs)",
+                    file=TOKENIZER_CONFIG,
+                )
+                return

@@ -1,0 +1,291 @@
+"""Did a fine-tune, merge or quantization change anything, and does it matter?"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from pytest_tokcheck.backends.jinja import RenderError
+from pytest_tokcheck.display import contrast, count, excerpt, listing, quote, ranges
+from pytest_tokcheck.errors import Skip, Unusable
+from pytest_tokcheck.inputs import chats, texts
+from pytest_tokcheck.inputs.chats import Chat
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.flags import describe_edits, flag_edits
+from pytest_tokcheck.model.views import RAW, View, contrast_ids, steps
+from pytest_tokcheck.options import Source
+from pytest_tokcheck.registry import check
+from pytest_tokcheck.results import Finding
+from pytest_tokcheck.run import Run
+
+_RESTORE = "copy the tokenizer's files from the base, unless the model was trained with this change"
+
+
+def _base(model: Model) -> Model:
+    base = model.base
+    try:
+        base.require_intact()
+    except Unusable as damage:
+        raise Skip(f"the base {base.source.label} cannot be read: {damage}") from None
+    return base
+
+
+def _comparable(model: Model) -> Model:
+    """A card also names the teacher of a distilled model, or one part of a multimodal one."""
+    base = _base(model)
+    if not isinstance(model.options.base, Source) and not model.is_adapter and _overlap(model.view, base.view) < 0.5:
+        raise Skip(
+            f"the card names {base.source.label}, which has another vocabulary: to compare, pass --tokcheck-base"
+        )
+    return base
+
+
+def _overlap(view: View, other: View) -> float:
+    return len(view.vocabulary.keys() & other.vocabulary.keys()) / max(len(other.vocabulary), len(view.vocabulary))
+
+
+@check("base.vocabulary")
+def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
+    """Each id that the model shares with its base names the same token.
+
+    The weights know ids, not tokens. New tokens at the end, and new names for unused markers, are fine.
+
+    Example: a token is inserted in the middle, and every later one moves to its neighbour's row.
+
+    Fix: restore the base's vocabulary, and add new tokens at its end.
+    """
+    base = _comparable(model)
+    for view, theirs in zip(reversed(model.views), reversed(base.views), strict=False):
+        run.cases += len(theirs.vocabulary)
+        ours = view.vocabulary
+        changed = sorted((n, token) for token, n in theirs.vocabulary.items() if ours.get(token) != n)
+        # A marker that only gets another name keeps its row.
+        changed = [
+            (n, token) for n, token in changed if n not in theirs.added or token in ours or view.token(n) is None
+        ]
+        if not changed:
+            continue
+        everyday = {n for ids in theirs.encode_all(texts.ORDINARY) for n in ids} | {
+            *model.markers,
+            *base.markers,
+            *base.stop_ids.ids,
+        }
+        harmful = [(n, token) for n, token in changed if n in everyday or ours.get(token) in model.markers]
+        token_id, token = (harmful or changed)[0]
+        yield Finding(
+            "fail" if harmful or any(n not in theirs.added for n, _ in changed) else "warn",
+            f"{count(len(changed), 'id')} of the base {'names' if len(changed) == 1 else 'name'} another token here: {ranges(n for n, _ in changed)}.",
+            input=f"id {token_id}",
+            expected=theirs.show([token_id]),
+            actual=view.show([token_id]) + (f"; the base's token is now {ours[token]}" if token in ours else ""),
+            labels=("input", "base", "this model"),
+            cause=f"The vocabulary in {view.name} was renumbered or lost tokens, so the weights read other tokens than were sent.",
+            fix=_RESTORE,
+            file=RAW,
+        )
+        return
+
+
+@check("base.ids")
+def ids(model: Model, run: Run) -> Iterator[Finding]:
+    """Text gets the ids that the base gives it, and decodes alike.
+
+    A save or an export can change the split pattern, the prefix space, the normalizer or the BOS rule. Ordinary text
+    that differs fails; rare text, and text that uses new tokens, warns.
+
+    Example: an export sets `add_prefix_space`, and the first word of every prompt is another token.
+
+    Fix: copy the tokenizer's files from the base.
+    """
+    from pytest_tokcheck import strategies
+
+    base = _comparable(model)
+
+    def answer(view: View, text: str) -> tuple[list[int], str]:
+        encoded = view.encode(text)
+        return encoded, view.decode(encoded)
+
+    # The base's own views may disagree. To match either is to match the base.
+    for view in reversed(model.views):
+        theirs = next((other for other in base.views if other.name == view.name), base.view)
+
+        def differs(text: str, view: View = view) -> bool:
+            return answer(view, text) not in [answer(other, text) for other in base.views]
+
+        def by_new_token(text: str, view: View = view, theirs: View = theirs) -> bool:
+            return any(theirs.id_of(view.token(n) or "") is None for n in view.encode(text))
+
+        wrong = list(filter(differs, run.each((*texts.ORDINARY, *run.options.texts))))
+        harmful = [text for text in wrong if not by_new_token(text)]
+        text = next(iter(harmful or wrong), None) or next(filter(differs, run.each(texts.RARE)), None)
+        text = text or run.search(strategies.texts(), differs)
+        if text is None and view is model.raw and base.raw:
+            # The file took over what only the base's loader did.
+            text = next((text for text in texts.ALL if answer(view, text) != answer(theirs, text)), None)
+        if text is None:
+            continue
+        if harmful or not wrong:
+            text = (
+                texts.shortened(text, lambda short: differs(short) and not by_new_token(short))
+                if len(text) > 12
+                else text
+            )
+        (our_ids, our_text), (base_ids, base_text) = answer(view, text), answer(theirs, text)
+        if [view.token(n) for n in our_ids] == [theirs.token(n) for n in base_ids] and our_ids != base_ids:
+            return  # base.vocabulary reports renumbering
+        expected, actual = (
+            contrast(base_text, our_text) if our_ids == base_ids else contrast_ids(theirs, base_ids, view, our_ids)
+        )
+        yield Finding(
+            "fail" if harmful else "warn",
+            f"{'Ordinary' if harmful else 'Some'} text {'decodes otherwise' if our_ids == base_ids else 'gets other ids'} than in the base.",
+            input=excerpt(text),
+            expected=expected,
+            actual=actual,
+            labels=("input", "base", "this model"),
+            cause=f"In {view.name}, {'it uses a token that the base lacks' if by_new_token(text) else _changed_part(view, theirs)}.",
+            fix=_RESTORE,
+            file=RAW,
+        )
+        return
+    yield from _wrapping(model, base)
+
+
+def _changed_part(view: View, theirs: View) -> str:
+    for stage in ("normalizer", "pre_tokenizer", "decoder"):
+        ours, others = view.spec(stage), theirs.spec(stage)
+        if view.step_types(stage) != theirs.step_types(stage):
+            return f"the {stage} is {listing(view.step_types(stage)) or 'none'}, and the base's is {listing(theirs.step_types(stage)) or 'none'}"
+        pairs = zip(steps(ours), steps(others), strict=True)
+        if keys := [key for a, b in pairs for key in a if a[key] != b.get(key) and key != "trim_offsets"]:
+            return f"{listing(keys)} of the {stage} differs from the base's"
+    return "the merges, scores or added tokens differ from the base's"
+
+
+def _wrapping(model: Model, base: Model) -> Iterator[Finding]:
+    for view in reversed(model.views):
+        if view.wrapping not in [other.wrapping for other in base.views]:
+            # A model that was trained on a chat format of its own may start it in its own way.
+            retrained = bool(model.copies) and (not base.copies or model.format_text != base.format_text)
+            yield Finding(
+                "warn" if retrained else "fail",
+                "Encoding adds other special tokens than in the base.",
+                input=quote("Hello"),
+                expected=base.view.show(base.view.encode("Hello", special=True)),
+                actual=view.show(view.encode("Hello", special=True)),
+                labels=("input", "base", "this model"),
+                cause=f"In {view.name}, the post_processor or add_bos_token and add_eos_token differ: BOS or EOS was lost or added.",
+                fix=_RESTORE,
+                file=RAW,
+            )
+            return
+
+
+@check("base.lost")
+def lost(model: Model, run: Run) -> Iterator[Finding]:
+    """No template, stop id or special flag of the base has gone while the chat format still needs it.
+
+    Merging and quantizing tools write only the files and fields that they know.
+
+    Example: an export of Llama 3.1 keeps one of three stop ids, so it stops after a reply but not after a tool call.
+
+    Fix: copy what is missing from the base.
+    """
+    base, view = _comparable(model), model.view
+    run.cases += 1
+    if base.copies and not model.copies and model.kind != "encoder":
+        yield Finding(
+            "warn" if model.is_adapter else "fail",
+            "The base has a chat template, and this model has none.",
+            expected=f"the template of {base.template.file}",
+            actual="none",
+            labels=("", "base", "this model"),
+            cause="It was lost in saving or export, so apply_chat_template raises, and servers guess a format.",
+            fix=f"copy the template from {base.template.file} of {base.source.label}",
+        )
+    if base.copies and model.copies and (names := base.template.sources.keys() - model.template.sources.keys()):
+        yield Finding(
+            "warn",
+            f"The base's template named {listing(sorted(names))} has gone.",
+            cause="Only the default template was saved.",
+            fix=f"copy the named templates from {base.source.label}",
+        )
+    same_format = model.format_text == base.format_text or not model.copies
+    sources = "".join(model.template.sources.values()) if model.copies else ""
+    gone = [n for n in base.stop_ids.ids if n not in model.stop_ids.ids and view.piece(n) == base.view.piece(n)]
+    needed = [
+        n
+        for n in gone
+        if n in model.markers or view.piece(n) in sources or (not model.copies and n in base.terminators)
+    ]
+    if model.kind != "encoder" and gone and (needed or same_format):
+        stops = model.stop_ids
+        edit = stops.set([*stops.ids, *gone])
+        yield Finding(
+            "fail" if needed and (same_format or needed[0] in model.terminators) else "warn",
+            f"The base stops on {listing(map(view.name_of, needed or gone))}, and this model does not.",
+            expected=f"{base.view.show(base.stop_ids.ids)}   from {base.stop_ids.source}",
+            actual=f"{view.show(stops.ids)}   from {stops.source}",
+            labels=("", "base", "this model"),
+            cause="The stop id was lost in saving or export" + (", and the format still uses it." if needed else "."),
+            fix=str(edit),
+            file=edit.file,
+            edits=(edit,),
+        )
+    for each in model.views:
+        special = [t for t in base.view.added.values() if t.special and each.id_of(t.text) == t.id]
+        plain = [t for t in run.each(special) if t.id not in each.added or not each.added[t.id].special]
+        # A fine-tune may put a reserved token to use as a visible tag. The base's own markers must stay as they were.
+        if names_lost := [
+            t.text
+            for t in plain
+            if t.id in (*base.markers, *base.stop_ids.ids) and t.id in (*model.markers, *model.stop_ids.ids)
+        ]:
+            edits = flag_edits(model, names_lost, {"special": True})
+            yield Finding(
+                "fail",
+                f"{listing(names_lost, 3)} {'is' if len(names_lost) == 1 else 'are'} special in the base, and not here.",
+                input=quote(names_lost[0]),
+                expected='""',
+                actual=quote(each.decode(each.encode(names_lost[0]), hide_special=True)),
+                labels=("input", "the base shows", "this model shows"),
+                cause=f"The special flag was lost in {each.name}, so the marker leaks into decoded text.",
+                fix=describe_edits(edits),
+                file=edits[0].file if edits else RAW,
+                edits=edits,
+            )
+            return
+
+
+@check("base.format")
+def chat_format(model: Model, run: Run) -> Iterator[Finding]:
+    """Chats render as they do in the base.
+
+    A new format is right if the model was trained on it, and wrong if a tool put it there. The finding shows the
+    difference, for you to judge.
+
+    Example: a quantized upload carries an older template, without the default system message.
+
+    Fix: copy the base's template, or accept this check with the reason.
+    """
+    base, template = _base(model), model.template
+    if not base.copies:
+        raise Skip("the base has no chat template")
+    template.need(Chat(chats.ONE_TURN), "a plain chat")
+    for chat in run.each(base.explored[0].values()):
+        theirs = ours = None
+        with suppress(RenderError):
+            theirs = base.template.render_as_is(chat)
+            ours = template.render_as_is(chat)
+        if theirs != ours:
+            expected, actual = contrast(theirs or "", ours or "")
+            yield Finding(
+                "warn",
+                "The chat format differs from the base's.",
+                input=str(chat),
+                expected=expected,
+                actual="the template raises" if ours is None else actual,
+                labels=("chat", "base", "this model"),
+                cause=f"{template.file}, or a special token that it writes, is not as in {base.source.label}.",
+                fix="if the model was not trained on this format, copy the base's template",
+                file=template.file,
+            )
+            return

@@ -1,0 +1,190 @@
+"""A folder says most things twice. Do the copies agree?"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from pytest_tokcheck.display import common_length, contrast, count, listing, quote
+from pytest_tokcheck.errors import Skip, Unusable
+from pytest_tokcheck.inputs.exploration import FIXED
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.claims import Claims, claims
+from pytest_tokcheck.model.config import ROLES, TOKENIZER_CONFIG, token_text
+from pytest_tokcheck.model.template import Template
+from pytest_tokcheck.model.views import FLAGS, RAW
+from pytest_tokcheck.registry import check
+from pytest_tokcheck.results import Finding
+from pytest_tokcheck.run import Run
+
+
+@check("files.agreement")
+def agreement(model: Model, run: Run) -> Iterator[Finding]:
+    """All files give each id the same token and flags, and each token loads at the id that is declared for it.
+
+    The libraries number added tokens afresh, so a gap or a duplicate shifts every later one. A difference fails if the
+    template or a config uses the token. It warns otherwise, and in spare copies such as vocab.json.
+
+    Example: tokenizer_config.json lists `<|im_end|>` as 32001, and tokenizer.json loads it as 32000.
+
+    Fix: take all tokenizer files from one save.
+    """
+    views = model.views
+    used = {*model.markers, *model.stop_ids.ids, *(n for view in views for part in view.wrapping for n in part)}
+    used |= {n for role in ("bos_token", "eos_token", "pad_token") if (n := model.role_id(role)) is not None}
+    findings = []
+    for claim in claims(model):
+        if isinstance(claim, Unusable):
+            cause = f"The loaders read {RAW}, but converters and older runtimes read this file."
+            findings.append(Finding("warn", f"{claim}.", cause=cause, fix=claim.fix, file=claim.file))
+        else:
+            run.cases += len(claim.pairs)
+            findings += _misnumbered(model, claim, used)
+    findings += [*_in_one_view(model, used), *_roles(model), *_merges(model)]
+    # These are mostly one cause, seen from several files.
+    yield from sorted(findings, key=lambda finding: finding.level != "fail")[:1]
+
+
+def _misnumbered(model: Model, claim: Claims, used: set[int]) -> Iterator[Finding]:
+    for view in model.views[-1:] if claim.spare else model.views:
+        vocabulary = view.vocabulary
+        wrong = [(n, token) for n, token in claim.pairs if not isinstance(token, str) or vocabulary.get(token) != n]
+        # A token that only the config lists is _in_one_view's to report.
+        wrong = [(n, t) for n, t in wrong if view is model.view or claim.spare or view.token(n) or t in vocabulary]
+        if not wrong:
+            continue
+        harmful = [] if claim.spare else [(n, t) for n, t in wrong if n in used or vocabulary.get(t) in used]
+        token_id, token = (harmful or wrong)[0]
+        loads_at = vocabulary.get(token)
+        yield Finding(
+            "fail" if harmful else "warn",
+            f"{claim.where} disagrees with {view.name} on {count(len(wrong), 'id')}.",
+            input=quote(token),
+            expected=f"{token_id} {quote(token)}",
+            actual=f"{view.show([token_id]) if type(token_id) is int else 'no such id'}; "
+            + (f"the token loads as {loads_at}" if loads_at is not None else "the token is not in the vocabulary"),
+            labels=("token", claim.file, view.name),
+            cause=f"Converters and runtimes that read {claim.file} use other ids than the loaders do."
+            if claim.spare
+            else f"{claim.file} declares an id at which the token does not load, so the model reads another token's row.",
+            fix=f"take {claim.file} and the other tokenizer files from one save; added ids must follow without a gap",
+            file=claim.file,
+        )
+        return
+
+
+def _in_one_view(model: Model, used: set[int]) -> Iterator[Finding]:
+    if len(model.views) < 2:
+        return
+    loaded, raw = model.views
+    if absent := [token for token in loaded.added.values() if raw.id_of(token.text) is None]:
+        harmful = [token for token in absent if token.id in used]
+        token = (harmful or absent)[0]
+        yield Finding(
+            "fail" if token.id in (*model.markers, *model.stop_ids.ids, model.role_id("eos_token")) else "warn",
+            f"{RAW} lacks {listing((token.text for token in harmful or absent), 3)}, which AutoTokenizer adds.",
+            input=quote(token.text),
+            expected=loaded.show([token.id]),
+            actual=raw.show_near(raw.encode(token.text)),
+            labels=("token", loaded.name, RAW),
+            cause=f"{TOKENIZER_CONFIG} or its class names the token, so the loader gives it a new id. Other runtimes do not.",
+            fix=f"correct the token's spelling in {TOKENIZER_CONFIG}, or add it to added_tokens in {RAW}",
+            file=TOKENIZER_CONFIG,
+        )
+    declared = model.tokenizer_folder.json(TOKENIZER_CONFIG).get("added_tokens_decoder") or {}
+    for token in raw.added.values():
+        entry = declared.get(str(token.id))
+        if token.id in used and isinstance(entry, dict) and entry.get("content") == token.text:
+            flags = [flag for flag in FLAGS if entry.get(flag, getattr(token, flag)) != getattr(token, flag)]
+            # Without a normalizer that changes it, a token is matched alike either way.
+            if flags == ["normalized"] and loaded.encode(f"a{token.text}") == raw.encode(f"a{token.text}"):
+                continue
+            if flags:
+                yield Finding(
+                    "warn",
+                    f"The files give {token.text} different flags.",
+                    input=quote(token.text),
+                    expected=listing(f'"{flag}": {quote(getattr(token, flag))}' for flag in flags),
+                    actual=listing(f'"{flag}": {quote(entry[flag])}' for flag in flags),
+                    labels=("token", RAW, TOKENIZER_CONFIG),
+                    cause="transformers follows the config, and other runtimes follow the file.",
+                    fix="give the token the same flags in both files",
+                    file=TOKENIZER_CONFIG,
+                )
+
+
+def _roles(model: Model) -> Iterator[Finding]:
+    config, legacy = (model.tokenizer_folder.json(file) for file in (TOKENIZER_CONFIG, "special_tokens_map.json"))
+    for role in ROLES:
+        first, second = token_text(config.get(role)), token_text(legacy.get(role))
+        if first and second and first != second:
+            in_template = bool(model.copies) and any(role in source for source in model.template.sources.values())
+            yield Finding(
+                "fail" if in_template else "warn",
+                f"The files name two different tokens as {role}.",
+                input=role,
+                expected=quote(first),
+                actual=quote(second),
+                labels=("", TOKENIZER_CONFIG, "special_tokens_map.json"),
+                cause="Which one wins depends on the library and its version"
+                + (", and the template writes it." if in_template else "."),
+                fix=f'give "{role}" one value in both files',
+                file="special_tokens_map.json",
+            )
+
+
+def _merges(model: Model) -> Iterator[Finding]:
+    folder = model.tokenizer_folder
+    if not model.raw or "merges.txt" not in folder:
+        return
+    ours = [merge if isinstance(merge, str) else " ".join(merge) for merge in model.algorithm_spec.get("merges", ())]
+    with suppress(Unusable):
+        spare = [line for line in folder.text("merges.txt").split("\n") if line and not line.startswith("#version")]
+        # The first line is a header to the loaders, even where it is a merge.
+        if ours not in (spare, spare[1:]):
+            at = common_length(ours, spare)
+            yield Finding(
+                "warn",
+                f"merges.txt and {RAW} differ from merge {at:,} on.",
+                expected=f"{len(ours):,} merges; there {quote(ours[at : at + 1])}",
+                actual=f"{len(spare):,} merges; there {quote(spare[at : at + 1])}",
+                labels=("", RAW, "merges.txt"),
+                cause="Runtimes that read merges.txt split words otherwise.",
+                fix="take both files from one save, or delete vocab.json and merges.txt",
+                file="merges.txt",
+            )
+
+
+@check("files.template-copies")
+def template_copies(model: Model, run: Run) -> Iterator[Finding]:
+    """All copies of the chat template render alike.
+
+    chat_template.jinja wins in current transformers. Older versions and many servers read tokenizer_config.json, and a
+    multimodal processor reads chat_template.json, whose copy only has to agree on plain chats.
+
+    Example: someone corrects the template in tokenizer_config.json, and nothing changes.
+
+    Fix: keep one copy, or make them the same.
+    """
+    winner = model.template
+    if len(model.copies) < 2:
+        raise Skip("the template has one copy")
+    for copy in model.copies[1:]:
+        other = Template(copy, model.roles, model.options.template_arguments)
+        titles = (
+            ("one question", "a system message", "a second question") if copy.file == "chat_template.json" else FIXED
+        )
+        for chat in run.each(FIXED[title] for title in titles):
+            ours, theirs = winner.attempt(chat), other.attempt(chat)
+            if ours != theirs:
+                expected, actual = contrast(ours or "(raises)", theirs or "(raises)")
+                yield Finding(
+                    "warn",
+                    f"The templates in {winner.file} and {copy.file} render differently.",
+                    input=str(chat),
+                    expected=expected,
+                    actual=actual,
+                    labels=("chat", winner.file, copy.file),
+                    cause=f"{winner.file} wins in AutoTokenizer, and is the one that was checked. Other loaders read {copy.file}.",
+                    fix="delete the stale copy, or make the two the same",
+                    file=copy.file,
+                )
+                break

@@ -1,0 +1,148 @@
+"""The ids and sizes in the config files, against the vocabulary."""
+
+import re
+from collections.abc import Iterator
+
+from pytest_tokcheck.display import count, listing, quote
+from pytest_tokcheck.errors import Skip
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.config import GENERATION, TOKENIZER_CONFIG, Field
+from pytest_tokcheck.model.tensors import find_embeddings
+from pytest_tokcheck.model.turns import is_control
+from pytest_tokcheck.registry import check
+from pytest_tokcheck.results import Edit, Finding
+from pytest_tokcheck.run import Run
+
+_ID_KEYS = ("eos_token_id", "bos_token_id", "pad_token_id")
+_NO_LIMIT = 10**9  # transformers stores a huge number for "none"
+
+
+def _id_fields(model: Model) -> list[Field]:
+    return [field for file in (GENERATION, "config.json") for field in model.config.fields(file, *_ID_KEYS)]
+
+
+@check("files.config-ids")
+def config_ids(model: Model, run: Run) -> Iterator[Finding]:
+    """Each BOS, EOS and pad id in the configs names a control token of this vocabulary.
+
+    Ids are left behind when a config is copied from another model, or the vocabulary is replaced. They need not equal
+    the tokenizer's. A stale id among those that stop generation fails; any other warns.
+
+    Example: `"eos_token_id": 2` comes from Llama 2, and is "#" in Llama 3's vocabulary, so replies stop at a heading.
+
+    Fix: set the field to the token's id in this vocabulary.
+    """
+    view = model.view
+    for field in run.each(_id_fields(model)):
+        values = field.value if isinstance(field.value, list) else [field.value]
+        stale = [value for value in values if type(value) is not int or not is_control(view, value)]
+        if not stale:
+            continue
+        role = field.path[-1].removesuffix("_id")
+        stops = field == model.stop_ids.field and model.kind != "encoder"
+        right = [*(model.terminators if role == "eos_token" else []), model.role_id(role)][0]
+        kept = [value for value in values if value not in stale] or ([] if right is None else [right])
+        edit = field.set(kept if len(kept) > 1 else kept[0] if kept else None)
+        if type(stale[0]) is not int:
+            what, harm = f"{quote(stale[0])}, which is no number", "Runtimes reject it, or never match it."
+        elif view.token(stale[0]) is None:
+            what, harm = f"{stale[0]}, which is no id of this vocabulary", "The model can neither read nor write it."
+        else:
+            what = f"{view.name_of(stale[0])}, an ordinary token"
+            harm = (
+                "Replies are cut off wherever it comes."
+                if stops
+                else "Code that reads this field takes it for a marker."
+            )
+        yield Finding(
+            "fail" if stops else "warn",
+            f"{field} is {what}.",
+            input=f'"{field.path[-1]}": {quote(field.value)}',
+            expected="a control token" if right is None else view.show([right]),
+            actual=view.show(field.ids) if field.ids else quote(field.value),
+            cause=f"The value is stale: it belongs to another vocabulary. {harm}",
+            fix=str(edit),
+            file=field.file,
+            edits=(edit,),
+        )
+
+
+@check("files.embeddings")
+def embeddings(model: Model, run: Run) -> Iterator[Finding]:
+    """Every id that the tokenizer gives has a row in the embedding table.
+
+    The number of rows comes from the safetensors header, or else from `vocab_size`. A larger table is normal. An id
+    beyond it fails if text, the template, the pad token or a config uses it, and warns if nothing does.
+
+    Example: a pad token is added without `resize_token_embeddings`, and the first padded batch crashes on the GPU.
+
+    Fix: resize the embeddings and train the new rows, or use a token that the model already has.
+    """
+    table = find_embeddings(model.folder)
+    declared = model.config.number("vocab_size")
+    if table:
+        rows, source = table.shape[0], f"{table.name} in {table.file}"
+    elif declared:
+        rows, source = declared.value, str(declared)
+    else:
+        raise Skip("neither weights nor config.json give the size of the embedding table")
+    view = max(model.views, key=lambda view: view.size)
+    run.cases += view.size
+    beyond = sorted({n for n in view.vocabulary.values() if n >= rows})
+    if not beyond:
+        return
+    uses = {n: "text" for n in beyond if n not in view.added}
+    uses |= {n: str(field) for field in _id_fields(model) for n in field.ids}
+    uses |= {n: role for role in ("bos_token", "eos_token", "pad_token") if (n := model.role_id(role)) is not None}
+    uses |= dict.fromkeys(model.markers, "the template")
+    used = [n for n in beyond if n in uses]
+    first = (used or beyond)[0]
+    yield Finding(
+        "fail" if used else "warn",
+        f"{view.name_of(first)} has no row in the embedding table" + (f", and {uses[first]} uses it." if used else "."),
+        input=quote(view.piece(first)),
+        expected=f"ids below {rows}, from {source}",
+        actual=f"{count(len(beyond), 'id')} beyond: {listing(map(view.name_of, beyond), 4)}",
+        cause="The tokenizer has more tokens than the model has embeddings. Such an id crashes the model with an index error.",
+        fix=f"call model.resize_token_embeddings({view.size}), train the new rows and save; or remove the tokens",
+        file="config.json",
+    )
+
+
+@check("files.max-length")
+def max_length(model: Model, run: Run) -> Iterator[Finding]:
+    """`model_max_length` is not far below the model's context, nor above its absolute positions.
+
+    Whoever passes `truncation=True` gets this length. Trainers save their own sequence length there.
+
+    Example: a model with a context of 32,768 is saved with 512, and a pipeline cuts every long prompt.
+
+    Fix: set `model_max_length` in tokenizer_config.json to the model's context.
+    """
+    context = model.config.number("max_position_embeddings", "n_positions")
+    limit = model.config.read(TOKENIZER_CONFIG).get("model_max_length")
+    if context is None or not isinstance(limit, int | float):
+        raise Skip("the configs do not give both model_max_length and the model's context")
+    run.cases += 1
+    config = model.config.read("config.json")
+    relative = re.search("rope|rotary|alibi|relative", " ".join([*config, str(config.get("position_embedding_type"))]))
+    absolute = not relative and (model.kind != "causal" or context.path == ("n_positions",))
+    if limit * 4 <= context.value and model.kind != "encoder":
+        problem, harm = "far below", "With truncation on, prompts that the model could read are cut."
+    elif absolute and context.value < limit < _NO_LIMIT:
+        problem, harm = "above", "The model has no position beyond its context, so a longer input crashes it."
+    else:
+        return
+    edit = Edit(TOKENIZER_CONFIG, ("model_max_length",), context.value)
+    yield Finding(
+        "warn",
+        f"model_max_length is {limit:,}, {problem} the model's context of {context.value:,}.",
+        input=f"a text of {context.value if problem != 'above' else limit:,} tokens, with truncation=True",
+        expected=f"{context.value:,}, from {context}",
+        actual=f"{limit:,}, from {TOKENIZER_CONFIG}",
+        cause=harm,
+        fix=str(edit),
+        file=edit.file,
+        # RoBERTa's table has two positions more than it can use, so lowering the limit is left to its owner.
+        edits=(edit,) if problem != "above" else (),
+    )

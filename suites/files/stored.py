@@ -1,0 +1,171 @@
+"""What a trainer or a newer library leaves in the files when it saves them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from pytest_tokcheck.backends.loader import quiet, transformers_version
+from pytest_tokcheck.display import excerpt, quote
+from pytest_tokcheck.errors import Skip, first_line
+from pytest_tokcheck.inputs import texts
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.config import TOKENIZER_CONFIG
+from pytest_tokcheck.model.folder import Folder
+from pytest_tokcheck.model.loading import open_raw
+from pytest_tokcheck.model.views import RAW, contrast_ids
+from pytest_tokcheck.registry import check
+from pytest_tokcheck.results import Edit, Finding, Level
+from pytest_tokcheck.run import Run
+
+_ONLY_IN_VERSION_5 = ("TokenizersBackend", "PythonBackend", "SentencePieceBackend", "MistralCommonBackend")
+
+
+@check("files.stored-limits")
+def stored_limits(model: Model, run: Run) -> Iterator[Finding]:
+    """A generative model's tokenizer.json stores no truncation and no padding.
+
+    `save_pretrained` keeps whatever the last call used. AutoTokenizer hides it; every runtime that reads the file
+    itself obeys it. Embedding models set both on purpose, and are left alone.
+
+    Example: after training with `max_length=512`, a server silently cuts every prompt to 512 tokens.
+
+    Fix: set `truncation` and `padding` to null in tokenizer.json.
+    """
+    model.require_generative()
+    raw = model.raw
+    if raw is None:
+        raise Skip(f"the folder has no {RAW}")
+    run.cases += 2
+    level: Level = "warn" if model.kind == "unknown" else "fail"
+    if raw.truncation:
+        limit = raw.truncation["max_length"]
+        edit = Edit(RAW, ("truncation",), None)
+        yield Finding(
+            level,
+            f"{RAW} cuts every text to {limit:,} tokens.",
+            input=f"a text of {limit + 1:,} tokens",
+            expected=f"{limit + 1:,} ids",
+            actual=f"{limit:,} ids: {quote(raw.truncation)}",
+            cause="A truncation setting was saved into the file. AutoTokenizer hides it, and other runtimes obey it.",
+            fix=str(edit),
+            file=RAW,
+            edits=(edit,),
+        )
+    if raw.padding:
+        edit = Edit(RAW, ("padding",), None)
+        raw.backend.enable_padding(**raw.padding)
+        try:
+            padded = raw.encode_all(["Hi", texts.ENGLISH[1]])[0]
+        finally:
+            raw.backend.no_padding()
+        yield Finding(
+            level,
+            f"{RAW} pads {'every text' if raw.padding['length'] else 'each batch'}.",
+            input='"Hi", in a batch with a longer text',
+            expected=raw.show(raw.encode("Hi")),
+            actual=f"{len(padded):,} ids: {raw.show_near(padded, width=4)}",
+            cause="A padding setting was saved into the file. AutoTokenizer hides it, and other runtimes obey it.",
+            fix=str(edit),
+            file=RAW,
+            edits=(edit,),
+        )
+
+
+@check("files.portable")
+def portable(model: Model, run: Run) -> Iterator[Finding]:
+    """tokenizer_config.json holds nothing that only transformers 5 can read.
+
+    Many servers and converters still bundle transformers 4, which then cannot load the folder at all.
+
+    Example: transformers 5 saves `"tokenizer_class": "TokenizersBackend"`.
+
+    Fix: name the class `PreTrainedTokenizerFast`, and move a list of `extra_special_tokens` to
+    `additional_special_tokens`.
+    """
+    if not model.config.has(TOKENIZER_CONFIG):
+        raise Skip(f"the folder has no {TOKENIZER_CONFIG}")
+    config = model.config.read(TOKENIZER_CONFIG)
+    run.cases += 2
+    if (name := config.get("tokenizer_class")) in _ONLY_IN_VERSION_5:
+        edit = Edit(TOKENIZER_CONFIG, ("tokenizer_class",), "PreTrainedTokenizerFast")
+        yield Finding(
+            "warn",
+            f"transformers 4 cannot load this folder: it has no class {name}.",
+            input=f'"tokenizer_class": "{name}"',
+            actual=f"ValueError: Tokenizer class {name} does not exist",
+            labels=("input", "", "transformers 4"),
+            cause="That name came with transformers 5, which also knows the older one.",
+            fix=str(edit),
+            file=edit.file,
+            edits=(edit,) if model.raw else (),
+        )
+    if isinstance(extra := config.get("extra_special_tokens"), list):
+        edits = (
+            Edit(TOKENIZER_CONFIG, ("extra_special_tokens",), {}),
+            Edit(
+                TOKENIZER_CONFIG,
+                ("additional_special_tokens",),
+                [*(config.get("additional_special_tokens") or ()), *extra],
+            ),
+        )
+        yield Finding(
+            "warn",
+            "transformers 4 cannot load this folder: extra_special_tokens is a list.",
+            input=f'"extra_special_tokens": {quote(extra)[:80]}',
+            actual="AttributeError: 'list' object has no attribute 'keys'",
+            labels=("input", "", "transformers 4"),
+            cause="transformers 4 wants an object there, and the list under another name.",
+            fix=f'in {TOKENIZER_CONFIG}, rename "extra_special_tokens" to "additional_special_tokens"',
+            file=TOKENIZER_CONFIG,
+            edits=edits,
+        )
+
+
+@check("files.reload")
+def reload(model: Model, run: Run) -> Iterator[Finding]:
+    """Loading the tokenizer and saving it gives a tokenizer.json that behaves as the original does.
+
+    Every trainer does this, so each fine-tune inherits the saved file. The order of keys and the format of merges may
+    change. A difference that files.views reports is not reported again. The `quick` profile skips this check.
+
+    Example: the loader adds a token that only tokenizer_config.json names, and the saved file splits text around it.
+
+    Fix: make the original files agree, or copy them into a fine-tune in place of the saved ones.
+    """
+    if run.options.profile == "quick":
+        raise Skip("the quick profile leaves it out")
+    loaded, raw = model.loaded, model.raw
+    if raw is None or loaded.backend is None:
+        raise Skip(f"the folder has no {RAW}")
+    try:
+        with TemporaryDirectory(prefix="tokcheck-") as scratch, quiet():
+            loaded.tokenizer.save_pretrained(scratch)
+            saved = open_raw(Folder(Path(scratch), [RAW]))
+    except OSError as error:
+        raise Skip(f"a scratch folder cannot be written: {error.strerror}") from None
+    except Exception as error:
+        cause = f"save_pretrained, or reading what it wrote, raises {first_line(error)}"
+        yield Finding(
+            "warn", "The tokenizer cannot be saved.", cause=cause, fix=f"correct that value in {TOKENIZER_CONFIG}"
+        )
+        return
+    assert saved
+    if any(loaded.encode(text, special=True) != raw.encode(text, special=True) for text in texts.ALL):
+        raise Skip("the loader already differs from the file: see files.views")
+    added = [f"a{token.text} b" for token in (*loaded.added.values(), *raw.added.values())]
+    cases = list(run.each(dict.fromkeys((*texts.ALL, *added))))
+    for text, before, after in zip(cases, raw.encode_all(cases), saved.encode_all(cases), strict=True):
+        if before != after:
+            expected, actual = contrast_ids(raw, before, saved, after)
+            yield Finding(
+                "warn",
+                f"Saving with transformers {transformers_version()} changes what {RAW} does.",
+                input=excerpt(text),
+                expected=expected,
+                actual=actual,
+                labels=("input", "original", "saved"),
+                cause=f"The loader adds to the file what {TOKENIZER_CONFIG} says, and save_pretrained writes the sum.",
+                fix=f"make {RAW} and {TOKENIZER_CONFIG} list the same added tokens, with the same flags",
+                file=RAW,
+            )
+            return

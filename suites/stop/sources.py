@@ -1,0 +1,124 @@
+"""Stop ids that one file lacks, or that stop too much."""
+
+from collections.abc import Iterator
+
+from pytest_tokcheck.display import common_length, listing, quote
+from pytest_tokcheck.errors import Skip
+from pytest_tokcheck.inputs import chats, texts
+from pytest_tokcheck.inputs.chats import Chat
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.config import GENERATION, TOKENIZER_CONFIG
+from pytest_tokcheck.model.turns import is_control
+from pytest_tokcheck.registry import check
+from pytest_tokcheck.results import Edit, Finding
+from pytest_tokcheck.run import Run
+
+
+@check("stop.sources")
+def sources(model: Model, run: Run) -> Iterator[Finding]:
+    """Each file that names an end token names the terminator.
+
+    `generate()` reads generation_config.json, but other runtimes and trainers read only config.json or only the
+    tokenizer. It is a note when one of those two lacks the terminator, and a warning when both do. A model without a
+    template must stop on its tokenizer's EOS.
+
+    Example: Gemma's turns end in `<end_of_turn>`, and its tokenizer's EOS is `<eos>`, on which TensorRT-LLM stops.
+
+    Fix: add the terminator to the file, or pass it to the runtime as a stop id.
+    """
+    model.require_generative()
+    view, stops, eos = model.view, model.stop_ids, model.role_id("eos_token")
+    if not model.terminators:
+        raise Skip("no token ends a reply")
+    terminator = model.terminators[0]
+    run.cases += 1
+    if terminator not in stops.ids:
+        if model.copies and model.kind != "seq2seq":
+            raise Skip("the terminator is no stop id: see stop.turn-end")
+        if all(is_control(view, n) for n in stops.ids) and stops.field:  # files.config-ids reports the others
+            edit = stops.field.set([*stops.ids, terminator] if stops.ids else terminator)
+            others = {model.role_id(role) for role in ("bos_token", "pad_token", "unk_token")}
+            yield Finding(
+                "fail" if model.kind == "seq2seq" or (stops.ids and set(stops.ids) <= others) else "warn",
+                f"The tokenizer's EOS, {view.name_of(terminator)}, does not stop generation.",
+                expected=view.show([terminator]),
+                actual=f"{view.show(stops.ids)}   from {stops.source}",
+                labels=("", "texts end in", "stop ids"),
+                cause=f"{stops.field} lacks it, so generation runs to the token limit.",
+                fix=str(edit),
+                file=edit.file,
+                edits=(edit,),
+            )
+        return
+    lacking = {}
+    if eos != terminator:
+        has = "not set" if eos is None else view.name_of(eos)
+        lacking[f"eos_token in {TOKENIZER_CONFIG} is {has}"] = "TensorRT-LLM, and trainers that append EOS,"
+    fields = [field for field in model.config.fields("config.json", "eos_token_id")[:1] if terminator not in field.ids]
+    for field in fields:
+        lacking[f"{field} is {quote(field.value)}"] = f"Copies without {GENERATION}, such as many exports,"
+    if lacking:
+        edits = tuple(field.set([*field.ids, terminator]) for field in fields)
+        yield Finding(
+            "warn" if len(lacking) == 2 else "note",
+            f"Replies end in {view.name_of(terminator)}, but {' and '.join(lacking)}.",
+            cause=" ".join(f"{reader} read only {what.partition(' is ')[0]}." for what, reader in lacking.items()),
+            fix=str(edits[0])
+            if len(lacking) == 2
+            else f"give runtimes that do not read {stops.source} the stop id {terminator}",
+            file="config.json" if fields else TOKENIZER_CONFIG,
+            edits=edits if len(lacking) == 2 else (),
+        )
+
+
+@check("stop.too-wide")
+def too_wide(model: Model, run: Run) -> Iterator[Finding]:
+    """No stop id or stop string occurs inside a reply.
+
+    A marker that ends a turn in one format separates the parts of a reply in another.
+
+    Example: `<|end|>` is added to gpt-oss's stop ids, and every reply ends after its reasoning, before the answer.
+
+    Fix: take it out of generation_config.json.
+    """
+    model.require_generative()
+    view, stops = model.view, model.stop_ids
+    replies = (
+        (chats.reasoned(chats.ANSWER, chats.THOUGHT), None, chats.ANSWER),
+        (chats.CALLED[1], chats.TOOLS, "Fremantle"),
+    )
+    insides = [texts.ENGLISH[1], texts.ENGLISH[2], texts.LAYOUT[2]]
+    for reply, tools, last in replies if model.copies else ():
+        prompt = model.template.attempt(Chat(chats.ONE_TURN, tools=tools)) or ""
+        whole = model.template.attempt(Chat((*chats.ONE_TURN, reply), prompt=False, tools=tools)) or ""
+        # Without a header in the prompt, the reply's own header would look like a part of it.
+        asks = prompt != model.template.attempt(Chat(chats.ONE_TURN, prompt=False, tools=tools))
+        start = (
+            common_length(prompt, whole) if asks and whole.startswith(prompt.rstrip()) else whole.find(chats.THOUGHT)
+        )
+        if last in whole and start > 0:
+            insides.append(whole[start : whole.rindex(last) + len(last)])
+    for inside in run.each(insides):
+        ids = view.encode(inside)
+        early = [n for n in stops.ids if n in ids and is_control(view, n)]  # files.config-ids reports ordinary tokens
+        strings = [stop for stop in model.config.stop_strings if stop in inside]
+        if early and stops.field:
+            edit, name = stops.field.set([n for n in stops.ids if n not in early]), view.name_of(early[0])
+        elif strings and model.copies:
+            kept = [stop for stop in model.config.stop_strings if stop not in strings]
+            edit, name = Edit(GENERATION, ("stop_strings",), kept or None), listing(map(quote, strings))
+        else:
+            continue
+        yield Finding(
+            "fail",
+            f"{name} stops generation, and occurs inside replies.",
+            input=quote(inside),
+            expected="the whole reply",
+            actual=quote(inside.partition(view.piece(early[0]) if early else strings[0])[0]),
+            labels=("reply", "expected", "generated"),
+            cause=f"{edit.path[-1]} in {edit.file} lists it, so replies are cut off there.",
+            fix=str(edit),
+            file=edit.file,
+            edits=(edit,) if edit.value != [] else (),
+        )
+        return

@@ -1,0 +1,244 @@
+"""The template's own text: its whitespace, its tags, its markers and its variables."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Iterator
+from datetime import datetime
+
+from pytest_tokcheck.display import contrast, count, excerpt, listing, quote, ranges
+from pytest_tokcheck.errors import Skip
+from pytest_tokcheck.inputs import chats
+from pytest_tokcheck.inputs.chats import Chat
+from pytest_tokcheck.inputs.exploration import FIXED
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.template import GIVEN_VARIABLES
+from pytest_tokcheck.model.turns import MARKER_SHAPE, THINK_TAG, between
+from pytest_tokcheck.registry import check
+from pytest_tokcheck.results import Finding
+from pytest_tokcheck.run import Run
+
+_PLAIN = [FIXED[title] for title in ("a second question", "a system message", "a finished reply")]
+
+
+@check("template.whitespace")
+def whitespace(model: Model, run: Run) -> Iterator[Finding]:
+    """No indentation of the template's source, and no carriage return, reaches the prompt.
+
+    Jinja trims around `{% %}` tags, but not around `{{ }}`. Line breaks between turns are fine.
+
+    Example: a one-line template is laid out for reading, and every turn now starts with eight spaces.
+
+    Fix: write `{{-` and `-}}`.
+    """
+    template = model.template
+    template.need(_PLAIN[0], "a plain chat")
+    edge = "|".join([MARKER_SHAPE.pattern, *(re.escape(m["content"]) for chat in _PLAIN for m in chat.messages)])
+    stray = re.compile(rf"\r|\A\s+(?:{edge})|(?:\A|\n|{edge})(?:  +|\t+)(?:{edge}|\Z)|(?:{edge})\n*(?:  +|\t+)\n")
+    for chat in run.each(_PLAIN):
+        prompt = template.attempt(chat) or ""
+        if found := stray.search(prompt):
+            returns = found[0] == "\r"
+            yield Finding(
+                "warn",
+                f"{'Carriage returns' if returns else 'Stray whitespace'} from the template's source {'reach' if returns else 'reaches'} the prompt.",
+                input=str(chat),
+                actual=excerpt(prompt, found.start()),
+                labels=("chat", "", "prompt"),
+                cause=f"{template.file} writes {'Windows line ends' if returns else 'its own indentation'}, which the model reads as tokens.",
+                fix=f"in {template.file}, "
+                + ("replace \\r\\n with \\n" if returns else "trim around each expression with {{- and -}}"),
+                file=template.file,
+            )
+            return
+
+
+@check("template.thinking")
+def thinking(model: Model, run: Run) -> Iterator[Finding]:
+    """A reply holds one reasoning block, and it is closed.
+
+    The prompt may open the block. Each value of an argument such as `enable_thinking` is tried.
+
+    Example: the prompt opens `<think>` twice, or a reply with reasoning never closes it.
+
+    Fix: write one opening and one closing tag.
+    """
+    template = model.template
+    template.need(Chat(chats.ONE_TURN), "a plain chat")
+    if not any(THINK_TAG.search(source) for source in template.sources.values()):
+        raise Skip("the template has no reasoning tags")
+    switches = [
+        {name: value} for name in template.free_variables if re.search("think|reason", name) for value in (True, False)
+    ]
+    replies = (chats.assistant(chats.ANSWER), chats.reasoned(chats.ANSWER, chats.THOUGHT))
+    for arguments in ({}, *switches):
+        cases = [Chat(chats.ONE_TURN, arguments=arguments)]
+        cases += [Chat((*chats.ONE_TURN, reply), prompt=False, arguments=arguments) for reply in replies]
+        for chat in run.each(cases):
+            turn = between(template.attempt(chat), chats.QUESTION, None if chat.prompt else chats.ANSWER) or ""
+            tags = ["/" in tag[0] for tag in THINK_TAG.finditer(turn)]
+            # Some formats mark a reply without reasoning by the closing tag alone.
+            allowed = [
+                [],
+                [False, True],
+                *([[False]] if chat.prompt else []),
+                *([[True]] if chats.THOUGHT not in turn else []),
+            ]
+            if tags not in allowed:
+                yield Finding(
+                    "warn",
+                    f"The reasoning tags of {'the prompt' if chat.prompt else 'a reply'} are not one balanced block.",
+                    input=str(chat),
+                    expected="one opening tag, then one closing tag",
+                    actual=excerpt(turn, len(turn)),
+                    cause=f"{template.file} writes {count(tags.count(False), 'opening tag')} and {count(tags.count(True), 'closing tag')}, "
+                    "so parsers take the answer for reasoning, or the reverse.",
+                    fix=f"in {template.file}, write each tag once",
+                    file=template.file,
+                )
+                return
+
+
+@check("template.markers")
+def markers(model: Model, run: Run) -> Iterator[Finding]:
+    """What the template writes as a marker is spelled as the vocabulary spells it.
+
+    A marker that is one character off is encoded as ordinary text. Formats with plain-text headers are fine.
+
+    Example: a copy turns the full-width bars of DeepSeek's `<｜User｜>` into ASCII ones.
+
+    Fix: spell the marker as the vocabulary does.
+    """
+    template, view = model.template, model.view
+    template.need(_PLAIN[0], "a plain chat")
+    text = "".join(template.attempt(chat) or "" for chat in _PLAIN)
+    unwritten = {_loose(t.text): t.text for t in view.added.values() if t.text not in model.format_text}
+    written = [view.piece(n) for n in model.markers]
+    for marker in run.each(
+        dict.fromkeys(match[0] for match in re.finditer(rf"{MARKER_SHAPE.pattern}|<\|[^<>\n]{{1,40}}>", text))
+    ):
+        if any(token in marker for token in written) or view.id_of(marker) is not None or THINK_TAG.fullmatch(marker):
+            continue
+        close = difflib.get_close_matches(_loose(marker), unwritten, n=1, cutoff=0.88)
+        close = [name for name in close if ("/" in name) == ("/" in marker) and not re.search(r"\d", name)]
+        kin = [
+            token
+            for token in written
+            if re.match(r"<\|\w\w+_", marker) and token.startswith(marker[: marker.index("_") + 1])
+        ]
+        if close or kin:
+            meant = unwritten[close[0]] if close else None
+            yield Finding(
+                "fail" if meant else "warn",
+                f"The template writes {marker}, which is no token"
+                + (f", though {meant} is." if meant else f", unlike {kin[0]}."),
+                input=quote(marker),
+                expected=view.show(view.encode(meant)) if meant else "one id",
+                actual=view.show_near(view.encode(marker)),
+                cause=f"{template.file} and the vocabulary disagree, so the model reads this marker as ordinary text.",
+                fix=f"in {template.file}, write {meant}"
+                if meant
+                else f"unless the model was trained this way, restore {marker} as an added token",
+                file=template.file,
+            )
+            return
+
+
+def _loose(marker: str) -> str:
+    return unicodedata.normalize("NFKC", marker).replace("\u2581", "_").replace(" ", "_").lower()
+
+
+@check("template.variables")
+def variables(model: Model, run: Run) -> Iterator[Finding]:
+    """The template uses no misspelt variable, and no special token that the tokenizer lacks.
+
+    Jinja writes an undefined variable as nothing, and takes it for false.
+
+    Example: `{{ eos_tokn }}`, or `{% if add_generation_promt %}`.
+
+    Fix: correct the name, or define the token in tokenizer_config.json.
+    """
+    template = model.template
+    template.need(Chat(chats.ONE_TURN), "a plain chat")
+    known = [*GIVEN_VARIABLES, "bos_token", "eos_token"]
+    source = "".join(template.sources.values())
+    run.cases += 1
+    for name in run.each(template.free_variables):
+        if re.search(rf"(set|for)\s+{name}\b|\b{name}\s+is\s+(not\s+)?(un)?defined", source):
+            continue
+        close = [word for word in difflib.get_close_matches(name, known, cutoff=0.9) if word not in (name, name + "s")]
+        if name == "eos_token" or (close and name not in known):
+            yield Finding(
+                "warn",
+                f"The template uses {name}, which nothing defines.",
+                input=name,
+                expected=close[0] if name != "eos_token" else "the tokenizer's EOS token",
+                actual="undefined, so empty or false",
+                cause=f"{template.file} reads it, and Jinja raises no error.",
+                fix='in tokenizer_config.json, set "eos_token"'
+                if name == "eos_token"
+                else f"in {template.file}, write {close[0]}",
+                file=template.file,
+            )
+
+
+@check("template.clock")
+def clock(model: Model, run: Run) -> Iterator[Finding]:
+    """Says whether the prompt depends on today's date.
+
+    All checks and snapshots stop the clock at 2025-01-15. This is a note: the model is fine.
+
+    Example: Llama 3.2 writes "Today Date:" into its system turn, so an evaluation differs from day to day.
+
+    Fix: pass a fixed date where the template takes one.
+    """
+    template = model.template
+    template.need(Chat(chats.ONE_TURN), "a plain chat")
+    for chat in run.each((Chat(chats.ONE_TURN), Chat(chats.ONE_TURN, tools=chats.TOOLS))):
+        now = template.attempt(chat)
+        if now is not None and now != (
+            later := template.render_as_is(template.dialect.adapt(chat), now=datetime(2031, 8, 9, 10, 11))
+        ):
+            named = [name for name in template.free_variables if "date" in name]
+            expected, actual = contrast(now, later)
+            yield Finding(
+                "note",
+                "The prompt holds today's date.",
+                input=str(chat),
+                expected=expected,
+                actual=actual,
+                labels=("", "", ""),
+                cause=f"{template.file} calls strftime_now.",
+                fix=f"for results that repeat, pass {listing(named)}"
+                if named
+                else "expect prompts and prefix caches to change each day",
+            )
+            return
+
+
+@check("template.coverage")
+def coverage(model: Model, run: Run) -> Iterator[Finding]:
+    """Says which branches of the template no chat reaches.
+
+    The chats are the fixed ones, your own, and those that the template's syntax tree suggests: its arguments, roles,
+    fields and phrases. This is a note, so that a green run does not claim more than it saw.
+
+    Example: a branch runs only when a message has a field of a particular value.
+
+    Fix: add a chat that takes the branch to `chats` in the settings, or set `template-arguments`.
+    """
+    template = model.template
+    template.need(Chat(chats.ONE_TURN), "a plain chat")
+    measured = model.explored[1]
+    for messages in run.options.chats:
+        measured.render(Chat(messages, prompt=messages[-1]["role"] != "assistant"))
+    total, unreached = len(list(measured.branches())), measured.unreached()
+    run.cases += len(model.explored[0])
+    if unreached:
+        yield Finding(
+            "note",
+            f"No chat reached {len(unreached)} of the template's {total} branches, at line {ranges((b.line for b in unreached), most=20)}.",
+            cause=f"They need an input that could not be derived from {template.file}.",
+            fix='to check them, add such a chat to "chats" in the settings',
+            file=template.file,
+        )

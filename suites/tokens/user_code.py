@@ -1,0 +1,110 @@
+"""The user's own encode_chat."""
+
+from collections.abc import Iterator
+
+from pytest_tokcheck.display import common_length
+from pytest_tokcheck.errors import Skip
+from pytest_tokcheck.inputs import chats
+from pytest_tokcheck.inputs.chats import Chat
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.views import contrast_ids
+from pytest_tokcheck.registry import check
+from pytest_tokcheck.results import Finding
+from pytest_tokcheck.run import Run
+from pytest_tokcheck.user_code import describe_failure, user_function
+
+_SHORT = Chat([chats.user("Beef from Brazil")])
+_WITH_SYSTEM = Chat((chats.system(chats.INSTRUCTION), *chats.ONE_TURN))
+
+
+@check("tokens.user-code")
+def user_code(model: Model, run: Run) -> Iterator[Finding]:
+    """Your own `encode_chat` gives the ids that the template and the tokenizer give.
+
+    It is tried on fixed chats, the chats of your settings, and random ones.
+
+    Example: `tokenizer(tokenizer.apply_chat_template(messages, tokenize=False))` adds a second BOS, and forgets the
+    header that asks for a reply.
+
+    Fix: use `pytest_tokcheck.reference.encode_chat`.
+    """
+    from pytest_tokcheck import strategies
+
+    function, path = user_function(run.options, "encode_chat")
+    view, template = model.loaded, model.template
+    template.need(_SHORT, "a plain chat")
+
+    def rendered(messages: list[chats.Message], prompt: bool = True) -> list[str]:
+        """With the template arguments of the settings and without, since encode_chat is not given them."""
+        render = view.tokenizer.apply_chat_template
+        try:
+            return [
+                render(messages, tokenize=False, add_generation_prompt=prompt, **extra)
+                for extra in (template.arguments, {})
+            ]
+        except Exception:
+            return []
+
+    def wrong(messages: list[chats.Message]) -> tuple[list[int], list[int] | str] | None:
+        right = [each.encode(text) for each in model.views for text in rendered(messages)]
+        if not right:
+            return None
+        try:
+            got = function(view.tokenizer, [dict(message) for message in messages])
+        except Exception as error:
+            return right[0], f"raises {describe_failure(error, path)}"
+        if not isinstance(got, list | tuple) or not all(type(item) is int for item in got):
+            return right[0], f"returns a {type(got).__name__}, not a list of ids"
+        return None if list(got) in right else (right[0], list(got))
+
+    fixed = [_SHORT.messages, _WITH_SYSTEM.messages, chats.TWO_TURNS, [chats.user(" Größe\n🦜 ")], chats.history(400)]
+    if not rendered(list(_SHORT.messages)):
+        raise Skip("the template needs more than plain messages, which is all that encode_chat is given")
+    messages = next(filter(wrong, run.each(map(list, (*fixed, *run.options.chats)))), None)
+    messages = messages or run.search(strategies.chats(), wrong)
+    if not messages or not (outcome := wrong(messages)):
+        return
+    right, got = outcome
+    if isinstance(got, str):
+        harm, cause, evidence = (
+            "gives no ids",
+            "It must return the prompt's ids as a list.",
+            (view.show_near(right), got),
+        )
+    else:
+        harm, cause = _diagnose(model, right, got, view.encode(next(iter(rendered(messages, prompt=False)), "")))
+        evidence = contrast_ids(view, right, view, got)
+    yield Finding(
+        "fail",
+        f"encode_chat in {path.name} {harm}.",
+        input=str(Chat(messages)),
+        expected=evidence[0],
+        actual=evidence[1],
+        cause=cause,
+        fix="use pytest_tokcheck.reference.encode_chat: add_generation_prompt=True, then add_special_tokens=False",
+        file=path.name,
+    )
+
+
+def _diagnose(model: Model, right: list[int], got: list[int], unprompted: list[int]) -> tuple[str, str]:
+    view = model.view
+    adds = "It encodes the rendered chat with special tokens on, though the template writes all that belong there."
+    if got[1:] in (right, unprompted):
+        return f"adds {'a second BOS' if got[0] == right[0] else 'a BOS'}, {view.name_of(got[0])}", adds
+    if got[:-1] == right or got[1:-1] == right:
+        return f"ends the prompt with {view.name_of(got[-1])}", adds
+    if got == right[1:]:
+        return f"drops the first token, {view.name_of(right[0])}", "The prompt must start as it did in training."
+    if got == unprompted:
+        return (
+            "does not ask for a reply",
+            "It leaves out add_generation_prompt=True, so the model continues the user's turn.",
+        )
+    if len(got) < len(right) and (common_length(got, right) == len(got) or got == right[-len(got) :]):
+        return (
+            f"cuts the prompt from {len(right):,} to {len(got):,} ids",
+            "It truncates, and the model loses a part of the chat.",
+        )
+    if view.decode(got) == view.decode(right):
+        return "gives other ids for the same text", "It encodes the chat in parts, or reads markers as text."
+    return "builds another prompt", "Its text is not what the model's template writes."
