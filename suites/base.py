@@ -72,12 +72,14 @@ def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
         token_id, token = (harmful or changed)[0]
         yield Finding(
             "fail" if harmful or any(n not in theirs.added for n, _ in changed) else "warn",
-            f"{count(len(changed), 'id')} of the base {'names' if len(changed) == 1 else 'name'} another token here: {ranges(n for n, _ in changed)}.",
+            f"{count(len(changed), 'id')} of the base {'names' if len(changed) == 1 else 'name'} another token here: "
+            f"{ranges(n for n, _ in changed)}.",
             input=f"id {token_id}",
             expected=theirs.show([token_id]),
             actual=view.show([token_id]) + (f"; the base's token is now {ours[token]}" if token in ours else ""),
             labels=("input", "base", "this model"),
-            cause=f"The vocabulary in {view.name} was renumbered or lost tokens, so the weights read other tokens than were sent.",
+            cause=f"The vocabulary in {view.name} was renumbered or lost tokens, "
+            f"so the weights read other tokens than were sent.",
             fix=_RESTORE,
             file=RAW,
         )
@@ -136,12 +138,14 @@ def ids(model: Model, run: Run) -> Iterator[Finding]:
         )
         yield Finding(
             "fail" if harmful else "warn",
-            f"{'Ordinary' if harmful else 'Some'} text {'decodes otherwise' if our_ids == base_ids else 'gets other ids'} than in the base.",
+            f"{'Ordinary' if harmful else 'Some'} text "
+            f"{'decodes otherwise' if our_ids == base_ids else 'gets other ids'} than in the base.",
             input=excerpt(text),
             expected=expected,
             actual=actual,
             labels=("input", "base", "this model"),
-            cause=f"In {view.name}, {'it uses a token that the base lacks' if by_new_token(text) else _changed_part(view, theirs)}.",
+            cause=f"In {view.name}, "
+            f"{'it uses a token that the base lacks' if by_new_token(text) else _changed_part(view, theirs)}.",
             fix=_RESTORE,
             file=RAW,
         )
@@ -153,7 +157,10 @@ def _changed_part(view: View, theirs: View) -> str:
     for stage in ("normalizer", "pre_tokenizer", "decoder"):
         ours, others = view.spec(stage), theirs.spec(stage)
         if view.step_types(stage) != theirs.step_types(stage):
-            return f"the {stage} is {listing(view.step_types(stage)) or 'none'}, and the base's is {listing(theirs.step_types(stage)) or 'none'}"
+            return (
+                f"the {stage} is {listing(view.step_types(stage)) or 'none'}, "
+                f"and the base's is {listing(theirs.step_types(stage)) or 'none'}"
+            )
         pairs = zip(steps(ours), steps(others), strict=True)
         if keys := [key for a, b in pairs for key in a if a[key] != b.get(key) and key != "trim_offsets"]:
             return f"{listing(keys)} of the {stage} differs from the base's"
@@ -172,7 +179,8 @@ def _wrapping(model: Model, base: Model) -> Iterator[Finding]:
                 expected=base.view.show(base.view.encode("Hello", special=True)),
                 actual=view.show(view.encode("Hello", special=True)),
                 labels=("input", "base", "this model"),
-                cause=f"In {view.name}, the post_processor or add_bos_token and add_eos_token differ: BOS or EOS was lost or added.",
+                cause=f"In {view.name}, the post_processor or add_bos_token and add_eos_token differ: "
+                f"BOS or EOS was lost or added.",
                 fix=_RESTORE,
                 file=RAW,
             )
@@ -242,7 +250,8 @@ def lost(model: Model, run: Run) -> Iterator[Finding]:
             edits = flag_edits(model, names_lost, {"special": True})
             yield Finding(
                 "fail",
-                f"{listing(names_lost, 3)} {'is' if len(names_lost) == 1 else 'are'} special in the base, and not here.",
+                f"{listing(names_lost, 3)} {'is' if len(names_lost) == 1 else 'are'} special in the base, "
+                f"and not here.",
                 input=quote(names_lost[0]),
                 expected='""',
                 actual=quote(each.decode(each.encode(names_lost[0]), hide_special=True)),

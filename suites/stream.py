@@ -92,8 +92,8 @@ def text_streamer(model: Model, run: Run) -> Iterator[Finding]:
 
     def stream(reply: Reply) -> Iterable[str]:
         # It is shown the end of the prompt too, since it has no other way to know of a first space.
-        context = view.decode(reply.prompt[-4:], hide_special=True)
-        return ["".join(streamers.text_streamer(tokenizer, reply.prompt[-4:] + reply.ids))[len(context) :]]
+        context = [token_id for token_id in reply.prompt if token_id not in view.added][-2:]
+        return ["".join(streamers.text_streamer(tokenizer, context + reply.ids))[len(view.decode(context)) :]]
 
     return _judge(model, run, "TextStreamer", stream)
 

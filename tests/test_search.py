@@ -15,7 +15,8 @@ if sys.argv[2:]:
     import constants
 from pytest_tokcheck import strategies
 from pytest_tokcheck.inputs.search import smallest
-smallest(strategies.texts() | strategies.chats(), lambda value: print(ascii(value)), examples=100, seed=int(sys.argv[1]))
+either = strategies.texts() | strategies.chats()
+smallest(either, lambda value: print(ascii(value)), examples=100, seed=int(sys.argv[1]))
 """
 
 

@@ -56,7 +56,7 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
                 raise OverLimit(f"it built more than the limit of {MAX_BUILT:,} characters in all")
         return value
 
-    def concat(self, parts: Any) -> str:  # type: ignore[override]
+    def concat(self, parts: Any) -> str:
         """Jinja joins the output of a macro or a `set` block with this."""
         parts = list(parts)
         _allow(sum(map(len, parts)))

@@ -75,6 +75,7 @@ class Model:
     def _intact(self) -> bool:
         inspect_folder(self.folder)
         with suppress(Skip):
+            self.copies  # noqa: B018 (before the loader, whose error would not name the file)
             for view in self.views:
                 try:
                     ids = view.encode("Hello world, this is a test.")

@@ -17,8 +17,16 @@ from pytest_tokcheck.options import Source
 
 MAX_FILE_BYTES = 512 * 2**20
 NAMED_TEMPLATES = "additional_chat_templates"
-VOCABULARIES = ("tokenizer.json", "*.model", "*.model.v*", "tekken*.json", "vocab*.json", "vocab*.txt", "*.tiktoken")
-VOCABULARIES += ("*.spm",)
+VOCABULARIES = (
+    "tokenizer.json",
+    "*.model",
+    "*.model.v*",
+    "tekken*.json",
+    "vocab*.json",
+    "vocab*.txt",
+    "*.tiktoken",
+    "*.spm",
+)
 CONFIGS = (
     "config.json",
     "generation_config.json",
@@ -28,8 +36,18 @@ CONFIGS = (
     "chat_template.json",
     "adapter_config.json",
 )
-_SMALL_FILES = (*VOCABULARIES, *CONFIGS, "merges.txt", "bpe.codes", "normalizer.json", "README.md", "Modelfile")
-_SMALL_FILES += ("chat_template.jinja", f"{NAMED_TEMPLATES}/*.jinja", "*.index.json")
+_SMALL_FILES = (
+    *VOCABULARIES,
+    *CONFIGS,
+    "merges.txt",
+    "bpe.codes",
+    "normalizer.json",
+    "README.md",
+    "Modelfile",
+    "chat_template.jinja",
+    f"{NAMED_TEMPLATES}/*.jinja",
+    "*.index.json",
+)
 _RESTORE = "restore the file from version control, or download it again"
 
 

@@ -44,13 +44,11 @@ def blame(view: View, text: str) -> str:
         if classify(view, text, changed) in ("folded", "lost"):
             return f"the normalizer ({step['type']})"
     normalized = backend.normalizer.normalize_str(text) if backend.normalizer else text
-    words = (
-        [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(normalized)]
-        if backend.pre_tokenizer
-        else [normalized]
-    )
+    whole = [(normalized, (0, len(normalized)))]
+    parts = backend.pre_tokenizer.pre_tokenize_str(normalized) if backend.pre_tokenizer else whole
+    words = [word for word, _ in parts]
     pre_tokenizer = f"the pre_tokenizer ({', '.join(view.step_types('pre_tokenizer')) or 'none'})"
-    if len("".join(words)) < len(normalized.encode() if "ByteLevel" in pre_tokenizer else normalized):
+    if len({place for _, span in parts for place in range(*span)}) < len(normalized):
         return pre_tokenizer
     ids = view.encode(text)
     if matched := [n for n in ids if n in view.added and view.added[n].text in text]:

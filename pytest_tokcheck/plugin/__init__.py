@@ -1,4 +1,4 @@
-"""The pytest front. pytest imports this for every project, so until a model is named it stays light and does nothing."""
+"""The pytest front. pytest imports this for every project, so until a model is named it stays light and idle."""
 
 import os
 from pathlib import Path

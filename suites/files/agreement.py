@@ -64,7 +64,8 @@ def _misnumbered(model: Model, claim: Claims, used: set[int]) -> Iterator[Findin
             labels=("token", claim.file, view.name),
             cause=f"Converters and runtimes that read {claim.file} use other ids than the loaders do."
             if claim.spare
-            else f"{claim.file} declares an id at which the token does not load, so the model reads another token's row.",
+            else f"{claim.file} declares an id at which the token does not load, "
+            f"so the model reads another token's row.",
             fix=f"take {claim.file} and the other tokenizer files from one save; added ids must follow without a gap",
             file=claim.file,
         )
@@ -85,7 +86,8 @@ def _in_one_view(model: Model, used: set[int]) -> Iterator[Finding]:
             expected=loaded.show([token.id]),
             actual=raw.show_near(raw.encode(token.text)),
             labels=("token", loaded.name, RAW),
-            cause=f"{TOKENIZER_CONFIG} or its class names the token, so the loader gives it a new id. Other runtimes do not.",
+            cause=f"{TOKENIZER_CONFIG} or its class names the token, so the loader gives it a new id. "
+            f"Other runtimes do not.",
             fix=f"correct the token's spelling in {TOKENIZER_CONFIG}, or add it to added_tokens in {RAW}",
             file=TOKENIZER_CONFIG,
         )
@@ -183,7 +185,8 @@ def template_copies(model: Model, run: Run) -> Iterator[Finding]:
                     expected=expected,
                     actual=actual,
                     labels=("chat", winner.file, copy.file),
-                    cause=f"{winner.file} wins in AutoTokenizer, and is the one that was checked. Other loaders read {copy.file}.",
+                    cause=f"{winner.file} wins in AutoTokenizer, and is the one that was checked. "
+                    f"Other loaders read {copy.file}.",
                     fix="delete the stale copy, or make the two the same",
                     file=copy.file,
                 )

@@ -103,7 +103,8 @@ def embeddings(model: Model, run: Run) -> Iterator[Finding]:
         input=quote(view.piece(first)),
         expected=f"ids below {rows}, from {source}",
         actual=f"{count(len(beyond), 'id')} beyond: {listing(map(view.name_of, beyond), 4)}",
-        cause="The tokenizer has more tokens than the model has embeddings. Such an id crashes the model with an index error.",
+        cause="The tokenizer has more tokens than the model has embeddings. "
+        "Such an id crashes the model with an index error.",
         fix=f"call model.resize_token_embeddings({view.size}), train the new rows and save; or remove the tokens",
         file="config.json",
     )

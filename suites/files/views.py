@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 
 from pytest_tokcheck.backends.loader import load_tokenizer, transformers_version
-from pytest_tokcheck.display import contrast, excerpt
+from pytest_tokcheck.display import contrast, excerpt, quote
 from pytest_tokcheck.errors import Skip
 from pytest_tokcheck.inputs import chats, texts
 from pytest_tokcheck.model import Model
@@ -55,7 +55,7 @@ def views(model: Model, run: Run) -> Iterator[Finding]:
     expected, actual = (
         contrast(file_text, decoded) if harmed or ids == file_ids else contrast_ids(raw, file_ids, loaded, ids)
     )
-    repairable = _class_change_helps(model, lambda view: _answer(view, text) == (file_ids, file_text))
+    edits = _class_change(model, lambda view: _answer(view, text) == (file_ids, file_text))
     yield Finding(
         "fail" if harmed else "warn",
         f"transformers {transformers_version()} {'loses text that' if harmed else 'and'} {RAW} "
@@ -64,12 +64,13 @@ def views(model: Model, run: Run) -> Iterator[Finding]:
         expected=expected,
         actual=actual,
         labels=("input", RAW, LOADED),
-        cause=f"{_difference(loaded, raw)}\nRuntimes that read the file give the model other ids than this loader does.",
-        fix=str(_KEEP_THE_FILE)
-        if repairable
+        cause=f"{_difference(loaded, raw)}\nRuntimes that read the file give the model "
+        f"other ids than this loader does.",
+        fix=", and ".join([str(edits[0]), *(f'"{e.path[0]}": {quote(e.value)}' for e in edits[1:])])
+        if edits
         else "load it with PreTrainedTokenizerFast.from_pretrained, which keeps the file as it is",
         file=TOKENIZER_CONFIG,
-        edits=(_KEEP_THE_FILE,) if repairable else (),
+        edits=edits,
     )
 
 
@@ -95,16 +96,19 @@ def _difference(loaded: LoadedView, raw: View) -> str:
     return f"The class {name} rebuilds the tokenizer: {'; '.join(changes) or 'its model or added tokens differ'}."
 
 
-def _class_change_helps(model: Model, is_mended: Callable[[View], bool]) -> bool:
+def _class_change(model: Model, is_mended: Callable[[View], bool]) -> tuple[Edit, ...]:
+    """The edits that make the loader keep the file, if they do so on a copy."""
     folder = model.tokenizer_folder
+    # A class also supplies the special tokens that the config leaves out.
+    implied = {role: text for role, text in model.roles.items() if role not in model.config.declared_roles}
+    edits = (_KEEP_THE_FILE, *(Edit(TOKENIZER_CONFIG, (role,), text) for role, text in implied.items()))
     with folder.scratch_copy() as copy:
-        config = {**folder.json(TOKENIZER_CONFIG), "tokenizer_class": _KEEP_THE_FILE.value}
+        config = folder.json(TOKENIZER_CONFIG) | {str(edit.path[0]): edit.value for edit in edits}
         (copy / TOKENIZER_CONFIG).write_text(json.dumps(config), encoding="utf-8")
         for skip in (False, True):
             try:
                 changed = LoadedView(load_tokenizer(str(copy), None, trust_remote_code=False, skip_config=skip))
             except Exception:
                 continue
-            # A class also supplies the special tokens that the config leaves out.
-            return is_mended(changed) and model.roles.items() <= changed.tokenizer.special_tokens_map.items()
-    return False
+            return edits if is_mended(changed) else ()
+    return ()

@@ -24,7 +24,8 @@ def turn_end(model: Model, run: Run) -> Iterator[Finding]:
     generation_config.json if there is one, else of config.json, else the tokenizer's EOS. A folder with neither config
     gets a warning, and so does one that looks like a base model which only ships its family's template.
 
-    Example: Llama 3 Instruct was released with turns that end in `<|eot_id|>`, and `<|end_of_text|>` as its only stop id.
+    Example: Llama 3 Instruct was released with turns that end in `<|eot_id|>`, and `<|end_of_text|>` as its only stop
+    id.
 
     Fix: add the terminator's id to `eos_token_id` in generation_config.json.
     """
@@ -72,14 +73,16 @@ def _harm(model: Model, terminator: int) -> tuple[Level, str]:
     if not stops.field and not model.config.has("config.json"):
         return (
             "warn",
-            f"The folder has no config that lists stop ids. Unless the one beside the weights has {terminator}, replies run on.",
+            f"The folder has no config that lists stop ids. Unless the one beside the weights has {terminator}, "
+            f"replies run on.",
         )
     if stops.field and stops.field.value is None:
         return "fail", f"{GENERATION} has no eos_token_id, and hides that of config.json. {_RUNS_ON}"
     if model.may_be_base:
         return (
             "warn",
-            "No config names a token of the template. In a base model that is harmless; one tuned for chat will run on.",
+            "No config names a token of the template. In a base model that is harmless; "
+            "one tuned for chat will run on.",
         )
     return "fail", f"{stops.field or stops.source} lacks it.\n{_RUNS_ON}"
 
@@ -140,7 +143,8 @@ def plain_text(model: Model, run: Run) -> Iterator[Finding]:
         expected="one id, whatever precedes it",
         actual="\n".join(f"{quote(text):{width}}  {' '.join(map(str, view.encode(text)))}" for text in spellings),
         labels=("", "expected", "spellings"),
-        cause=f"The stop string {listing(map(quote, configured))} ends generation, but transformers leaves it in the text."
+        cause=f"The stop string {listing(map(quote, configured))} ends generation, "
+        f"but transformers leaves it in the text."
         if configured
         else f"{model.template.file} writes it, and its ids depend on the text before it, so no stop id matches.\n"
         "It shows in replies, and the model runs on.",

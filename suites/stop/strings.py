@@ -16,8 +16,8 @@ from pytest_tokcheck.user_code import describe_failure, user_function
 
 # Where a stop string stands: at the edge of tokens, inside one, after each kind of text, and after a false start.
 _PLACES = (
-    "Done{}",
     "Done.{} more",
+    "Done{}",
     "Done {}ING more",
     "Done.\n{}\nmore",
     "Done.\n\n{}",

@@ -82,8 +82,10 @@ def _misplaced(given: Sequence[Message], prompt: str) -> tuple[Message, str] | N
 
 
 def _circumstance(chat: Chat, message: Message) -> str:
+    if len(chat.messages) > 4:
+        return f" in a chat of {len(chat.messages)} messages"
     if message["role"] != "system":
-        return f" in a chat of {len(chat.messages)} messages" if len(chat.messages) > 4 else ""
+        return ""
     if message is not chat.messages[0]:
         return " that is not the first"
     return " when there are tools" if chat.tools else "" if chat.prompt else " when the assistant speaks last"
@@ -196,6 +198,10 @@ def _strays(template: Template, run: Run) -> Iterator[Finding]:
         ]:
             yield _stray(template, "fail", chat, prompt, signs[0], "A plain chat's prompt holds")
             return
+    yield from _parts(template, run)
+
+
+def _parts(template: Template, run: Run) -> Iterator[Finding]:
     listed = Chat([chats.user(chats.parts(chats.QUESTION))])
     prompt = template.attempt(listed)
     run.cases += 1
@@ -221,7 +227,8 @@ def _strays(template: Template, run: Run) -> Iterator[Finding]:
 def _stray(template: Template, level: Level, chat: Chat, prompt: str, sign: str, lead: str) -> Finding:
     return Finding(
         level,
-        f"{lead} {'escaped HTML' if sign == '&lt;' else 'template code' if sign[0] == '{' else 'a Python value'}: {sign}",
+        f"{lead} "
+        f"{'escaped HTML' if sign == '&lt;' else 'template code' if sign[0] == '{' else 'a Python value'}: {sign}",
         input=str(chat),
         actual=excerpt(prompt, prompt.find(sign), 160),
         labels=("chat", "", "prompt"),

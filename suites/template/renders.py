@@ -96,7 +96,8 @@ def _missing(model: Model) -> Finding | None:
         input=str(Chat(chats.ONE_TURN)),
         expected="a prompt",
         actual="apply_chat_template raises ValueError",
-        cause=f"This looks like a chat model: {proof}. Neither chat_template.jinja nor tokenizer_config.json has a template.",
+        cause=f"This looks like a chat model: {proof}. "
+        f"Neither chat_template.jinja nor tokenizer_config.json has a template.",
         fix="copy chat_template.jinja from the model that this came from",
     )
 

@@ -41,11 +41,13 @@ def whitespace(model: Model, run: Run) -> Iterator[Finding]:
             returns = found[0] == "\r"
             yield Finding(
                 "warn",
-                f"{'Carriage returns' if returns else 'Stray whitespace'} from the template's source {'reach' if returns else 'reaches'} the prompt.",
+                f"{'Carriage returns' if returns else 'Stray whitespace'} from the template's source "
+                f"{'reach' if returns else 'reaches'} the prompt.",
                 input=str(chat),
                 actual=excerpt(prompt, found.start()),
                 labels=("chat", "", "prompt"),
-                cause=f"{template.file} writes {'Windows line ends' if returns else 'its own indentation'}, which the model reads as tokens.",
+                cause=f"{template.file} writes {'Windows line ends' if returns else 'its own indentation'}, "
+                f"which the model reads as tokens.",
                 fix=f"in {template.file}, "
                 + ("replace \\r\\n with \\n" if returns else "trim around each expression with {{- and -}}"),
                 file=template.file,
@@ -91,7 +93,8 @@ def thinking(model: Model, run: Run) -> Iterator[Finding]:
                     input=str(chat),
                     expected="one opening tag, then one closing tag",
                     actual=excerpt(turn, len(turn)),
-                    cause=f"{template.file} writes {count(tags.count(False), 'opening tag')} and {count(tags.count(True), 'closing tag')}, "
+                    cause=f"{template.file} writes {count(tags.count(False), 'opening tag')} and "
+                    f"{count(tags.count(True), 'closing tag')}, "
                     "so parsers take the answer for reasoning, or the reverse.",
                     fix=f"in {template.file}, write each tag once",
                     file=template.file,
@@ -237,7 +240,8 @@ def coverage(model: Model, run: Run) -> Iterator[Finding]:
     if unreached:
         yield Finding(
             "note",
-            f"No chat reached {len(unreached)} of the template's {total} branches, at line {ranges((b.line for b in unreached), most=20)}.",
+            f"No chat reached {len(unreached)} of the template's {total} branches, "
+            f"at line {ranges((b.line for b in unreached), most=20)}.",
             cause=f"They need an input that could not be derived from {template.file}.",
             fix='to check them, add such a chat to "chats" in the settings',
             file=template.file,

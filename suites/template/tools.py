@@ -187,7 +187,7 @@ def _losses(template: Template, text: str) -> Iterator[Finding]:
             )
     turn = text.rpartition(chats.QUESTION)[2].partition(chats.TIDE_RESULT)[0]
     if "Fremantle" in turn and (
-        word := next((word for word in ("tide_table", "days_ahead", "73") if word not in turn), None)
+        word := next((word for word in ("tide_table", "days_ahead", "73") if word not in turn), "")
     ):
         yield _finding(
             template,

@@ -99,7 +99,8 @@ def generation_prompt(model: Model, run: Run) -> Iterator[Finding]:
                 expected=excerpt(gap),
                 actual=excerpt(end),
                 labels=("chat", "before a reply", "the prompt ends"),
-                cause=f"With add_generation_prompt, {template.file} does not write {quote(header)}, so the model is not asked to answer.",
+                cause=f"With add_generation_prompt, {template.file} does not write {quote(header)}, "
+                f"so the model is not asked to answer.",
                 fix=f"end {template.file} with that header, inside {{% if add_generation_prompt %}}",
                 file=template.file,
             )
@@ -112,7 +113,8 @@ def generation_prompt(model: Model, run: Run) -> Iterator[Finding]:
             expected=excerpt(gap),
             actual=excerpt(tail),
             labels=("chat", "before a reply", "the prompt ends"),
-            cause=f"With add_generation_prompt, {template.file} leaves it to the model, so replies begin with a line break.",
+            cause=f"With add_generation_prompt, {template.file} leaves it to the model, "
+            f"so replies begin with a line break.",
             fix=f"in {template.file}, write the same header in both places",
             file=template.file,
         )
@@ -131,7 +133,8 @@ def generation_prompt(model: Model, run: Run) -> Iterator[Finding]:
             input=str(_ANSWERED),
             actual=excerpt(after),
             labels=("chat", "", "after the reply"),
-            cause=f"{template.file} ignores add_generation_prompt. Training rows and continued replies get an empty turn.",
+            cause=f"{template.file} ignores add_generation_prompt. "
+            f"Training rows and continued replies get an empty turn.",
             fix=f"in {template.file}, put the last header inside {{% if add_generation_prompt %}}",
             file=template.file,
         )

@@ -111,8 +111,10 @@ def missing_bos(model: Model, run: Run) -> Iterator[Finding]:
             expected=view.show([bos] * flag + view.encode("Hello")),
             actual=view.show(view.encode("Hello", special=True)),
             labels=("input", "by the flag", RAW),
-            cause="transformers 5 follows the post_processor. llama.cpp, and some classes of transformers 4, follow the flag.",
-            fix=f"make add_bos_token in {TOKENIZER_CONFIG} and the post_processor of {RAW} say what the model was trained with",
+            cause="transformers 5 follows the post_processor. llama.cpp, and some classes of transformers 4, "
+            "follow the flag.",
+            fix=f"make add_bos_token in {TOKENIZER_CONFIG} and the post_processor of {RAW} "
+            f"say what the model was trained with",
             file=TOKENIZER_CONFIG,
         )
     elif start and model.copies:
@@ -125,7 +127,8 @@ def missing_bos(model: Model, run: Run) -> Iterator[Finding]:
                     input=str(chat),
                     expected=view.show_near(start + ids, width=4),
                     actual=view.show_near(ids, width=4),
-                    cause=f"{model.template.file} writes no BOS. apply_chat_template adds none, and runtimes that encode the text add one.",
+                    cause=f"{model.template.file} writes no BOS. apply_chat_template adds none, "
+                    f"and runtimes that encode the text add one.",
                     fix=f"if the model was trained with BOS, start {model.template.file} with {{{{ bos_token }}}}",
                     file=model.template.file,
                 )
@@ -156,7 +159,8 @@ def extra_eos(model: Model, run: Run) -> Iterator[Finding]:
             input=quote("Hello"),
             expected=view.show(view.wrapping[0] + view.encode("Hello")),
             actual=view.show(view.encode("Hello", special=True)) if adding else '"add_eos_token": true',
-            cause=f"{f'The post_processor of {RAW}' if in_file else f'add_eos_token in {TOKENIZER_CONFIG}'} appends it, so the model starts a new document.",
+            cause=f"{f'The post_processor of {RAW}' if in_file else f'add_eos_token in {TOKENIZER_CONFIG}'} "
+            f"appends it, so the model starts a new document.",
             fix="; ".join(
                 [f"in {RAW}, take EOS out of the post_processor"] * in_file + [str(edit)] * (flag or not in_file)
             ),
@@ -188,7 +192,8 @@ def extra_eos(model: Model, run: Run) -> Iterator[Finding]:
                 input=str(_SHORT),
                 actual=view.show_near(view.encode(prompt), len(view.encode(prompt)), 5),
                 labels=("chat", "", "the prompt ends"),
-                cause=f"{template.file} appends EOS even with add_generation_prompt, so the model starts a new document.",
+                cause=f"{template.file} appends EOS even with add_generation_prompt, "
+                f"so the model starts a new document.",
                 fix=f"in {template.file}, write it only after a finished reply",
                 file=template.file,
             )

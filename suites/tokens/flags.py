@@ -79,7 +79,7 @@ def special_flags(model: Model, run: Run) -> Iterator[Finding]:
 
 
 def _is_hidden(view: View, token_id: int | None) -> bool:
-    return token_id in view.added and view.added[token_id].special  # type: ignore[index]
+    return token_id in view.added and view.added[token_id].special
 
 
 def _inside_replies(model: Model) -> list[int]:

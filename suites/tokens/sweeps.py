@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 
-from pytest_tokcheck.display import count, listing, quote, ranges
+from pytest_tokcheck.display import count, listing, quote, ranges, runs
 from pytest_tokcheck.errors import Skip, first_line
 from pytest_tokcheck.inputs import texts
 from pytest_tokcheck.model import Model
@@ -52,22 +52,27 @@ def code_points(model: Model, run: Run) -> Iterator[Finding]:
     blocks = [f"({characters[start : start + _BLOCK]})" for start in range(0, len(characters), _BLOCK)]
     for view in reversed(model.views):
         singles = [f"({char})" for block in _changed(view, blocks) for char in block[1:-1]]
-        if lost := _changed(view, singles):
-            # A character that Python's Unicode tables do not know yet may be composed, rightly, by the library's.
-            lost = [case for case in lost if "NFC" not in view.step_types("normalizer") or not _is_unknown(view, case)]
-        if lost:
+        # A character that Python's Unicode tables do not know yet may be composed, rightly, by the library's.
+        composes = "NFC" in view.step_types("normalizer")
+        lost = [case for case in _changed(view, singles) if not (composes and _is_unknown(view, case))]
+        by_cause: dict[str, list[str]] = {}
+        for first, last in runs(ord(case[1]) for case in lost):
+            cases = [f"({chr(point)})" for point in range(first, last + 1)]
+            by_cause.setdefault(blame(view, cases[0]), []).extend(cases)
+        for part, cases in by_cause.items():
             yield Finding(
                 "warn",
-                f"{count(len(lost), 'character')} {'is' if len(lost) == 1 else 'are'} lost or changed: "
-                f"{ranges((ord(case[1]) for case in lost), 'U+{:04X}')}.",
-                input=quote(lost[0]),
-                expected=quote(lost[0]),
-                actual=quote(view.decode(view.encode(lost[0]))),
+                f"{count(len(cases), 'character')} {'is' if len(cases) == 1 else 'are'} lost or changed: "
+                f"{ranges((ord(case[1]) for case in cases), 'U+{:04X}')}.",
+                input=quote(cases[0]),
+                expected=quote(cases[0]),
+                actual=quote(view.decode(view.encode(cases[0]))),
                 labels=("", "text", "decoded"),
-                cause=f"In {view.name}, {blame(view, lost[0])} changes it. The model never sees these characters.",
+                cause=f"In {view.name}, {part} changes it. The model never sees these characters.",
                 fix="if they matter in your input, replace them before encoding, or restore that part of the tokenizer",
                 file=RAW if model.raw else "",
             )
+        if lost:
             return
 
 
@@ -93,7 +98,8 @@ def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
             twins = sorted(token for token, n in view.vocabulary.items() if n == shared[0])
             yield Finding(
                 "warn",
-                f"{count(len(shared), 'id')} of {view.name} {'has' if len(shared) == 1 else 'have'} two tokens: {ranges(shared)}.",
+                f"{count(len(shared), 'id')} of {view.name} {'has' if len(shared) == 1 else 'have'} two tokens: "
+                f"{ranges(shared)}.",
                 input=f"id {shared[0]}",
                 expected="one token",
                 actual=listing(map(quote, twins)),
@@ -106,11 +112,13 @@ def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
         if gaps := [n for n in range(last_ordinary) if n not in times]:
             yield Finding(
                 "warn",
-                f"{count(len(gaps), 'id')} inside the vocabulary {'has' if len(gaps) == 1 else 'have'} no token: {ranges(gaps)}.",
+                f"{count(len(gaps), 'id')} inside the vocabulary {'has' if len(gaps) == 1 else 'have'} no token: "
+                f"{ranges(gaps)}.",
                 input=f"id {gaps[0]}",
                 expected="a token",
                 actual="nothing",
-                cause=f"{view.name} has gaps. Such an id decodes to nothing here, and crashes some runtimes and converters.",
+                cause=f"{view.name} has gaps. Such an id decodes to nothing here, "
+                f"and crashes some runtimes and converters.",
                 fix="restore the missing tokens, or fill the gaps with placeholders",
                 file=RAW,
             )
@@ -168,7 +176,8 @@ def merges(model: Model, run: Run) -> Iterator[Finding]:
             input=quote(view.piece(token_id)),
             expected=view.show([token_id]),
             actual=view.show(ids),
-            cause=f"The {len(spec['merges']):,} merges are incomplete, so text is cut into other tokens than in training.",
+            cause=f"The {len(spec['merges']):,} merges are incomplete, "
+            f"so text is cut into other tokens than in training.",
             fix="restore the merges from the original tokenizer",
             file=RAW if model.raw else "merges.txt",
         )
@@ -196,11 +205,13 @@ def added(model: Model, run: Run) -> Iterator[Finding]:
             text, back = next(iter(garbled.items()))
             yield Finding(
                 "warn",
-                f"{count(len(garbled), 'added token')} {'decodes' if len(garbled) == 1 else 'decode'} to other text: {listing(garbled, 3)}.",
+                f"{count(len(garbled), 'added token')} {'decodes' if len(garbled) == 1 else 'decode'} to other text: "
+                f"{listing(garbled, 3)}.",
                 input=f"id {view.id_of(text)}",
                 expected=quote(text),
                 actual=quote(back),
-                cause=f"The decoder ({', '.join(view.step_types('decoder'))}) treats it as an ordinary token of the vocabulary.",
+                cause=f"The decoder ({', '.join(view.step_types('decoder'))}) treats it as an "
+                f"ordinary token of the vocabulary.",
                 fix="remove the added token, or put it into the vocabulary in the decoder's own spelling",
                 file=RAW,
             )

@@ -35,21 +35,15 @@ def round_trip(model: Model, run: Run) -> Iterator[Finding]:
     for view in reversed(model.views):
         harmed = partial(is_harmed, view)
         ordinary = [text for text in run.each((*texts.ORDINARY, *run.options.texts)) if harmed(text)]
-        if ordinary and (
-            view is not model.view
-            or not model.raw
-            or view is model.raw
-            or any(is_harmed(model.raw, t) for t in ordinary)
-        ):
-            yield _finding(model, view, _level(model, view, ordinary[0]), ordinary[0], "lost")
-            return
         if ordinary:
+            if view is model.views[-1]:
+                yield _finding(model, view, _level(model, view, ordinary[0]), ordinary[0], "lost")
             return
         for kind in ("added-space", "folded"):
             if text := next((text for text in texts.ALL if loss(view, text) == kind), None):
                 chat_breaks = kind == "added-space" and view.byte_level and model.copies
                 level: Level = "note" if model.kind != "causal" else "fail" if chat_breaks else "warn"
-                yield _finding(model, view, level, text, kind)  # type: ignore[arg-type]
+                yield _finding(model, view, level, text, kind)
                 return
 
         def harmed_in_context(text: str, view: View = view) -> bool:
@@ -119,7 +113,8 @@ def clean_up(model: Model, run: Run) -> Iterator[Finding]:
             expected=quote(text),
             actual=quote(tokenizer.clean_up_tokenization(text)),
             labels=("", "text", "decoded"),
-            cause=f"clean_up_tokenization_spaces is true in {TOKENIZER_CONFIG}. It changes code, and unsettles streams.",
+            cause=f"clean_up_tokenization_spaces is true in {TOKENIZER_CONFIG}. It changes code, "
+            f"and unsettles streams.",
             fix=str(edit),
             file=edit.file,
             edits=(edit,),

@@ -7,9 +7,13 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 
-def script_weights(model, ids, *, then=None):
-    """After any other token the model writes `ids`, which must all differ. After the last it writes `then`."""
+def script_weights(model, ids, *, then=None, ends_after=()):
+    """After any other token the model writes `ids`, which must all differ. After the last it writes `then`.
+
+    It also writes `then` after each of `ends_after`.
+    """
     assert len(set(ids)) == len(ids)
+    successors = dict(zip(ids, [*ids[1:], then or ids[0]], strict=True)) | dict.fromkeys(ends_after, then)
     config = model.read("config.json")
     width = 64
     shape = {"hidden_size": width, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -25,7 +29,7 @@ def script_weights(model, ids, *, then=None):
         head[:, 56:] = torch.randn(len(head), 8, generator=noise)
         embeddings[:, 0] = 1
         head[ids[0], 0] = 5
-        for column, (token, successor) in enumerate(zip(ids, [*ids[1:], then or ids[0]], strict=True), start=1):
+        for column, (token, successor) in enumerate(successors.items(), start=1):
             embeddings[token, 0], embeddings[token, column] = 0, 1
             head[successor, column] = 5
     generation = model.read("generation_config.json")

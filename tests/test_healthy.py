@@ -1,0 +1,124 @@
+"""Models in wide use do not fail, whatever their kind. A false failure is as much a bug as a miss."""
+
+import json
+import shutil
+from statistics import median
+
+import pytest
+
+from support.models import CHATML
+from support.running import problems, run_check, run_checks
+
+ENCODERS_AND_OTHERS = (
+    "google-bert/bert-base-uncased",
+    "FacebookAI/xlm-roberta-base",
+    "google-t5/t5-small",
+    "facebook/bart-large-cnn",
+    "openai/whisper-tiny",
+    "sentence-transformers/all-MiniLM-L6-v2",
+)
+TEMPLATES_THAT_MUST_FAIL = {"phi-3-medium-4k-instruct", "phi-3-mini-128k-instruct--2024-04"}
+TEMPLATES_THAT_MAY_FAIL = {"llama3-chatqa-1.5", "functionary-medium-v3.1", "mistral-common-v7"}
+
+
+@pytest.mark.parametrize("model", ENCODERS_AND_OTHERS)
+def test_hub_tokenizers(model, tmp_path):
+    assert not problems(run_checks(model, home=tmp_path, generate="never"))
+
+
+@pytest.mark.parametrize(
+    ("family", "removed"),
+    [
+        ("tekken", ()),
+        ("mixtral", ("tokenizer.json",)),
+        ("stock-smollm", ("tokenizer.json",)),
+        ("bert", ("tokenizer.json",)),
+    ],
+)
+def test_one_vocabulary_file_is_enough(make, family, removed):
+    results = run_checks(make(family).remove(*removed), profile="quick")
+    assert not problems(results)
+    assert results["tokens.round-trip"].outcome == "pass"
+
+
+def test_a_multimodal_folder_with_the_processors_template(make):
+    model = make("smollm")
+    config = model.read("config.json")
+    model.write(
+        "config.json",
+        {"model_type": "llava", "architectures": ["LlavaForConditionalGeneration"], "text_config": config},
+    )
+    parts = CHATML.replace("{{ message.content }}", "{% for part in message.content %}{{ part.text }}{% endfor %}")
+    model.remove("chat_template.jinja", "generation_config.json").write("chat_template.json", {"chat_template": parts})
+    results = run_checks(model, profile="quick")
+    assert not problems(results)
+    assert results["stop.turn-end"].outcome == results["template.messages"].outcome == "pass"
+
+
+def test_named_templates_are_each_used(make):
+    model = make("smollm")
+    tool_use = (model.path / "chat_template.jinja").read_text().replace("tool in tools", "tool in tools[:1]")
+    model.write("chat_template.jinja", CHATML).write("additional_chat_templates/tool_use.jinja", tool_use)
+    assert [check for check, result in run_checks(model, "template.*").items() if result.failed] == ["template.tools"]
+
+
+def test_an_adapter_borrows_its_bases_files_and_inherits_its_faults(make, tmp_path):
+    make("smollm", "base").edit("generation_config.json", eos_token_id=0)
+    (tmp_path / "adapter").mkdir()
+    config = {"base_model_name_or_path": "base", "peft_type": "LORA", "task_type": "CAUSAL_LM"}
+    (tmp_path / "adapter" / "adapter_config.json").write_text(json.dumps(config))
+    (finding,) = run_check(tmp_path / "adapter", "stop.turn-end").findings
+    assert (finding.level, finding.inherited) == ("fail", True)
+    shutil.move(tmp_path / "base", tmp_path / "moved")
+    (tmp_path / "adapter" / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": "/gone"}))
+    results = run_checks(tmp_path / "adapter")
+    assert {result.outcome for result in results.values()} == {"skip"}
+    assert "--tokcheck-base" in results["files.load"].reason
+
+
+def test_a_base_model_that_ships_its_familys_template_only_warns(make):
+    model = make("smollm").edit("tokenizer_config.json", bos_token="<|endoftext|>", eos_token="<|endoftext|>")
+    for file in ("config.json", "generation_config.json"):
+        model.edit(file, bos_token_id=0, eos_token_id=0)
+    assert run_check(model, "stop.turn-end").outcome == "warn"
+    model.write("README.md", "---\nbase_model: /somewhere\n---\n")
+    assert run_check(model, "stop.turn-end").outcome == "fail"
+
+
+def test_without_the_flag_no_code_of_the_model_runs(make):
+    model = make("smollm").remove("config.json")
+    model.write("own.py", "import transformers\nclass Own(transformers.PreTrainedTokenizerFast): pass")
+    model.edit("tokenizer_config.json", tokenizer_class="Own", auto_map={"AutoTokenizer": [None, "own.Own"]})
+    results = run_checks(model, profile="quick")
+    assert not problems(results)
+    assert "--tokcheck-trust-remote-code" in results["files.views"].reason
+    assert results["stop.turn-end"].outcome == "pass"
+    assert run_check(model, "files.views", trust_remote_code=True).outcome == "pass"
+
+
+def test_corpus_templates(corpus, tmp_path):
+    failed = set()
+    for path in (corpus / "templates").glob("*.jinja"):
+        results = run_checks(path, "template.*", home=tmp_path, profile="quick")
+        assert not problems(results, ["error"])
+        failed |= {path.stem} if problems(results) else set()
+    assert failed - TEMPLATES_THAT_MAY_FAIL == TEMPLATES_THAT_MUST_FAIL
+
+
+@pytest.mark.slow
+def test_corpus_folders(corpus, tmp_path):
+    failures, warnings = {}, []
+    index = json.loads((corpus / "models" / "index.json").read_text())
+    for entry in index:
+        results = run_checks(corpus / "models" / entry["name"], home=tmp_path, base="none")
+        if failed := [check for check, result in results.items() if result.failed]:
+            failures[entry["name"]] = failed
+        else:
+            warnings.append(sum(f.level == "warn" for result in results.values() for f in result.findings))
+    assert failures == {
+        "llama-3-8b-instruct--launch": ["stop.turn-end"],
+        "gpt-oss-20b": ["stop.turn-end"],
+        "broken-granite-emptied": ["files.load"],
+    }
+    assert failures.keys() == {entry["name"] for entry in index if entry["must_fail"]}
+    assert median(warnings) <= 3

@@ -1,0 +1,69 @@
+"""Our Jinja environment writes what transformers' does, and stops a template that runs away."""
+
+from datetime import datetime
+
+import pytest
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from pytest_tokcheck.backends import jinja_limits
+from pytest_tokcheck.backends.jinja import Program, RenderError
+from pytest_tokcheck.inputs.exploration import FIXED
+from support.models import FULL_TEMPLATE, INST_TEMPLATE
+from support.running import run_checks
+
+
+def assert_same_as_transformers(source):
+    program = Program(source)
+    extra = {"bos_token": "<s>", "eos_token": "</s>"}
+    for title, chat in FIXED.items():
+        given = {"tools": chat.tools and list(chat.tools), "add_generation_prompt": chat.prompt, **extra}
+        try:
+            ours = program.render({"messages": list(chat.messages), "documents": None, **given}, now=datetime.now())
+        except RenderError:
+            ours = None
+        try:
+            theirs = render_jinja_template([list(chat.messages)], chat_template=source, **given)[0][0]
+        except Exception:
+            theirs = None
+        assert ours == theirs, title
+
+
+@pytest.mark.parametrize("source", [FULL_TEMPLATE, INST_TEMPLATE], ids=["full", "inst"])
+def test_our_templates(source):
+    assert_same_as_transformers(source)
+
+
+def test_corpus_templates(corpus):
+    for path in (corpus / "templates").glob("*.jinja"):
+        assert_same_as_transformers(path.read_text(encoding="utf-8"))
+
+
+DOUBLING = "{% set n = namespace(s='ab') %}{% for i in range(99) %}{% set n.s = WITH %}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}",
+        "{% macro m(n) %}{% if n %}{{ m(n - 1) }}{{ m(n - 1) }}{% endif %}{% endmacro %}{{ m(60) }}",
+        "{{ 'x' * 10 ** 10 }}",
+        "{{ 9 ** (9 ** 9) }}",
+        "{{ 'x'.center(10 ** 10) }}",
+        "{{ 'x' | center(10000000000) }}",
+        "{{ '%9999999999s' % 'x' }}",
+        "{{ '{:>9999999999}'.format('x') }}",
+        "{% for a in range(99999) %}{{ 'x' * 99999 }}{% endfor %}",
+        DOUBLING.replace("WITH", "n.s + n.s"),
+        DOUBLING.replace("WITH", "n.s ~ n.s"),
+        DOUBLING.replace("WITH", "n.s.replace('a', n.s)"),
+        DOUBLING.replace("WITH", "[n.s, n.s] | join"),
+    ],
+)
+def test_a_runaway_is_one_failure_and_the_run_goes_on(tmp_path, monkeypatch, source):
+    monkeypatch.setattr(jinja_limits, "MAX_SECONDS", 0.2)
+    (tmp_path / "t.jinja").write_text(source)
+    results = run_checks(tmp_path / "t.jinja")
+    assert [check for check, result in results.items() if result.failed] == ["template.renders"]
+    cause = results["template.renders"].findings[0].cause
+    assert "limit" in cause or "recurses" in cause

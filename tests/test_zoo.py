@@ -1,0 +1,57 @@
+"""A check earns its place by failing on a fault that is put in, and by passing on a healthy model."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from pytest_tokcheck.registry import all_checks
+from support.running import problems, run_check, run_checks, text_of
+from zoo import all_faults, with_code
+from zoo.weights import healthy_weights
+
+CASES = [(fault, family) for fault in all_faults() for family in fault.families]
+
+
+@pytest.mark.parametrize(("fault", "family"), CASES, ids=[f"{f.check}-{f.name}-{family}" for f, family in CASES])
+def test_the_fault_is_caught_and_its_cause_named(make, fault, family):
+    model = make(family)
+    options = fault.put_in(model)
+    result = run_check(model, fault.check, **(options if isinstance(options, dict) else {}))
+    said = text_of(result)
+    assert fault.level in {finding.level for finding in result.findings}, f"{result.outcome}: {said}"
+    assert result.outcome == {"note": "pass"}.get(fault.level, fault.level), said
+    assert [words for words in fault.says if words not in said] == [], said
+
+
+def test_every_check_has_a_fault_in_two_tokenizers():
+    families = {check: {family for fault, family in CASES if fault.check == check} for check in all_checks()}
+    assert [check for check, found in families.items() if len(found) < 2] == []
+
+
+def test_every_check_passes_on_a_healthy_model(make, tmp_path):
+    model = healthy_weights(make("mistral"))
+    model.edit("tokenizer_config.json", pad_token="<unk>", model_max_length=32768)
+    model.edit("tokenizer_config.json", chat_template=(model.path / "chat_template.jinja").read_text())
+    shutil.copytree(model.path, tmp_path / "base")
+    options = with_code(model, "from pytest_tokcheck.reference import *") | {"base": tmp_path / "base"}
+    run_checks(model, "snapshot.*", snapshot_update=True)
+    results = run_checks(model, **options) | run_checks(make("stock-mistral", "vendor"), "parity.*")
+    assert not problems(results, ("fail", "warn", "error"))
+    assert {check: result.reason for check, result in results.items() if result.outcome != "pass"} == {}
+
+
+def test_the_other_healthy_twin_has_only_its_real_fault(make):
+    results = run_checks(make("smollm"))
+    assert [check for check, result in results.items() if result.outcome not in ("pass", "skip")] == [
+        "tokens.code-points"
+    ]
+
+
+def test_every_check_has_its_doc_entry():
+    manual = (Path(__file__).parent.parent / "docs" / "checks.md").read_text(encoding="utf-8")
+    for check in all_checks().values():
+        assert "\n\nExample: " in check.doc
+        assert "\n\nFix: " in check.doc
+        assert f"### {check.id}\n\n{check.doc}\n" in manual, "run: python docs/make_checks.py"
+    assert manual.count("\n### ") == len(all_checks())
