@@ -71,6 +71,15 @@ FIXED = {
     ),
 }
 
+_THOUGHTFUL_CALL = {**_THOUGHT, **c.CALLED[1]}
+_THOUGHTFUL_ROUND = (*c.ONE_TURN, _THOUGHTFUL_CALL, c.TOOL_ROUND[-1])
+# These seldom take a new branch. They tell apart the halves of a condition such as `a and b`.
+COMBINED = {
+    "reasoning before a tool result": Chat(_THOUGHTFUL_ROUND, tools=_ONE_TOOL),
+    "reasoning in a round of calls, then a question": Chat((*_THOUGHTFUL_ROUND, _THOUGHT, _FOLLOW_UP), tools=_ONE_TOOL),
+    "a picture that has only a type": Chat([c.user([{"type": "image"}, *c.parts(c.QUESTION)])]),
+}
+
 _SAMPLE = "Sample"
 _DOCUMENTS = [{"doc_id": n, "title": f"Title {n}", "text": f"Text {n}."} for n in (1, 2)]
 _BASES = ("one question", "a system message", "reasoning in the last reply", "reasoning in an earlier reply")
@@ -81,7 +90,9 @@ _MOST_NAMES = 60  # of each kind, to bound the work on a huge template
 def argument_chats(tree: nodes.Template, variables: list[str]) -> Iterator[tuple[str, list[tuple[Chat, Chat]]]]:
     """For each value of each of the template's own arguments: chats without it and with it."""
     compared = _compared(tree)
-    words = _unique(value for values in compared.values() for value in values if isinstance(value, str))
+    named = [value for values in compared.values() for value in values]
+    named += [value for sieve in _sieves(tree) for argument in sieve.args[1:] for value in _constants(argument)]
+    words = _unique(value for value in named if isinstance(value, str))
     for name in [*variables[:_MOST_NAMES], "documents"]:
         generic = [_DOCUMENTS] if name == "documents" else [True, False, _SAMPLE]
         if _is_collection(tree, name) and name != "documents":
@@ -190,8 +201,14 @@ def _compared(tree: nodes.Template) -> dict[str, list[Any]]:
     return found
 
 
+def _sieves(tree: nodes.Template) -> Iterator[nodes.Filter]:
+    """The filters that compare each item with a constant, as `reject("equalto", "python")` does."""
+    return (node for node in tree.find_all(nodes.Filter) if node.name in ("select", "reject"))
+
+
 def _is_collection(tree: nodes.Template, name: str) -> bool:
     looked_into = [loop.iter for loop in tree.find_all(nodes.For)]
+    looked_into += [sieve.node for sieve in _sieves(tree) if sieve.node]
     looked_into += [operand.expr for operand in tree.find_all(nodes.Operand) if operand.op in ("in", "notin")]
     looked_into += [access.node for access in tree.find_all((nodes.Getattr, nodes.Getitem))]  # type: ignore[attr-defined]
     return any(_name(node) == name for node in looked_into)

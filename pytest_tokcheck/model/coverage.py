@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pytest_tokcheck.backends.jinja import Branch, Broken, RenderError
 from pytest_tokcheck.inputs.chats import Chat
-from pytest_tokcheck.inputs.exploration import FIXED, argument_chats, suggested_chats
+from pytest_tokcheck.inputs.exploration import COMBINED, FIXED, argument_chats, suggested_chats
 from pytest_tokcheck.model.template import Template
 
 
@@ -23,7 +23,7 @@ class Coverage:
     def explore(self) -> dict[str, Chat]:
         """The fixed chats, those in which an argument matters, and those that take a branch which no other does."""
         template = self._template
-        chosen = {title: template.dialect.adapt(chat) for title, chat in FIXED.items()}
+        chosen = {title: template.dialect.adapt(chat) for title, chat in (FIXED | COMBINED).items()}
         for chat in chosen.values():
             self.render(chat)
         for name in template.sources:
@@ -42,6 +42,13 @@ class Coverage:
                     if label + suffix not in chosen and isinstance(outcome, str) and outcome != self._try(plain)[0]:
                         chosen[label + suffix] = varied
                         self.render(varied)
+                # A switch set to its default changes nothing, and that must stay so.
+                switch = self._prepared(pairs[0][1], pick)
+                if label + suffix not in chosen and any(
+                    type(value) is bool for value in pairs[0][1].arguments.values()
+                ):
+                    chosen[label + suffix] = switch
+                    self.render(switch)
             for title, chat in [*candidates, *suggested_chats(tree)]:
                 chat = self._prepared(chat, pick)
                 outcome, taken = self._try(chat)

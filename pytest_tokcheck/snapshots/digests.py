@@ -8,11 +8,13 @@ from zlib import crc32
 
 from pytest_tokcheck.display import piece, quote
 from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.views import View
+from pytest_tokcheck.model.views import View, steps
 from pytest_tokcheck.snapshots.document import Section, digest
 from pytest_tokcheck.snapshots.topic import BadInput, Topic, has_tokenizer, in_each_view, only_input
 
 _MOST_BLOCKS = 1100
+_REWRITES = "strings that the normalizer or the decoder replaces"
+_MOST_REWRITES = 100
 # One of each class that split patterns tell apart, and the pieces that their special cases name.
 _MIX = (
     "a",
@@ -124,9 +126,34 @@ def _mixed_blocks(section: Section) -> dict[str, str]:
     return {f"from {piece(part)}": "".join(part + mix for mix in rest) for part in parts}
 
 
+def _rewrites(view: View) -> list[str]:
+    """No fixed input can hold every string that a rule may name, so the rules name the inputs here."""
+
+    def named(stage: str) -> list[str]:
+        patterns = (step.get("pattern", {}) for step in steps(view.spec(stage)))
+        return sorted({pattern["String"] for pattern in patterns if pattern.get("String")})
+
+    # A space and its stand-in are in every other input, and each version of transformers has its own way with them.
+    lines = [
+        f"normalizer {quote(text)} to {quote(result)}"
+        for text in named("normalizer")
+        if text not in " \u2581" and (result := view.backend.normalizer.normalize_str(text)) != text
+    ]
+    lines += [
+        f"decoder {quote(text)} to {quote(result)}"
+        for text in named("decoder")
+        if text not in " \u2581" and (result := view.backend.decoder.decode([text])) != text
+    ]
+    rest = lines[_MOST_REWRITES:]
+    return lines[:_MOST_REWRITES] + ([f"{len(rest)} more {digest(rest)}"] if rest else [])
+
+
 def _observe_encoding(model: Model, sections: list[Section]) -> list[Section]:
     observed = []
     for section in sections:
+        if section.title == _REWRITES:
+            observed.append(Section(_REWRITES, [], in_each_view(model.views, _rewrites)))
+            continue
         blocks = _code_point_blocks(section) if section.title.startswith("code points") else _mixed_blocks(section)
         lines = in_each_view(model.views, partial(_digests, list(blocks), list(blocks.values())))
         observed.append(Section(section.title, section.inputs, lines))
@@ -136,6 +163,7 @@ def _observe_encoding(model: Model, sections: list[Section]) -> list[Section]:
 def _encoding_inputs(model: Model) -> list[Section]:
     return [
         Section("mixes of letters, digits, spaces and signs", [{"parts": list(_MIX), "length": 3}]),
+        Section(_REWRITES),
         Section("contractions", [{"parts": _CONTRACTIONS, "length": 1}]),
         Section("code points of planes 0 and 1", [{"first": 0, "last": 0x1FFFF, "block": 128}]),
         Section("code points of plane 14", [{"first": 0xE0000, "last": 0xE01FF, "block": 128}]),

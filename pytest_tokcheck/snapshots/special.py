@@ -79,12 +79,18 @@ def _config_ids(model: Model) -> list[str]:
     return lines + [f"stop string {quote(stop)}" for stop in sorted(model.config.stop_strings)]
 
 
+def _longest_word(view: View) -> list[str]:
+    limit = view.backend and getattr(view.backend.model, "max_input_chars_per_word", None)
+    return [f"a word of more than {limit} characters is unknown"] if limit else []
+
+
 _SECTIONS: dict[str, Callable[[Model], list[str]]] = {
     "stop ids and other ids in the configs": _config_ids,
     "roles": _roles,
     "what encoding adds": lambda model: in_each_view(model.views, _wrapping),
     "stored in the tokenizer": _stored,
     "settings": _settings,
+    "the longest word": lambda model: in_each_view(model.views, _longest_word),
     "added tokens": lambda model: in_each_view(model.views, _added),
 }
 
