@@ -99,8 +99,13 @@ def snapshot_checks(model: Path, *, record: bool = False) -> Iterator[tuple[str,
     options = load_options({"model": [str(model)], "snapshot-update": record}, model.parent, read_settings=False)
     runner = Runner(options)
     for topic in TOPICS:
-        result = runner.run(options.models[0], f"snapshot.{topic}", Front())
-        yield result.id, result.outcome
+        try:
+            outcome = runner.run(options.models[0], f"snapshot.{topic}", Front()).outcome
+        except KeyboardInterrupt:
+            raise
+        except BaseException:  # A panic in Rust is no Exception.
+            outcome = "error"
+        yield f"snapshot.{topic}", outcome
 
 
 def record(model: Path) -> None:

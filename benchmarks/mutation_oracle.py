@@ -44,7 +44,9 @@ class Tokenizer:
                     return f"the text {text!a}"
             answers = zip(self._expected, self._answers(path, views), strict=True)
             return next((what for (what, old), (_, new) in answers if old != new), None)
-        except Exception as error:
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # A panic in Rust is no Exception.
             return f"an input that now raises {error!r}"
 
     @staticmethod
