@@ -1,5 +1,7 @@
 """The ways in which a run, or one check, cannot go on."""
 
+from pytest_tokcheck.display import printable
+
 
 class UsageError(Exception):
     """A bad option or setting, or no such model: exit status 4."""
@@ -20,6 +22,9 @@ class Unusable(Exception):
         super().__init__(f"{file} {problem}")
         self.file = file
         self.fix = fix
+
+    def as_usage_error(self) -> UsageError:
+        return UsageError(printable(f"{self}. {self.fix[0].upper()}{self.fix[1:]}"))
 
 
 class NotFound(Unusable):

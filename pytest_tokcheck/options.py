@@ -33,7 +33,7 @@ FLAGS = (
     Flag("device", "auto (default), cpu, cuda, cuda:N or mps.", "D"),
     Flag("profile", "How many cases: quick, standard (default) or nightly.", choices=("quick", "standard", "nightly")),
     Flag("seed", "Seed of the random inputs. The default is fixed.", "N", "integer"),
-    Flag("report", "Write a report: .json. Repeatable.", "FILE", "file", repeatable=True),
+    Flag("report", "Write a report: .json, .md or .html. Repeatable.", "FILE", "file", repeatable=True),
     Flag("strict", "A warning, or a missing snapshot, fails.", kind="switch"),
     Flag("require", "Fail if this suite ran nothing. Repeatable.", "SUITE", repeatable=True, choices=SUITES),
     Flag("trust-remote-code", "Allow the model's own Python code to run.", kind="switch"),

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 Level = Literal["fail", "warn", "note"]
 Outcome = Literal["pass", "warn", "fail", "skip", "accepted", "error"]
+OUTCOMES: tuple[Outcome, ...] = ("error", "fail", "warn", "accepted", "pass", "skip")  # the worst first
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,12 @@ class Result:
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Result":
         findings = tuple(_finding(item) for item in data.get("findings", ()))
+        if (
+            data["outcome"] not in OUTCOMES
+            or not isinstance(data["id"], str)
+            or not isinstance(data.get("reason") or "", str)
+        ):
+            raise ValueError(f"the check {data['id']!r} has no known outcome")
         return cls(**{**_known(cls, data), "findings": findings})
 
 
@@ -74,8 +81,12 @@ def worst(findings: Iterable[Finding]) -> Outcome:
 
 def _finding(data: dict[str, Any]) -> Finding:
     values = _known(Finding, data)
+    values |= {
+        key: str(data.get(key) or "") for key in ("summary", "cause", "fix", "input", "expected", "actual", "file")
+    }
     if "labels" in values:
-        values["labels"] = tuple(values["labels"])
+        first, second, third = map(str, values["labels"])
+        values["labels"] = (first, second, third)
     values["edits"] = tuple(Edit(e["file"], tuple(e["path"]), e["value"]) for e in data.get("edits", ()))
     return Finding(**values)
 

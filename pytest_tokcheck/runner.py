@@ -1,6 +1,7 @@
 """Run checks on models and judge what they find. Both fronts use this, and it knows no pytest."""
 
 import gc
+import re
 import time
 import traceback
 import warnings
@@ -12,7 +13,7 @@ from pytest_tokcheck.display import listing, printable
 from pytest_tokcheck.errors import MissingSnapshot, NotFound, Skip, Unusable, UsageError, first_line
 from pytest_tokcheck.model import Model
 from pytest_tokcheck.model.folder import open_folder
-from pytest_tokcheck.options import Options, Source
+from pytest_tokcheck.options import SUITES, Options, Source
 from pytest_tokcheck.registry import LOAD_CHECK, Check, all_checks
 from pytest_tokcheck.results import Finding, Result, worst
 from pytest_tokcheck.run import Front, Run
@@ -45,7 +46,7 @@ class Runner:
             try:
                 open_folder(source, with_code=options.trust_remote_code)
             except NotFound as error:
-                raise UsageError(printable(f"{error}. {error.fix[0].upper()}{error.fix[1:]}")) from None
+                raise error.as_usage_error() from None
 
     def check_ids(self) -> list[str]:
         return [*all_checks(), *(suite + _REQUIRED for suite in dict.fromkeys(self.options.require))]
@@ -72,6 +73,9 @@ class Runner:
         self._results[check_id] = replace(result, seconds=round(time.perf_counter() - started, 3))
         return self._results[check_id]
 
+    def run_all(self, source: Source, front: Front, suites: Iterable[str] = SUITES) -> list[Result]:
+        return [self.run(source, i, front) for i in self.check_ids() if i.partition(".")[0] in suites]
+
     def _attempt(self, check: Check, model: Model, front: Front) -> Result:
         """No exception leaves here: its traceback would keep the model in memory."""
         run = Run(self.options, front)
@@ -93,7 +97,9 @@ class Runner:
             if not findings:
                 reason = str(skip) if isinstance(skip, Skip) else f"the model cannot be read: see {LOAD_CHECK}"
                 return Result(check.id, "skip", printable(reason))
-        except Exception as error:
+        except BaseException as error:
+            if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # of Rust code
+                raise
             frame = traceback.extract_tb(error.__traceback__)[-1]
             reason = f"{first_line(error)} (at {Path(frame.filename).name}:{frame.lineno})"
             return Result(check.id, "error", printable(reason), run.cases, findings=_printable(findings))
@@ -145,7 +151,7 @@ def _printable(findings: Iterable[Finding]) -> tuple[Finding, ...]:
         replace(
             finding,
             summary=printable(finding.summary).replace("\n", "\\n"),
-            cause=printable(finding.cause),
+            cause=printable(re.sub("^the ", "The ", finding.cause)),
             fix=printable(finding.fix),
             input=printable(finding.input),
             expected=printable(finding.expected),

@@ -11,8 +11,10 @@ from typing import Any
 from pytest_tokcheck.errors import UsageError
 from pytest_tokcheck.options import FLAGS, Flag, Options
 from pytest_tokcheck.sources import name_sources, parse_source
+from pytest_tokcheck.storage import read_user_file
 
-REPORT_ENDINGS = (".json",)
+REPORT_ENDINGS = (".json", ".md", ".html")
+_NEED_TRUST = ("code", "trust-remote-code", "report")
 
 
 def _list_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
@@ -62,10 +64,17 @@ _SETTINGS: dict[str, tuple[Callable[[Any], bool], str]] = {
 }
 
 
-def load_options(flags: Mapping[str, Any], start: Path, *, read_settings: bool = True) -> Options:
-    """`flags` maps each flag's name to its value, or to None. `start` is the folder that the user is in."""
-    file, settings = find_settings(start) if read_settings else (None, {})
+def load_options(flags: Mapping[str, Any], start: Path, *, wary: Callable[[str], None] | None = None) -> Options:
+    """`flags` maps each flag's name to its value, or to None. `start` is the folder that the user is in.
+
+    With `wary`, settings that come with the model may not run code or write files, and it is told of each one.
+    """
+    file, settings = find_settings(start)
     home = file.parent if file else start
+    if wary and _come_with_the_model(home, flags.get("model"), start):
+        for name in _NEED_TRUST:
+            if settings.pop(name, None) and not flags.get(name):
+                wary(f'"{name}" in {file} is ignored, since that file comes with the model. To use it, pass --{name}.')
     given = {}  # name: (value, the folder that its paths start from, its name in messages)
     for flag in FLAGS:
         if flags.get(flag.name) not in (None, False, []) or type(flags.get(flag.name)) is int:
@@ -91,6 +100,11 @@ def load_options(flags: Mapping[str, Any], start: Path, *, read_settings: bool =
     )
 
 
+def _come_with_the_model(home: Path, labels: list[str] | None, start: Path) -> bool:
+    folders = [path.resolve() for label in labels or () if (path := parse_source(label, start).path)]
+    return not labels or any(f.is_relative_to(home.resolve()) or home.resolve().is_relative_to(f) for f in folders)
+
+
 def find_settings(start: Path) -> tuple[Path | None, dict[str, Any]]:
     """The nearest settings, looking upwards as far as the root of the repository."""
     for folder in (start, *start.parents):
@@ -114,14 +128,11 @@ def _read_table(file: Path) -> Any:
     if not file.is_file():
         return None
     ours = file.name == "tokcheck.toml"
+    if not ours and not re.search(rb"tool\.tokcheck|\[tool\]", file.read_bytes()):
+        return None  # Someone else's file, whose faults are not ours to report.
     try:
-        data = file.read_bytes()
-        if not ours and b"tool.tokcheck" not in data and b"[tool]" not in data:
-            return None  # Someone else's file, whose faults are not ours to report.
-        document = tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{file} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from None
-    except (OSError, tomllib.TOMLDecodeError) as error:
+        document = tomllib.loads(read_user_file(file))
+    except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{file} cannot be read as TOML: {error}") from None
     tool = document.get("tool")
     nested = tool.get("tokcheck") if isinstance(tool, dict) else None

@@ -1,8 +1,10 @@
-"""Write a file so that it is old or new, never half of each."""
+"""Files of the user's: written so that each is old or new, never half of each; and read as people save them."""
 
 import os
 import shutil
 from pathlib import Path
+
+from pytest_tokcheck.errors import UsageError
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -19,3 +21,14 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def read_user_file(path: Path) -> str:
+    """Read a file that a person or a Windows shell may have saved: UTF-8 or UTF-16, with a byte-order mark or not."""
+    try:
+        data = path.read_bytes()
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from None
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}.") from None

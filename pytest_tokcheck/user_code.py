@@ -4,7 +4,7 @@ import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -52,7 +52,15 @@ def user_function(options: Options, name: str) -> tuple[Callable[..., Any], Path
     functions = load_user_code(options.code)
     if name not in functions:
         raise Skip(f"{options.code.name} defines no {name}")
-    return functions[name], options.code
+
+    def call(*arguments: Any) -> Any:
+        try:
+            result = functions[name](*arguments)
+            return list(result) if isinstance(result, Iterator) else result
+        except SystemExit as error:
+            raise RuntimeError(f"it calls sys.exit({error.code!r})").with_traceback(error.__traceback__) from None
+
+    return call, options.code
 
 
 def describe_failure(error: BaseException, path: Path) -> str:

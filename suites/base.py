@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from pytest_tokcheck.backends.jinja import RenderError
-from pytest_tokcheck.display import contrast, count, excerpt, listing, quote, ranges
+from pytest_tokcheck.display import common_length, contrast, count, excerpt, listing, quote, ranges
 from pytest_tokcheck.errors import Skip, Unusable
 from pytest_tokcheck.inputs import chats, texts
 from pytest_tokcheck.inputs.chats import Chat
 from pytest_tokcheck.model import Model
 from pytest_tokcheck.model.flags import describe_edits, flag_edits
-from pytest_tokcheck.model.views import RAW, View, contrast_ids, steps
+from pytest_tokcheck.model.views import RAW, View, contrast_ids, merge_pairs, steps
 from pytest_tokcheck.options import Source
 from pytest_tokcheck.registry import check
 from pytest_tokcheck.results import Finding
@@ -117,7 +117,9 @@ def ids(model: Model, run: Run) -> Iterator[Finding]:
 
         wrong = list(filter(differs, run.each((*texts.ORDINARY, *run.options.texts))))
         harmful = [text for text in wrong if not by_new_token(text)]
-        text = next(iter(harmful or wrong), None) or next(filter(differs, run.each(texts.RARE)), None)
+        text = next(iter(harmful or wrong), None) or next(
+            filter(differs, run.each((*texts.RARE, *_of_lost_merges(model, base)))), None
+        )
         text = text or run.search(strategies.texts(), differs)
         if text is None and view is model.raw and base.raw:
             # The file took over what only the base's loader did.
@@ -151,6 +153,17 @@ def ids(model: Model, run: Run) -> Iterator[Finding]:
         )
         return
     yield from _wrapping(model, base)
+
+
+def _of_lost_merges(model: Model, base: Model) -> list[str]:
+    """The words that the base's merges make where the two lists part."""
+    ours, theirs = (merge_pairs(each.algorithm_spec) for each in (model, base))
+    kept, at = set(ours), common_length(ours, theirs)
+    made = [
+        "".join(merge) for merge in [*theirs[at : at + 20], *(merge for merge in theirs if merge not in kept)][:200]
+    ]
+    pieces = (base.view.piece(n) for token in made if (n := base.view.id_of(token)) is not None)
+    return [f"a{piece}" if piece.startswith(" ") else piece for piece in pieces if piece.isprintable()]
 
 
 def _changed_part(view: View, theirs: View) -> str:
@@ -203,11 +216,11 @@ def lost(model: Model, run: Run) -> Iterator[Finding]:
         yield Finding(
             "warn" if model.is_adapter else "fail",
             "The base has a chat template, and this model has none.",
-            expected=f"the template of {base.template.file}",
+            expected=f"the template of {base.template}",
             actual="none",
             labels=("", "base", "this model"),
             cause="It was lost in saving or export, so apply_chat_template raises, and servers guess a format.",
-            fix=f"copy the template from {base.template.file} of {base.source.label}",
+            fix=f"copy the template from {base.template} of {base.source.label}",
         )
     if base.copies and model.copies and (names := base.template.sources.keys() - model.template.sources.keys()):
         yield Finding(
@@ -293,7 +306,7 @@ def chat_format(model: Model, run: Run) -> Iterator[Finding]:
                 expected=expected,
                 actual="the template raises" if ours is None else actual,
                 labels=("chat", "base", "this model"),
-                cause=f"{template.file}, or a special token that it writes, is not as in {base.source.label}.",
+                cause=f"{template}, or a special token that it writes, is not as in {base.source.label}.",
                 fix="if the model was not trained on this format, copy the base's template",
                 file=template.file,
             )

@@ -48,8 +48,8 @@ def mistral_common(model: Model, run: Run) -> Iterator[Finding]:
                 expected=expected,
                 actual=actual,
                 labels=("chat", "mistral-common", "template"),
-                cause=f"{template.file} does not write what mistral-common writes with {names[0]}.",
-                fix=f"change {template.file} to match",
+                cause=f"{template} does not write what mistral-common writes with {names[0]}.",
+                fix=f"change {template} to match",
                 file=template.file,
             )
             return

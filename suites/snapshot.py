@@ -156,7 +156,13 @@ def _compare(topic: Topic, model: Model, run: Run) -> Iterator[Finding]:
         text = read_text(path, file)
         recorded = parse(text, file)
     except Unusable as damage:
-        yield Finding("fail", f"{damage}.", cause="The baseline cannot be read.", fix=damage.fix, file=file)
+        yield Finding(
+            "fail",
+            f"{damage}.",
+            cause="The baseline cannot be read.",
+            fix=RECORD_AGAIN if "download" in damage.fix else damage.fix,
+            file=file,
+        )
         return
     try:
         observed = topic.observe(model, recorded)

@@ -15,6 +15,7 @@ from pytest_tokcheck.run import Run
 from pytest_tokcheck.user_code import describe_failure, user_function
 
 _USE_REFERENCE = "stream with pytest_tokcheck.reference.stream_decode, which decodes each id after those before it"
+_LONG = "On and on it goes. " * 200  # for code that keeps only so many ids
 _SENTENCE = "Daenerys is the Khaleesi"
 
 
@@ -158,9 +159,9 @@ def _judge(
                 return _Miss(reply, streamed)
         return None
 
-    fixed = (_SENTENCE, "🦜", "🦜🦜", "𠀀", *run.options.texts, *texts.ALL)
+    fixed = (_SENTENCE, "🦜", "🦜🦜", "𠀀", *run.options.texts, *texts.ALL, *[_LONG] * (level == "fail"))
     text = next((text for text in run.each(fixed) if miss(text)), None) or run.search(strategies.texts(), miss)
-    if text is None or not (found := miss(texts.shortened(text, miss)) or miss(text)):
+    if text is None or not (found := miss(text if text is _LONG else texts.shortened(text, miss)) or miss(text)):
         return
     harm, cause = _diagnose(found)
     expected, actual = contrast(found.reply.text(), found.streamed)
@@ -194,7 +195,7 @@ def _diagnose(miss: _Miss) -> tuple[str, str]:
             "loses spaces",
             "The decoder strips a leading space, so an id must be decoded after those before it, the prompt's too.",
         )
-    if expected.startswith(streamed):
+    if expected.startswith(streamed) and not expected[len(streamed) :].isspace():
         return "loses the end of the reply", "Text that was held back is not sent when the ids end."
     if streamed.endswith(expected):
         return "sends more than the reply", "It sends text of the prompt, or text that was already sent."

@@ -1,10 +1,13 @@
 import os
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from support.models import Shelf
 
+ROOT = Path(__file__).parent.parent
 # Two workers share two cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -33,3 +36,17 @@ def corpus():
     if "TOKCHECK_CORPUS" not in os.environ:
         pytest.skip("set TOKCHECK_CORPUS to an unpacked corpus of vendor folders")
     return Path(os.environ["TOKCHECK_CORPUS"])
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """The files as they are now, committed to a repository of their own."""
+    copy = tmp_path / "checkout"
+    for name in ("pytest_tokcheck", "suites"):
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for command in (["init", "-q"], ["add", "."], [*author, "commit", "-qm", "Copy"]):
+        subprocess.run(["git", *command], cwd=copy, check=True)
+    return copy

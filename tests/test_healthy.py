@@ -15,6 +15,7 @@ ENCODERS_AND_OTHERS = (
     "google-t5/t5-small",
     "facebook/bart-large-cnn",
     "openai/whisper-tiny",
+    "facebook/wav2vec2-base-960h",  # written in Python, and upper case only
     "sentence-transformers/all-MiniLM-L6-v2",
 )
 TEMPLATES_THAT_MUST_FAIL = {"phi-3-medium-4k-instruct", "phi-3-mini-128k-instruct--2024-04"}
@@ -94,6 +95,23 @@ def test_without_the_flag_no_code_of_the_model_runs(make):
     assert "--tokcheck-trust-remote-code" in results["files.views"].reason
     assert results["stop.turn-end"].outcome == "pass"
     assert run_check(model, "files.views", trust_remote_code=True).outcome == "pass"
+
+
+def test_a_reply_in_markers_of_its_own_with_a_header_that_is_always_written(make):
+    model = make("smollm")
+    model.add_token("<|reply|>"), model.add_token("<|/reply|>")
+    template = """{% for m in messages %}<|im_start|>{{ m.role }}
+{{ '<|reply|>' + m.content + '<|/reply|>' if m.role == 'assistant' else m.content }}<|im_end|>
+{%- endfor %}<|im_start|>assistant
+"""
+    model.write("chat_template.jinja", template + "\n").edit("config.json", vocab_size=50_000)
+    assert not problems(run_checks(model, profile="quick"))
+
+
+def test_a_format_that_ends_turns_with_a_blank_line(make):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}assistant:"
+    model = make("gpt2").write("chat_template.jinja", template).edit("generation_config.json", stop_strings=["\n\n"])
+    assert not problems(run_checks(model, "stop.*"), ("fail", "error"))
 
 
 def test_corpus_templates(corpus, tmp_path):

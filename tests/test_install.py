@@ -1,6 +1,5 @@
 """The package as users get it."""
 
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -15,20 +14,6 @@ def run(*command, cwd=None):
     done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-@pytest.fixture
-def checkout(tmp_path):
-    """The files as they are now, committed to a repository of their own."""
-    copy = tmp_path / "checkout"
-    for name in ("pytest_tokcheck", "suites"):
-        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, copy)
-    run("git", "init", "-q", cwd=copy)
-    run("git", "add", ".", cwd=copy)
-    run("git", "-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-qm", "Copy", cwd=copy)
-    return copy
 
 
 @pytest.mark.slow

@@ -37,7 +37,7 @@ def test_settings_as_windows_saves_them(tmp_path, encoding):
         ("model = 3", '"model" must be a string'),
         ('model = "."\nstrict = "yes"', "true or false"),
         ('model = "."\ndevice = "gpu"', "cuda:N"),
-        ('model = "."\nreport = "out.txt"', "ends in .json"),
+        ('model = "."\nreport = "out.txt"', "ends in .json or .md"),
         ('model = "."\naccept = ["stop.turn-end"]', "gives each check id a reason"),
         ('model = "."\naccept = { "stop.turn-end" = " " }', "gives each check id a reason"),
         ('model = "."\naccept = { "stop.turnend" = "x" }', 'Did you mean "stop.turn-end"?'),

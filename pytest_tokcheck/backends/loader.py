@@ -35,6 +35,13 @@ def quiet() -> Iterator[None]:
             del os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"]
 
 
+def has_tokenizer_class(name: str) -> bool:
+    with quiet():
+        import transformers
+
+        return any(hasattr(transformers, spelling) for spelling in (name, name.removesuffix("Fast")))
+
+
 def load_tokenizer(location: str, revision: str | None, *, trust_remote_code: bool, skip_config: bool = False) -> Any:
     """`location` is a folder, or a Hub id whose files are cached: the id itself can decide the class."""
     with quiet():

@@ -1,28 +1,46 @@
-"""The `tokcheck` command."""
+"""The `tokcheck` command: a thin front on the same runner as the plugin."""
 
-from typing import Annotated
+import io
+import sys
 
-import typer
+import click
 
-from pytest_tokcheck.registry import all_checks
-from pytest_tokcheck.settings import suggestion
+from pytest_tokcheck.cli.check import check
+from pytest_tokcheck.cli.diff import diff
+from pytest_tokcheck.cli.explain import explain
+from pytest_tokcheck.cli.fix import fix
+from pytest_tokcheck.cli.init import init
+from pytest_tokcheck.cli.report import report
+from pytest_tokcheck.cli.show import show
+from pytest_tokcheck.display import printable
+from pytest_tokcheck.errors import Skip, Unusable, UsageError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+USAGE_ERROR = 4  # as pytest's
 
 
-@app.callback()
-def _about() -> None:
-    """Check a language model's tokenizer, chat template, streaming and stopping."""
+@click.group(
+    commands=[check, show, diff, fix, explain, report, init], context_settings={"help_option_names": ["-h", "--help"]}
+)
+@click.version_option(package_name="pytest-tokcheck")
+def tokcheck() -> None:
+    """Check a language model's tokenizer, chat template, streaming and stopping.
 
-
-@app.command()
-def explain(check: Annotated[str, typer.Argument(help="A check id, such as stop.turn-end.")]) -> None:
-    """Say why a check matters, with an example and the fix."""
-    if check not in all_checks():
-        typer.echo(f'There is no check "{check}".{suggestion(check, all_checks())}', err=True)
-        raise typer.Exit(4)
-    typer.echo(f"{check}: {all_checks()[check].doc}")
+    A MODEL is a folder, a Hub id, id@revision, an adapter folder or a .jinja file.
+    """
 
 
 def main() -> None:
-    app()
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # in a locale that is not UTF-8
+    try:
+        sys.exit(tokcheck.main(prog_name="tokcheck", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+    except (UsageError, Skip, Unusable) as error:
+        click.echo(
+            f"tokcheck: {printable(str(error.as_usage_error() if isinstance(error, Unusable) else error))}", err=True
+        )
+    except click.Abort:
+        sys.exit(130)
+    sys.exit(USAGE_ERROR)

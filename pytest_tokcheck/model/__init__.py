@@ -22,6 +22,7 @@ from pytest_tokcheck.options import Options, Source
 from pytest_tokcheck.sources import parse_source
 
 _BARE_TEMPLATE = "a bare template has no tokenizer: pass a model, and the file as --tokcheck-template"
+_PROBE = "Hello world, HELLO WORLD"  # Some vocabularies have only one case.
 _STAND_IN_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"}
 
 
@@ -78,13 +79,13 @@ class Model:
             self.copies  # noqa: B018 (before the loader, whose error would not name the file)
             for view in self.views:
                 try:
-                    ids = view.encode("Hello world, this is a test.")
+                    ids = view.encode(_PROBE)
                 except Exception as error:
                     raise Unusable(view.name, f"cannot encode plain text: {first_line(error)}", "restore it") from None
                 if len(set(ids) - view.added.keys()) < 2:
                     found = self.tokenizer_folder.matching(*VOCABULARIES)
                     what = f"has no usable vocabulary in {found[0]}" if found else "has no vocabulary file"
-                    raise no_vocabulary(f'{what}: {view.name} encodes "Hello world, this is a test." as {ids}')
+                    raise no_vocabulary(f'{what}: {view.name} encodes "{_PROBE}" as {ids}')
         with suppress(Skip):
             self.template  # noqa: B018
         return True
@@ -235,7 +236,12 @@ class Model:
     def terminators(self) -> list[int]:
         """The ids that end a reply: the template's terminator, or EOS for a model without a template."""
         with suppress(Skip):
-            if self.ending.terminator is not None:
+            # An opener that every turn has cannot be what ends one: that template has lost its terminator.
+            if self.ending.terminator is not None and not (
+                self.ending.kind == "next-role"
+                and self.ending.terminator in self.turns.prompt_markers
+                and self.ending.terminator not in self.stop_ids.ids
+            ):
                 return [self.ending.terminator]
         eos = self.role_id("eos_token")
         return [eos] if eos is not None and (not self.copies or eos in self.markers) else []

@@ -36,7 +36,7 @@ CONFIGS = (
     "chat_template.json",
     "adapter_config.json",
 )
-_SMALL_FILES = (
+SMALL_FILES = (
     *VOCABULARIES,
     *CONFIGS,
     "merges.txt",
@@ -82,7 +82,7 @@ class Folder:
     def scratch_copy(self) -> Iterator[Path]:
         """A copy of the small files, to try a change on."""
         with TemporaryDirectory(prefix="tokcheck-") as scratch:
-            for name in self.matching(*_SMALL_FILES, "*.py"):
+            for name in self.matching(*SMALL_FILES, "*.py"):
                 if (self.root / name).is_file():
                     (Path(scratch) / name).parent.mkdir(exist_ok=True)
                     shutil.copyfile(self.root / name, Path(scratch) / name)
@@ -111,7 +111,7 @@ def open_folder(source: Source, *, with_code: bool = False) -> Folder:
 @lru_cache(maxsize=8)
 def _fetch(repo_id: str, revision: str | None, with_code: bool) -> tuple[Path, HubRepo]:
     repo = find_repo(repo_id, revision)
-    wanted = _matching(repo.names, (*_SMALL_FILES, *(["*.py"] if with_code else [])))
+    wanted = _matching(repo.names, (*SMALL_FILES, *(["*.py"] if with_code else [])))
     if not wanted:
         raise NotFound(repo_id, "holds no tokenizer or config file", "give the model that it was made from")
     paths = [repo.download(name) for name in wanted]

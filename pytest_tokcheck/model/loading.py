@@ -15,6 +15,8 @@ def inspect_folder(folder: Folder) -> None:
     """Raise Unusable for the first damaged file that a loader will read."""
     for name in CONFIGS:
         folder.json(name)
+    if not isinstance(limit := folder.json(TOKENIZER_CONFIG).get("model_max_length"), int | float | None):
+        raise Unusable(TOKENIZER_CONFIG, f"has {limit!r} as model_max_length, which is no number", "write it as one")
     for name in [RAW] if RAW in folder else folder.matching(*VOCABULARIES, "merges.txt"):
         inspect_file(folder.root / name, name)
 

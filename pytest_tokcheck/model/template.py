@@ -96,6 +96,10 @@ class Template:
         self._programs: dict[str, Program] = {}
         self._runaway: Runaway | None = None
 
+    def __str__(self) -> str:
+        """For a sentence."""
+        return f"the chat_template of {self.file}" if self.file.endswith(".json") else self.file
+
     def program(self, name: str = "default") -> Program:
         if name not in self.sources:
             raise Broken(f'it has templates named {", ".join(self.sources)}, and none named "{name}"')

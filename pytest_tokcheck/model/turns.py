@@ -104,6 +104,7 @@ class Turns:
         prompt = template.need(Chat(chats.ONE_TURN), "a plain chat")
         self._prompt_tail = between(prompt, chats.QUESTION) or ""
         closed = between(template.attempt(Chat(chats.ONE_TURN, prompt=False)), chats.QUESTION) or ""
+        self.prompt_markers = control_ids(view, self._prompt_tail)
         self.user_markers = control_ids(view, closed)[:1]
 
     def reply(self) -> Ending:
@@ -184,14 +185,9 @@ class Turns:
 
     def _without_header(self, tail: str) -> str:
         """Some templates open another reply whatever add_generation_prompt says."""
-        length = common_length(tail[::-1], self._prompt_tail[::-1])
-        common = tail[len(tail) - length :]
-        starts = sorted(
-            {match.start() for match in MARKER_SHAPE.finditer(tail)} | dict(markers_in(self._view, tail)).keys()
-        )
-        # The first marker closes the reply, even if it closes the user's turn too.
-        later = [start for start in starts[1:] if start >= len(tail) - length]
-        return tail[: later[0]] if later and common.strip() and not self._header_is_optional() else tail
+        closer = MARKER_SHAPE.search(self._prompt_tail)  # of the user's turn; the header is what follows
+        header = self._prompt_tail[closer.end() :] if closer else self._prompt_tail
+        return tail.removesuffix(header.lstrip()) if header.strip() and not self._header_is_optional() else tail
 
     def _header_is_optional(self) -> bool:
         without = self._template.attempt(Chat(chats.ONE_TURN, prompt=False))

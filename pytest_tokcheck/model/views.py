@@ -38,6 +38,12 @@ def steps(spec: Any) -> Iterator[dict[str, Any]]:
         yield spec
 
 
+def merge_pairs(algorithm_spec: dict[str, Any]) -> list[tuple[str, ...]]:
+    """Older files write a merge as one string."""
+    merges = algorithm_spec.get("merges", ())
+    return [tuple(merge.split(" ", 1) if isinstance(merge, str) else merge) for merge in merges]
+
+
 class View:
     """A tokenizer of the `tokenizers` library. Encoding adds no special tokens, and decoding shows them, unless asked.
 

@@ -17,6 +17,12 @@ from pytest_tokcheck.runner import Runner
 ROOT = "tokcheck"
 
 
+def split_id(nodeid: str) -> tuple[str, str] | None:
+    """The model's name and the check id, if the node is one of ours. xdist may have appended "@group"."""
+    parts = nodeid.split("::")
+    return (parts[1], parts[2].partition("@")[0]) if len(parts) == 3 and parts[0] == ROOT else None
+
+
 class Models(pytest.Collector):
     def __init__(self, *, runner: Runner, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -9,8 +9,9 @@ import pytest
 from pytest_tokcheck.errors import UsageError
 from pytest_tokcheck.options import Options, Source
 from pytest_tokcheck.plugin.fixtures import MODEL_FIXTURE
-from pytest_tokcheck.plugin.items import ROOT, CheckItem, Models
-from pytest_tokcheck.reports import Report, write_report
+from pytest_tokcheck.plugin.items import ROOT, CheckItem, Models, split_id
+from pytest_tokcheck.reports import Report
+from pytest_tokcheck.reports.files import write_report
 from pytest_tokcheck.reports.text import sections
 from pytest_tokcheck.results import Result
 from pytest_tokcheck.runner import Runner
@@ -66,10 +67,22 @@ class TokcheckSession:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if sent := _result_in(report):
             self._results[sent[0]][sent[1].id] = sent[1]
-        elif report.failed and report.nodeid.startswith(f"{ROOT}::"):
-            _, name, check_id = report.nodeid.partition("@")[0].split("::")
-            reason = str(report.longrepr).strip().splitlines()[-1]
-            self._results[name][check_id] = Result(check_id, "error", reason)
+        elif report.failed and (ours := split_id(report.nodeid)):
+            name, check_id = ours
+            self._results[name][check_id] = Result(check_id, "error", str(report.longrepr).strip().splitlines()[-1])
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
+        from pytest_tokcheck.plugin.fleet import ByModel
+
+        return ByModel(config, log) if config.getoption("dist") == "load" else None
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_handlecrashitem(self, crashitem: str, sched: Any) -> None:
+        if ours := split_id(crashitem):
+            for name, check_id in filter(None, map(split_id, sched.collection)):
+                if name == ours[0]:
+                    self._results[name].setdefault(check_id, Result(check_id, "skip", "its worker died"))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(
@@ -92,11 +105,11 @@ class TokcheckSession:
             source.label: [self._results[source.name][i] for i in ids if i in self._results[source.name]]
             for source in self.options.models
         }
-        self._report = Report(models, self.options.profile, self.options.seed)
-        self._report.note_stale(list(self.options.accept))
+        report = Report.of_run(models, self.options)
+        self._report = report if any(models.values()) else None
         for path in self.options.report:
             try:
-                write_report(self._report, path)
+                write_report(report, path)
             except UsageError as error:
                 self._unwritten.append(f"ERROR: tokcheck: {error}")
                 session.exitstatus = pytest.ExitCode.USAGE_ERROR

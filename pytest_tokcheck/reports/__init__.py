@@ -1,15 +1,12 @@
 """Results in, text out."""
 
-import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 
-from pytest_tokcheck.errors import UsageError
-from pytest_tokcheck.results import Result
-from pytest_tokcheck.storage import write_atomically
+from pytest_tokcheck.options import Options
+from pytest_tokcheck.results import Finding, Level, Result
 
-FORMAT = 1
 _LIBRARIES = ("pytest-tokcheck", "transformers", "tokenizers", "jinja2", "torch")
 
 
@@ -35,21 +32,19 @@ class Report:
     def failed(self) -> bool:
         return any(result.failed for results in self.models.values() for result in results)
 
-    def note_stale(self, accepted: list[str]) -> None:
+    @classmethod
+    def of_run(cls, models: dict[str, list[Result]], options: Options) -> "Report":
         """An acceptance is stale when its check ran, and had nothing to accept on any model."""
-        for check_id in accepted:
-            outcomes = {r.outcome for results in self.models.values() for r in results if r.id == check_id}
+        report = cls(models, options.profile, options.seed)
+        for check_id in options.accept:
+            outcomes = {r.outcome for results in models.values() for r in results if r.id == check_id}
             if "pass" in outcomes and "accepted" not in outcomes:
-                self.stale_acceptances.append(check_id)
+                report.stale_acceptances.append(check_id)
+        return report
 
-    def to_json(self) -> str:
-        models = [{"model": m, "checks": [r.to_dict() for r in results]} for m, results in self.models.items()]
-        document = {"format": FORMAT, "versions": self.versions, "profile": self.profile, "seed": self.seed}
-        return json.dumps({**document, "stale_acceptances": self.stale_acceptances, "models": models}, indent=1) + "\n"
-
-
-def write_report(report: Report, path: Path) -> None:
-    try:
-        write_atomically(path, report.to_json())
-    except OSError as error:
-        raise UsageError(f"the report {path} cannot be written: {error.strerror}") from None
+    def findings(self, *levels: Level) -> Iterator[tuple[str, Result, Finding]]:
+        """The findings of these levels that were not accepted, with their model and result."""
+        for model, results in self.models.items():
+            for result in results:
+                if result.outcome != "accepted":
+                    yield from ((model, result, finding) for finding in result.findings if finding.level in levels)

@@ -62,7 +62,7 @@ def sections(report: Report) -> Iterator[tuple[str, str]]:
         "warnings": "\n\n".join(describe(model, result) for model, result in everything if result.outcome == "warn"),
         "accepted": "\n".join(_acceptances(report, everything)),
         "how to use this model": "\n".join(line for m, results in report.models.items() for line in _notes(m, results)),
-        "not checked": "\n".join(_skips(report)),
+        "not checked": "\n".join(skips(report)),
         "verdict": "\n".join(f"{printable(model)}: {tally(results)}" for model, results in report.models.items())
         + f"\nprofile {report.profile}, seed {report.seed}, transformers {report.versions.get('transformers')}",
     }
@@ -93,7 +93,7 @@ def _notes(model: str, results: list[Result]) -> Iterator[str]:
         yield f"  {note.fix[:1].upper()}{note.fix[1:]}"
 
 
-def _skips(report: Report) -> Iterator[str]:
+def skips(report: Report) -> Iterator[str]:
     models_by_line: dict[str, list[str]] = defaultdict(list)
     for model, results in report.models.items():
         by_reason: dict[str | None, list[str]] = defaultdict(list)

@@ -25,7 +25,7 @@ def load(model: Model, run: Run) -> Iterator[Finding]:
         model.require_intact()
     except Unusable as damage:
         file = damage.file if damage.file != model.source.label and "." in damage.file else ""
-        cause = f"Without {file or 'that'}, the model cannot be loaded, so nothing else was checked."
+        cause = f"{f'Without {file}, the' if file else 'The'} model cannot be loaded, so nothing else was checked."
         yield Finding("fail", f"{damage}.", cause=cause, fix=damage.fix, file=file)
         return
     if not model.is_bare_template:

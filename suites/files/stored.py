@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from pytest_tokcheck.backends.loader import quiet, transformers_version
+from pytest_tokcheck.backends.loader import has_tokenizer_class, quiet, transformers_version
 from pytest_tokcheck.display import excerpt, quote
 from pytest_tokcheck.errors import Skip, first_line
 from pytest_tokcheck.inputs import texts
@@ -98,6 +98,15 @@ def portable(model: Model, run: Run) -> Iterator[Finding]:
             fix=str(edit),
             file=edit.file,
             edits=(edit,) if model.raw else (),
+        )
+    elif isinstance(name, str) and "auto_map" not in config and not has_tokenizer_class(name):
+        yield Finding(
+            "warn",
+            f"transformers has no class {name}.",
+            input=f'"tokenizer_class": {quote(name)}',
+            cause="transformers 5 falls back to a general class. transformers 4 cannot load the folder.",
+            fix=f"in {TOKENIZER_CONFIG}, correct the name, or write PreTrainedTokenizerFast",
+            file=TOKENIZER_CONFIG,
         )
     if isinstance(extra := config.get("extra_special_tokens"), list):
         edits = (

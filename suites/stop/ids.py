@@ -7,7 +7,7 @@ from pytest_tokcheck.errors import Skip
 from pytest_tokcheck.inputs import chats
 from pytest_tokcheck.inputs.chats import Chat
 from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.config import GENERATION
+from pytest_tokcheck.model.config import GENERATION, TOKENIZER_CONFIG
 from pytest_tokcheck.model.turns import Ending, is_control
 from pytest_tokcheck.registry import check
 from pytest_tokcheck.results import Edit, Finding, Level
@@ -39,18 +39,23 @@ def turn_end(model: Model, run: Run) -> Iterator[Finding]:
         if ending is None:
             continue
         run.cases += 1
-        if ending.kind == "none" or (ending.kind == "next-role" and _closes_user_turns(model, ending)):
+        if set(ending.markers) & set(stops.ids) or any(stop in ending.text for stop in model.config.stop_strings):
+            continue
+        if ending.kind == "none" or (ending.kind == "next-role" and _closes_turns(model, ending)):
             yield _unterminated(model, what, ending)
             break
-        stopped = set(ending.markers) & set(stops.ids) or any(stop in ending.text for stop in model.config.stop_strings)
-        if ending.terminator is not None and not stopped:
+        if ending.terminator is not None:
             missing.setdefault(ending.terminator, (what, ending))
     if not missing:
         return
     terminator, (what, ending) = next(iter(missing.items()))
-    kept = [n for n in stops.ids if is_control(view, n)]
+    opener = model.role_id("bos_token") if model.role_id("bos_token") in model.markers else None
+    kept = [n for n in stops.ids if is_control(view, n) and n != opener]
     edit = stops.set([*kept, *missing])
     level, cause = _harm(model, terminator)
+    if kept and terminator == model.role_id("eos_token") == model.role_id("unk_token"):
+        edit = Edit(TOKENIZER_CONFIG, ("eos_token",), view.piece(kept[0]))
+        cause = f"The template writes eos_token, which {TOKENIZER_CONFIG} sets to the unknown token."
     subject = "Replies" if what == "reply" else "Tool calls"
     ids = view.encode(chats.ANSWER + ending.text)
     end = ids.index(terminator) + 1 if terminator in ids else len(ids)
@@ -87,16 +92,17 @@ def _harm(model: Model, terminator: int) -> tuple[Level, str]:
     return "fail", f"{stops.field or stops.source} lacks it.\n{_RUNS_ON}"
 
 
-def _closes_user_turns(model: Model, ending: Ending) -> bool:
-    """A format that stops on the next role closes no turn. One that closes the user's has lost the assistant's."""
-    closers = set(model.turns.user_markers) & set(model.stop_ids.ids)
-    return bool(closers) and not set(ending.markers) & set(model.stop_ids.ids)
+def _closes_turns(model: Model, ending: Ending) -> bool:
+    """A format that stops on the next role has a marker for each role, and closes no turn. Others lost theirs."""
+    view, turns = model.view, model.turns
+    paired = any(view.piece(n).replace("/", "") == ending.spelling for n in turns.prompt_markers)
+    return paired or bool(set(turns.user_markers) & set(model.stop_ids.ids))
 
 
 def _unterminated(model: Model, what: str, ending: Ending) -> Finding:
     view = model.view
     closers = [n for n in model.turns.user_markers if n in model.stop_ids.ids]
-    wanted = closers or model.terminators or list(model.stop_ids.ids)
+    wanted = closers or list(model.stop_ids.ids)
     name = view.piece(wanted[0]) if wanted else "the EOS token"
     # Some old formats leave EOS out of the history, and the model writes it all the same.
     certain = bool(closers or what != "reply" or set(model.markers) - {model.role_id("bos_token")})
@@ -107,8 +113,8 @@ def _unterminated(model: Model, what: str, ending: Ending) -> Finding:
         expected=quote(name),
         actual=excerpt(ending.text),
         labels=("chat", "expected", f"after the {what}"),
-        cause=f"{model.template.file} leaves the {what} open, so a model trained on these chats never learns to stop.",
-        fix=f"in {model.template.file}, write {name} after each {what}",
+        cause=f"{model.template} leaves the {what} open, so a model trained on these chats never learns to stop.",
+        fix=f"in {model.template}, write {name} after each {what}",
         file=model.template.file,
     )
 
@@ -146,9 +152,8 @@ def plain_text(model: Model, run: Run) -> Iterator[Finding]:
         cause=f"The stop string {listing(map(quote, configured))} ends generation, "
         f"but transformers leaves it in the text."
         if configured
-        else f"{model.template.file} writes it, and its ids depend on the text before it, so no stop id matches.\n"
-        "It shows in replies, and the model runs on.",
+        else f"{model.template} writes it, and its ids depend on the text before it, so no stop id matches.\n"
+        "It shows in replies, and the model runs on. If the template is another model's, restore this one's own.",
         fix=f"{cut}; or {retrain}" if configured else f"use a stop string ({edit}) and {cut};\n  or {retrain}",
         file=model.template.file,
-        edits=() if configured else (edit,),
     )

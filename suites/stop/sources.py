@@ -13,6 +13,8 @@ from pytest_tokcheck.registry import check
 from pytest_tokcheck.results import Edit, Finding
 from pytest_tokcheck.run import Run
 
+_LONG = 32  # tokens. Many replies are shorter.
+
 
 @check("stop.sources")
 def sources(model: Model, run: Run) -> Iterator[Finding]:
@@ -101,7 +103,7 @@ def too_wide(model: Model, run: Run) -> Iterator[Finding]:
     for inside in run.each(insides):
         ids = view.encode(inside)
         early = [n for n in stops.ids if n in ids and is_control(view, n)]  # files.config-ids reports ordinary tokens
-        strings = [stop for stop in model.config.stop_strings if stop in inside]
+        strings = [stop for stop in model.config.stop_strings if stop in inside and stop not in _after_a_reply(model)]
         if early and stops.field:
             edit, name = stops.field.set([n for n in stops.ids if n not in early]), view.name_of(early[0])
         elif strings and model.copies:
@@ -122,3 +124,45 @@ def too_wide(model: Model, run: Run) -> Iterator[Finding]:
             edits=(edit,) if edit.value != [] else (),
         )
         return
+
+
+def _after_a_reply(model: Model) -> str:
+    """Some formats end a turn with a blank line, and so have none inside one."""
+    try:
+        return model.ending.text if model.ending.kind in ("none", "text") else ""
+    except Skip:
+        return ""
+
+
+@check("stop.suppressed")
+def suppressed(model: Model, run: Run) -> Iterator[Finding]:
+    """No setting of generation_config.json keeps a reply from ending.
+
+    Settings for a benchmark, or for one task, get saved with the model and then apply to every call.
+
+    Example: `"min_new_tokens": 512` is left from a speed test, so a one-word answer goes on for a page.
+
+    Fix: remove the setting.
+    """
+    model.require_generative()
+    if not model.config.has(GENERATION):
+        raise Skip(f"the folder has no {GENERATION}")
+    ends = set(model.terminators or model.stop_ids.ids)
+    run.cases += 1
+    for field in model.config.fields(GENERATION, "suppress_tokens", "min_new_tokens", "min_length"):
+        if field.path == ("suppress_tokens",) and (banned := ends & set(field.ids)):
+            edit = field.set([n for n in field.ids if n not in banned] or None)
+            summary = f"The model may never write {listing(map(model.view.name_of, banned))}."
+        elif field.path != ("suppress_tokens",) and model.kind == "causal" and max(field.ids, default=0) >= _LONG:
+            edit, summary = field.set(None), f"No reply may end before {field.value} tokens."
+        else:
+            continue
+        yield Finding(
+            "fail",
+            summary,
+            input=f'"{field.path[-1]}": {quote(field.value)[:80]}',
+            cause=f"{field} keeps the stop id from being chosen, so replies run on.",
+            fix=str(edit),
+            file=GENERATION,
+            edits=(edit,),
+        )

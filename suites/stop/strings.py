@@ -24,6 +24,7 @@ _PLACES = (
     "{} more",
     "Done{half}{} more",
 )
+_LONG_STOP = "### A stop string that is longer than any buffer of a fixed size would be:"
 
 
 def _stop_strings(model: Model) -> list[str]:
@@ -150,14 +151,20 @@ def _truncation_cases(model: Model) -> Iterator[_Case]:
     yield _Case(["a", "a", "a", "b", "c"], ["aab"])
     yield _Case(["a.b", "", "c(d"], ["a*b", "c("])
     yield _Case(["no", " stops"], [])
+    yield _Case(["one END two END three"], ["END"])
+    yield _Case(["one", "", " two"], ["END"])
+    yield _Case(["the end, then the END"], ["END"])
+    yield _Case(list("one two six"), [*"ABCDEFG", "two"])
+    yield _Case(list(f"a {_LONG_STOP} b"), [_LONG_STOP])
 
 
 def _diagnose(case: _Case, got: str) -> tuple[str, str]:
     right, text = case.right_answers()[0], "".join(case.chunks)
-    if right == text and right.startswith(got):
+    held = text[len(got) :]
+    if right == text and text.startswith(got) and any(stop.startswith(held) for stop in case.stops):
         return "loses the end of the text", "Text that was held back as a possible stop is not released at the end."
     if right.startswith(got):
-        return "cuts too early", "The text before the stop string, in the same chunk or held back, is dropped."
+        return "cuts too early", "It matches what is no stop string, or drops the text before one."
     extra = got.removeprefix(right)
     if not got.startswith(right):
         return "changes the text", "Its output is not the text before the first stop string."
@@ -167,5 +174,5 @@ def _diagnose(case: _Case, got: str) -> tuple[str, str]:
         return "leaves the stop string in the text", "It stops there, and sends the stop string first."
     return (
         "misses the stop string",
-        "It is found in some spellings only: it can lie inside one chunk, or across several.",
+        "The earliest of all stops counts, whether it lies inside one chunk or across several.",
     )

@@ -43,6 +43,7 @@ def messages(model: Model, run: Run) -> Iterator[Finding]:
         ("fail", Chat((_SYSTEM, *chats.TWO_TURNS))),
         ("fail", Chat((_SYSTEM, *chats.history(run.options.by_profile(12, 60, 300))))),
         ("fail", Chat(chats.history(run.options.by_profile(12, 60, 300)))),
+        ("fail", Chat((*chats.ANSWERED, *chats.ANSWERED, *chats.ONE_TURN))),
         ("warn", Chat((_SYSTEM, *chats.ANSWERED), prompt=False)),
         ("warn", Chat((_SYSTEM, *chats.ONE_TURN), tools=chats.TOOLS)),
         ("warn", Chat(late_system)),
@@ -61,8 +62,8 @@ def messages(model: Model, run: Run) -> Iterator[Finding]:
                 expected=f"{quote(message['content'])} once, in its place",
                 actual=excerpt(text, max(0, text.lower().find(_key(message))), 240),
                 labels=("chat", "expected", "prompt"),
-                cause=f"{template.file} {what} it without an error, so the model answers another chat than was sent.",
-                fix=f"in {template.file}, write each {role} message once, or refuse the chat with raise_exception",
+                cause=f"{template} {what} it without an error, so the model answers another chat than was sent.",
+                fix=f"in {template}, write each {role} message once, or refuse the chat with raise_exception",
                 file=template.file,
             )
             return
@@ -71,13 +72,13 @@ def messages(model: Model, run: Run) -> Iterator[Finding]:
 def _misplaced(given: Sequence[Message], prompt: str) -> tuple[Message, str] | None:
     previous = -1
     for message in given:
-        times, at = prompt.count(_key(message)), prompt.find(_key(message))
-        if times != 1:
-            return message, "repeats" if times else "drops"
+        times, sent = prompt.count(_key(message)), given.count(message)
+        if times != sent:
+            return message, "repeats" if times > sent else "drops"
         if message["role"] in ("user", "assistant"):
-            if at < previous:
+            previous = prompt.find(_key(message), previous + 1)
+            if previous < 0:
                 return message, "moves"
-            previous = at
     return None
 
 
@@ -145,8 +146,8 @@ def content(model: Model, run: Run) -> Iterator[Finding]:
             expected=expected,
             actual=actual,
             labels=("", "message", "in the prompt"),
-            cause=f"{template.file} {how} the content, so the model does not read what was written.",
-            fix=f"in {template.file}, write the content with no filter but trim",
+            cause=f"{template} {how} the content, so the model does not read what was written.",
+            fix=f"in {template}, write the content with no filter but trim",
             file=template.file,
         )
     else:
@@ -175,28 +176,12 @@ def _strays(template: Template, run: Run) -> Iterator[Finding]:
     source = "".join(template.sources.values())
     for chat in run.each((Chat(chats.TWO_TURNS), plain)):
         prompt = template.attempt(chat) or ""
-        signs = [
-            "'role':",
-            "'content':",
-            "&lt;",
-            "<built-in",
-            "<generator",
-            "<function",
-            "<Namespace",
-            "<bound",
-            "{{",
-            "{%",
-        ]
-        signs = [sign for sign in signs if sign in prompt and (sign not in source or sign[0] == "{")]
-        for message in chat.messages:
-            signs += [
-                shown for form in ("None{}", "{}None", "['{}']") if (shown := form.format(message["content"])) in prompt
-            ]
-        signs += ["None"] if "None" in prompt and not re.search(r"\w None|None \w", prompt) else []
-        if signs := [
-            sign for sign in signs if sign[0] != "{" or re.search(r"\{[{%]-? ?[\w.]+(\[.*?\])? ?-?[}%]\}", prompt)
-        ]:
-            yield _stray(template, "fail", chat, prompt, signs[0], "A plain chat's prompt holds")
+        signs = ["'role':", "'content':", "&lt;", "<built-in", "<generator", "<function", "<Namespace", "<bound"]
+        signs = [sign for sign in signs if sign not in source]
+        signs += [form.format(m["content"]) for m in chat.messages for form in ("None{}", "{}None", "['{}']")]
+        signs += [] if re.search(r"\w None|None \w", prompt) else ["None"]
+        if sign := next((sign for sign in signs if sign in prompt), None):
+            yield _stray(template, "fail", chat, prompt, sign, "A plain chat's prompt holds")
             return
     yield from _parts(template, run)
 
@@ -218,7 +203,7 @@ def _parts(template: Template, run: Run) -> Iterator[Finding]:
             input=str(listed),
             actual=excerpt(prompt, len(prompt), 160),
             labels=("chat", "", "prompt"),
-            cause=f"{template.file} writes content only if it is a string, and OpenAI clients may send parts.",
+            cause=f"{template} writes content only if it is a string, and OpenAI clients may send parts.",
             fix="join the parts before rendering, or loop over them in the template",
             file=template.file,
         )
@@ -227,13 +212,12 @@ def _parts(template: Template, run: Run) -> Iterator[Finding]:
 def _stray(template: Template, level: Level, chat: Chat, prompt: str, sign: str, lead: str) -> Finding:
     return Finding(
         level,
-        f"{lead} "
-        f"{'escaped HTML' if sign == '&lt;' else 'template code' if sign[0] == '{' else 'a Python value'}: {sign}",
+        f"{lead} {'escaped HTML' if sign == '&lt;' else 'a Python value'}.",
         input=str(chat),
         actual=excerpt(prompt, prompt.find(sign), 160),
         labels=("chat", "", "prompt"),
-        cause=f"{template.file} writes a value as it is, without checking that it is the text which was meant.",
-        fix=f"in {template.file}, write the text itself"
+        cause=f"{template} writes a value as it is, without checking that it is the text which was meant.",
+        fix=f"in {template}, write the text itself"
         if level == "fail"
         else "join the parts before rendering, or loop over them in the template",
         file=template.file,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from pytest_tokcheck.backends.jinja import Broken, Refused, RenderError, Runaway
-from pytest_tokcheck.display import excerpt, listing
+from pytest_tokcheck.display import contrast, excerpt, listing
 from pytest_tokcheck.inputs import chats
 from pytest_tokcheck.inputs.chats import Chat
 from pytest_tokcheck.model import Model
@@ -31,6 +31,16 @@ def renders(model: Model, run: Run) -> Iterator[Finding]:
         yield finding
         return
     template = model.template
+    if "default" not in template.sources:
+        yield Finding(
+            "fail",
+            f"The templates are named {listing(template.sources)}, and none is named default.",
+            input=str(Chat(chats.ONE_TURN)),
+            cause="apply_chat_template raises on every chat for which it is not told a name.",
+            fix=f'in {template.file}, name one of them "default"',
+            file=template.file,
+        )
+        return
     cases = [
         Chat(chats.ONE_TURN),
         Chat(chats.TWO_TURNS),
@@ -57,12 +67,24 @@ def renders(model: Model, run: Run) -> Iterator[Finding]:
             if isinstance(error, Runaway) or not _parses(template, template.name_for(chat)):
                 yield _crash(template, chat, error, "fail")
                 return
+    if len(prompts := sorted({template.render(cases[0]) for _ in range(24)})) > 1:
+        yield Finding(
+            "fail",
+            "The same chat renders differently from call to call.",
+            input=str(cases[0]),
+            expected=contrast(*prompts[:2])[0],
+            actual=contrast(*prompts[:2])[1],
+            labels=("chat", "once", "again"),
+            cause=f"{template} draws at random, or writes an object's address.",
+            fix=f"in {template}, remove the random filter",
+            file=template.file,
+        )
     if missing := template.dialect.arguments:
         yield Finding(
             "warn",
             f"The template crashes unless it is given {listing(missing)}.",
             input=str(cases[0]),
-            cause=f"{template.file} uses these variables without a default, and servers do not pass them.",
+            cause=f"{template} uses these variables without a default, and servers do not pass them.",
             fix="give each a default in the template; or, for these checks, set template-arguments",
             file=template.file,
         )
@@ -108,7 +130,7 @@ _TURN_END = re.compile(r"^<.*(im_end|eot|turn).*>$", re.IGNORECASE)
 def _crash(template: Template, chat: Chat, error: RenderError, level: Level) -> Finding:
     name = template.name_for(chat)
     lines = template.sources.get(name, "").split("\n")
-    where = f"{template.file}" + (f", line {error.line} of the template" if error.line else "")
+    where = str(template) + (f", line {error.line}" if error.line else "")
     if isinstance(error, Refused):
         summary = "The template refuses " + ("even a single question." if level == "fail" else "one of your chats.")
     elif isinstance(error, Runaway):

@@ -46,10 +46,50 @@ def whitespace(model: Model, run: Run) -> Iterator[Finding]:
                 input=str(chat),
                 actual=excerpt(prompt, found.start()),
                 labels=("chat", "", "prompt"),
-                cause=f"{template.file} writes {'Windows line ends' if returns else 'its own indentation'}, "
+                cause=f"{template} writes {'Windows line ends' if returns else 'its own indentation'}, "
                 f"which the model reads as tokens.",
-                fix=f"in {template.file}, "
+                fix=f"in {template}, "
                 + ("replace \\r\\n with \\n" if returns else "trim around each expression with {{- and -}}"),
+                file=template.file,
+            )
+            return
+
+
+# What an editor, a merge or a copy leaves in a template, and how it shows in a plain chat's prompt.
+_DEBRIS = {
+    "a byte-order mark": (r"\ufeff", "save the file as UTF-8 without one"),
+    "merge-conflict markers": (r"<{7}|>{7}", "finish the merge"),
+    "a backslash and an n in place of a line break": (r"\A[^\n]*?\\n(?=[^\n]*\Z)", "unescape it: it was escaped twice"),
+    "the quotes of a JSON string": (r'\A"(?=[\s\S]*"\s*\Z)', "save the string's value, not its JSON form"),
+    "a piece of Jinja syntax": (r"\{[{%#]|[%#]\}|\A[^{]*?\}", "remove the stray bracket"),
+}
+
+
+@check("template.debris")
+def debris(model: Model, run: Run) -> Iterator[Finding]:
+    """Nothing that an editor, a merge or a copy left in the template reaches the prompt.
+
+    Jinja writes whatever it does not understand, so these raise no error, and spoil every prompt.
+
+    Example: a template is pasted from JSON into chat_template.jinja, with its quotes and its escaped line breaks.
+
+    Fix: remove what the finding names.
+    """
+    template = model.template
+    prompt = template.need(_PLAIN[0], "a plain chat")
+    for name, (pattern, fix) in run.each(_DEBRIS.items()):
+        if found := re.search(pattern, prompt):
+            # A long system text may well explain a syntax with brackets. A format's frame does not.
+            if "Jinja" in name and len(prompt) > 600:
+                continue
+            yield Finding(
+                "fail",
+                f"The prompt holds {name}.",
+                input=str(_PLAIN[0]),
+                actual=excerpt(prompt, found.end()),
+                labels=("chat", "", "prompt"),
+                cause=f"{template} writes it as text, and the model reads it.",
+                fix=f"in {template}, {fix}",
                 file=template.file,
             )
             return
@@ -93,10 +133,10 @@ def thinking(model: Model, run: Run) -> Iterator[Finding]:
                     input=str(chat),
                     expected="one opening tag, then one closing tag",
                     actual=excerpt(turn, len(turn)),
-                    cause=f"{template.file} writes {count(tags.count(False), 'opening tag')} and "
+                    cause=f"{template} writes {count(tags.count(False), 'opening tag')} and "
                     f"{count(tags.count(True), 'closing tag')}, "
                     "so parsers take the answer for reasoning, or the reverse.",
-                    fix=f"in {template.file}, write each tag once",
+                    fix=f"in {template}, write each tag once",
                     file=template.file,
                 )
                 return
@@ -118,12 +158,15 @@ def markers(model: Model, run: Run) -> Iterator[Finding]:
     unwritten = {_loose(t.text): t.text for t in view.added.values() if t.text not in model.format_text}
     written = [view.piece(n) for n in model.markers]
     for marker in run.each(
-        dict.fromkeys(match[0] for match in re.finditer(rf"{MARKER_SHAPE.pattern}|<\|[^<>\n]{{1,40}}>", text))
+        dict.fromkeys(
+            match[0] for match in re.finditer(rf"{MARKER_SHAPE.pattern}|<\|[^<>\n]{{1,40}}>|\[[\\/]?\w+\]", text)
+        )
     ):
         if any(token in marker for token in written) or view.id_of(marker) is not None or THINK_TAG.fullmatch(marker):
             continue
+        unwritten |= {_loose(token): token for token in written if _loose(token) == _loose(marker)}
         close = difflib.get_close_matches(_loose(marker), unwritten, n=1, cutoff=0.88)
-        close = [name for name in close if ("/" in name) == ("/" in marker) and not re.search(r"\d", name)]
+        close = [name for name in close if ("/" in name) == ("/" in _loose(marker)) and not re.search(r"\d", name)]
         kin = [
             token
             for token in written
@@ -138,8 +181,8 @@ def markers(model: Model, run: Run) -> Iterator[Finding]:
                 input=quote(marker),
                 expected=view.show(view.encode(meant)) if meant else "one id",
                 actual=view.show_near(view.encode(marker)),
-                cause=f"{template.file} and the vocabulary disagree, so the model reads this marker as ordinary text.",
-                fix=f"in {template.file}, write {meant}"
+                cause=f"{template} and the vocabulary disagree, so the model reads this marker as ordinary text.",
+                fix=f"in {template}, write {meant}"
                 if meant
                 else f"unless the model was trained this way, restore {marker} as an added token",
                 file=template.file,
@@ -148,7 +191,7 @@ def markers(model: Model, run: Run) -> Iterator[Finding]:
 
 
 def _loose(marker: str) -> str:
-    return unicodedata.normalize("NFKC", marker).replace("\u2581", "_").replace(" ", "_").lower()
+    return unicodedata.normalize("NFKC", marker).replace("\u2581", "_").replace(" ", "_").replace("\\", "/").lower()
 
 
 @check("template.variables")
@@ -177,10 +220,10 @@ def variables(model: Model, run: Run) -> Iterator[Finding]:
                 input=name,
                 expected=close[0] if name != "eos_token" else "the tokenizer's EOS token",
                 actual="undefined, so empty or false",
-                cause=f"{template.file} reads it, and Jinja raises no error.",
+                cause=f"{template} reads it, and Jinja raises no error.",
                 fix='in tokenizer_config.json, set "eos_token"'
                 if name == "eos_token"
-                else f"in {template.file}, write {close[0]}",
+                else f"in {template}, write {close[0]}",
                 file=template.file,
             )
 
@@ -211,7 +254,7 @@ def clock(model: Model, run: Run) -> Iterator[Finding]:
                 expected=expected,
                 actual=actual,
                 labels=("", "", ""),
-                cause=f"{template.file} calls strftime_now.",
+                cause=f"{template} calls strftime_now.",
                 fix=f"for results that repeat, pass {listing(named)}"
                 if named
                 else "expect prompts and prefix caches to change each day",
@@ -242,7 +285,7 @@ def coverage(model: Model, run: Run) -> Iterator[Finding]:
             "note",
             f"No chat reached {len(unreached)} of the template's {total} branches, "
             f"at line {ranges((b.line for b in unreached), most=20)}.",
-            cause=f"They need an input that could not be derived from {template.file}.",
+            cause=f"They need an input that could not be derived from {template}.",
             fix='to check them, add such a chat to "chats" in the settings',
             file=template.file,
         )

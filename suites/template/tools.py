@@ -11,6 +11,7 @@ from pytest_tokcheck.inputs import chats
 from pytest_tokcheck.inputs.chats import Chat
 from pytest_tokcheck.model import Model
 from pytest_tokcheck.model.template import Template, with_string_arguments
+from pytest_tokcheck.model.turns import between
 from pytest_tokcheck.registry import check
 from pytest_tokcheck.results import Finding, Level
 from pytest_tokcheck.run import Run
@@ -27,7 +28,8 @@ def _mentions(template: Template, word: str) -> bool:
 
 def _offers_tools(template: Template) -> bool:
     offered = template.attempt(_OFFERED)
-    return template.dialect.tools or (offered is not None and offered != template.attempt(Chat(chats.ONE_TURN)))
+    changes = template.dialect.tools or (offered is not None and offered != template.attempt(Chat(chats.ONE_TURN)))
+    return changes and _mentions(template, "tools")
 
 
 def _finding(
@@ -40,8 +42,8 @@ def _finding(
         expected=wanted,
         actual=excerpt(text, text.rfind(near) if near in text else len(text), 200),
         labels=("chat", "expected", "prompt"),
-        cause=f"{template.file} raises no error, so the model works from something else than was sent.",
-        fix=f"in {template.file}, {fix}",
+        cause=f"{template} raises no error, so the model works from something else than was sent.",
+        fix=f"in {template}, {fix}",
         file=template.file,
     )
 
@@ -153,11 +155,13 @@ def _losses(template: Template, text: str) -> Iterator[Finding]:
     beside = replace(
         _ROUND, messages=(*chats.ONE_TURN, chats.calling(chats.TIDE_CALL, content=chats.ANSWER), chats.TOOL_ROUND[-1])
     )
+    long = replace(_ROUND, messages=(*chats.CALLED, chats.result_of(chats.TIDE_CALL, "Ebb. " * 2000 + "Slackwater")))
     wanted: list[tuple[Level, str, Chat, str]] = [
         ("fail", "A tool's result", _ROUND, chats.TIDE_RESULT),
         ("fail", "The first of two tool results", parallel, chats.TIDE_RESULT),
         ("fail", "The second of two tool results", parallel, chats.FERRY_RESULT),
         ("fail", "The user's question before a tool call", _ROUND, chats.QUESTION),
+        ("fail", "The end of a long tool result", long, "Slackwater"),
         ("warn", "A tool call", _ROUND, "Fremantle"),
         ("warn", "The first of two parallel calls", parallel, "Fremantle"),
         ("warn", "The second of two parallel calls", parallel, "Rottnest"),
@@ -186,6 +190,11 @@ def _losses(template: Template, text: str) -> Iterator[Finding]:
                 "write it, or refuse the chat with raise_exception",
             )
     turn = text.rpartition(chats.QUESTION)[2].partition(chats.TIDE_RESULT)[0]
+    written = between(template.attempt(_CALLED), chats.QUESTION) or ""
+    for tag in re.findall(r"<(\w+)>", written.partition("Fremantle")[0]) if "Fremantle" in written else ():
+        if f"</{tag}>" not in written and re.search("tool|call|function", tag):
+            summary = f"A tool call opens <{tag}> and never closes it."
+            yield _finding(template, "warn", summary, _CALLED, f"</{tag}>", written, "Fremantle", f"write </{tag}>")
     if "Fremantle" in turn and (
         word := next((word for word in ("tide_table", "days_ahead", "73") if word not in turn), "")
     ):
@@ -239,6 +248,7 @@ def _arguments(template: Template) -> Iterator[Finding]:
         )
     elif "{'harbour': " in text:
         # A template that wants a string, as the OpenAI API has it, looks the same as one that has lost its tojson.
+        string_works &= not re.search(r"arguments\W* is (not )?(string|mapping)", str(template.sources))
         summary = "A call's arguments are written as a Python value" + (
             ", unless they are given as a string." if string_works else "."
         )
@@ -259,14 +269,14 @@ def _arguments(template: Template) -> Iterator[Finding]:
         yield Finding(
             "note",
             "A tool call's arguments must be a JSON string.",
-            cause=f"{template.file} crashes on an object.",
+            cause=f"{template} crashes on an object.",
             fix="pass json.dumps(arguments)",
         )
     elif '\\"harbour\\"' in from_string or not from_string:
         yield Finding(
             "note",
             "A tool call's arguments must be an object. The OpenAI API gives a JSON string.",
-            cause=f"{template.file} {'encodes a string a second time' if from_string else 'raises on a string'}.",
+            cause=f"{template} {'encodes a string a second time' if from_string else 'raises on a string'}.",
             fix="pass json.loads(arguments)",
         )
 
@@ -278,8 +288,8 @@ def _crash(template: Template, level: Level, chat: Chat, error: RenderError, wha
         input=str(chat),
         actual=str(error),
         labels=("chat", "", "error"),
-        cause=f"{template.file} takes tools, and breaks at {error}",
-        fix=f"correct that line of {template.file}",
+        cause=f"{template} takes tools, and breaks at {error}",
+        fix=f"correct that line of {template}",
         file=template.file,
     )
 
@@ -320,8 +330,8 @@ def null_content(model: Model, run: Run) -> Iterator[Finding]:
             expected=expected,
             actual=actual,
             labels=("chat", "empty", label),
-            cause=f"{template.file} uses the content of a call without testing it, and OpenAI clients send null.",
-            fix=f"in {template.file}, write (message.content or ''); until then, send an empty string",
+            cause=f"{template} uses the content of a call without testing it, and OpenAI clients send null.",
+            fix=f"in {template}, write (message.content or ''); until then, send an empty string",
             file=template.file,
         )
         return

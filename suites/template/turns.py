@@ -55,8 +55,8 @@ def roles(model: Model, run: Run) -> Iterator[Finding]:
             expected=excerpt(before_user),
             actual=excerpt(before_reply),
             labels=("chat", "before a user's turn", "before a reply"),
-            cause=f"The header that {template.file} writes does not follow the message's role.",
-            fix=f"in {template.file}, write each message's own role",
+            cause=f"The header that {template} writes does not follow the message's role.",
+            fix=f"in {template}, write each message's own role",
             file=template.file,
         )
 
@@ -88,6 +88,20 @@ def generation_prompt(model: Model, run: Run) -> Iterator[Finding]:
     template = model.template
     gap, header = _between(template, _NEXT, QUESTION, ANSWER), _header(template)
     tail = _between(template, _PROMPT, QUESTION)
+    closed = between(template.attempt(Chat(chats.TWO_TURNS, prompt=False)), QUESTION, ANSWER)
+    if closed is not None and len(_ASSISTANT.findall(gap)) > len(_ASSISTANT.findall(closed)) > 0:
+        yield Finding(
+            "fail",
+            "The header of a reply is written after every turn, and not only at the end.",
+            input=str(_NEXT),
+            expected=excerpt(closed),
+            actual=excerpt(gap),
+            labels=("chat", "before a reply", "with the flag"),
+            cause=f"{template} tests add_generation_prompt inside its loop over the messages.",
+            fix=f"in {template}, move that test behind the loop",
+            file=template.file,
+        )
+        return
     with_system = Chat((chats.system(chats.INSTRUCTION), *chats.ONE_TURN))
     for chat, last in run.each(((_PROMPT, QUESTION), (_NEXT, FOLLOW_UP), (with_system, QUESTION))):
         end = between(template.attempt(chat), last)
@@ -99,9 +113,9 @@ def generation_prompt(model: Model, run: Run) -> Iterator[Finding]:
                 expected=excerpt(gap),
                 actual=excerpt(end),
                 labels=("chat", "before a reply", "the prompt ends"),
-                cause=f"With add_generation_prompt, {template.file} does not write {quote(header)}, "
+                cause=f"With add_generation_prompt, {template} does not write {quote(header)}, "
                 f"so the model is not asked to answer.",
-                fix=f"end {template.file} with that header, inside {{% if add_generation_prompt %}}",
+                fix=f"end {template} with that header, inside {{% if add_generation_prompt %}}",
                 file=template.file,
             )
             return
@@ -113,9 +127,8 @@ def generation_prompt(model: Model, run: Run) -> Iterator[Finding]:
             expected=excerpt(gap),
             actual=excerpt(tail),
             labels=("chat", "before a reply", "the prompt ends"),
-            cause=f"With add_generation_prompt, {template.file} leaves it to the model, "
-            f"so replies begin with a line break.",
-            fix=f"in {template.file}, write the same header in both places",
+            cause=f"With add_generation_prompt, {template} leaves it to the model, so replies begin with a line break.",
+            fix=f"in {template}, write the same header in both places",
             file=template.file,
         )
     after = between(template.attempt(_ANSWERED), ANSWER)
@@ -133,9 +146,8 @@ def generation_prompt(model: Model, run: Run) -> Iterator[Finding]:
             input=str(_ANSWERED),
             actual=excerpt(after),
             labels=("chat", "", "after the reply"),
-            cause=f"{template.file} ignores add_generation_prompt. "
-            f"Training rows and continued replies get an empty turn.",
-            fix=f"in {template.file}, put the last header inside {{% if add_generation_prompt %}}",
+            cause=f"{template} ignores add_generation_prompt. Training rows and continued replies get an empty turn.",
+            fix=f"in {template}, put the last header inside {{% if add_generation_prompt %}}",
             file=template.file,
         )
 
@@ -172,7 +184,7 @@ def prefix(model: Model, run: Run) -> Iterator[Finding]:
         raise Skip("the prompt lacks its header, or the chat its reply: see the other template checks")
     if tag := THINK_TAG.search(tail):
         prompt = prompt[: len(prompt) - len(tail) + tag.start()].rstrip()
-    if not whole.startswith(prompt.rstrip(" ")):
+    if not whole.startswith(prompt):
         expected, actual = contrast(whole, prompt)
         yield Finding(
             "warn",
@@ -181,11 +193,11 @@ def prefix(model: Model, run: Run) -> Iterator[Finding]:
             expected=expected,
             actual=actual,
             labels=("chat", "with the reply", "prompt"),
-            cause=f"{template.file} writes the turn one way when it asks for a reply, and another when it has one.",
-            fix=f"in {template.file}, write the same text in both places",
+            cause=f"{template} writes the turn one way when it asks for a reply, and another when it has one.",
+            fix=f"in {template}, write the same text in both places",
             file=template.file,
         )
-    elif not model.is_bare_template and whole.startswith(prompt):
+    elif not model.is_bare_template:
         view = model.view
         ids, all_ids = view.encode(prompt), view.encode(whole)
         if common_length(ids, all_ids) < len(ids) and prompt.endswith(" "):
@@ -227,7 +239,7 @@ def history(model: Model, run: Run) -> Iterator[Finding]:
                         expected=contrast(earlier, later)[0],
                         actual=contrast(earlier, later)[1],
                         labels=("", "", ""),
-                        cause=f"{template.file} writes a turn by what follows it.",
+                        cause=f"{template} writes a turn by what follows it.",
                         fix="render the whole chat for each turn, and expect a prefix cache to miss",
                     )
                     return
@@ -263,8 +275,8 @@ def prefill(model: Model, run: Run) -> Iterator[Finding]:
             input=str(Chat((*chats.ONE_TURN, chats.assistant(start)), prompt=False)),
             expected=expected,
             actual=actual,
-            cause=f"{template.file} writes the last reply unlike earlier ones, and continue_final_message keeps that.",
-            fix=f"in {template.file}, write the last reply as the others; or append the text to the prompt yourself",
+            cause=f"{template} writes the last reply unlike earlier ones, and continue_final_message keeps that.",
+            fix=f"in {template}, write the last reply as the others; or append the text to the prompt yourself",
             file=template.file,
         )
 
@@ -305,6 +317,6 @@ def assistant_mask(model: Model, run: Run) -> Iterator[Finding]:
             actual=excerpt(covered, width=160),
             labels=("chat", "expected", "covered"),
             cause="With assistant_only_loss or return_assistant_tokens_mask, a model learns only what is covered.",
-            fix=f"in {template.file}, put {{% generation %}} around each reply and its terminator",
+            fix=f"in {template}, put {{% generation %}} around each reply and its terminator",
             file=template.file,
         )

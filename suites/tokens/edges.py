@@ -65,8 +65,8 @@ def double_bos(model: Model, run: Run) -> Iterator[Finding]:
                 input=str(chat),
                 expected=view.show_near(ids[1:], width=5),
                 actual=view.show_near(ids, width=5),
-                cause=f"{model.template.file} writes a second BOS, which the model never saw in training.",
-                fix=f"in {model.template.file}, write the BOS token once",
+                cause=f"{model.template} writes a second BOS, which the model never saw in training.",
+                fix=f"in {model.template}, write the BOS token once",
                 file=model.template.file,
             )
             return
@@ -117,6 +117,20 @@ def missing_bos(model: Model, run: Run) -> Iterator[Finding]:
             f"say what the model was trained with",
             file=TOKENIZER_CONFIG,
         )
+    elif start and model.copies and bos != start[0] and "bos_token" in str(model.template.sources):
+        edit = Edit(TOKENIZER_CONFIG, ("bos_token",), view.piece(start[0]))
+        yield Finding(
+            "warn" if bos is None else "fail",
+            f"Plain text starts with {view.name_of(start[0])}, "
+            f"and bos_token is {'not set' if bos is None else view.name_of(bos)}.",
+            input=str(_SHORT),
+            expected=view.show(start),
+            actual=view.show_near(view.encode(model.template.attempt(_SHORT) or ""), width=4),
+            cause="The template writes bos_token, so chats start without the right BOS.",
+            fix=str(edit),
+            file=edit.file,
+            edits=(edit,),
+        )
     elif start and model.copies:
         for chat in run.each((_SHORT, _WITH_SYSTEM, Chat(chats.ONE_TURN, tools=chats.TOOLS))):
             ids = view.encode(model.template.attempt(chat) or "")
@@ -127,9 +141,9 @@ def missing_bos(model: Model, run: Run) -> Iterator[Finding]:
                     input=str(chat),
                     expected=view.show_near(start + ids, width=4),
                     actual=view.show_near(ids, width=4),
-                    cause=f"{model.template.file} writes no BOS. apply_chat_template adds none, "
+                    cause=f"{model.template} writes no BOS. apply_chat_template adds none, "
                     f"and runtimes that encode the text add one.",
-                    fix=f"if the model was trained with BOS, start {model.template.file} with {{{{ bos_token }}}}",
+                    fix=f"if the model was trained with BOS, start {model.template} with {{{{ bos_token }}}}",
                     file=model.template.file,
                 )
                 return
@@ -192,9 +206,8 @@ def extra_eos(model: Model, run: Run) -> Iterator[Finding]:
                 input=str(_SHORT),
                 actual=view.show_near(view.encode(prompt), len(view.encode(prompt)), 5),
                 labels=("chat", "", "the prompt ends"),
-                cause=f"{template.file} appends EOS even with add_generation_prompt, "
-                f"so the model starts a new document.",
-                fix=f"in {template.file}, write it only after a finished reply",
+                cause=f"{template} appends EOS even with add_generation_prompt, so the model starts a new document.",
+                fix=f"in {template}, write it only after a finished reply",
                 file=template.file,
             )
 

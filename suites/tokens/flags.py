@@ -35,11 +35,9 @@ def special_flags(model: Model, run: Run) -> Iterator[Finding]:
         for token_id in run.each(dict.fromkeys((*model.terminators, *model.stop_ids.ids))):
             text = model.view.piece(token_id)
             ends_replies = token_id in model.terminators
-            if (
-                (ends_replies or token_id in model.markers)
-                and text
-                and text in view.decode([token_id], hide_special=True)
-            ):
+            shown = text and text in view.decode([token_id], hide_special=True)
+            # One that shows in spite of its flag is normalized, which tokens.markers reports.
+            if (ends_replies or token_id in model.markers) and shown and not _is_hidden(view, token_id):
                 summary = (
                     f"{view.name_of(token_id)} {'ends replies' if ends_replies else 'is a stop id'}, and is not hidden."
                 )
@@ -140,7 +138,8 @@ def marker_whitespace(model: Model, run: Run) -> Iterator[Finding]:
                 expected, actual = contrast(case, back)
                 yield Finding(
                     "warn",
-                    f"{listing(names, 3)} {'swallows' if len(names) == 1 else 'swallow'} the whitespace beside it.",
+                    f"{listing(names, 3)} {'swallows' if len(names) == 1 else 'swallow'} "
+                    f"whitespace that the template writes.",
                     input=quote(case[:80]),
                     expected=expected,
                     actual=actual,

@@ -96,8 +96,9 @@ def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
         times = Counter(view.vocabulary.values())
         if shared := sorted(n for n, number in times.items() if number > 1 and n not in view.added):
             twins = sorted(token for token, n in view.vocabulary.items() if n == shared[0])
+            everyday = {n for ids in view.encode_all(texts.ORDINARY) for n in ids}
             yield Finding(
-                "warn",
+                "fail" if everyday & set(shared) else "warn",
                 f"{count(len(shared), 'id')} of {view.name} {'has' if len(shared) == 1 else 'have'} two tokens: "
                 f"{ranges(shared)}.",
                 input=f"id {shared[0]}",
@@ -153,30 +154,24 @@ def merges(model: Model, run: Run) -> Iterator[Finding]:
     if view.algorithm != "BPE":
         raise Skip("the tokenizer is no BPE")
     spec = model.algorithm_spec
-    if spec.get("continuing_subword_prefix"):
-        raise Skip("its merges carry a prefix")
-    made = {merge.replace(" ", "", 1) if isinstance(merge, str) else "".join(merge) for merge in spec["merges"]}
-    words = [
-        t
-        for t, n in view.vocabulary.items()
-        if len(t) > 2 and t[1:].isascii() and t[1:].isalpha() and n not in view.added
-    ]
+    if spec.get("continuing_subword_prefix") or spec.get("end_of_word_suffix"):
+        raise Skip("its tokens carry a prefix or a suffix")
+    words = sorted((n, t) for t, n in view.vocabulary.items() if len(t) > 2 and t[1:].isascii() and t[1:].isalpha())
+    words = [(n, word) for n, word in words if n not in view.added]
+    words = words[:: len(words) // run.options.by_profile(2000, 8000, 10**9) + 1]
     run.cases += len(words)
-    orphans = sorted(view.vocabulary[word] for word in words if word not in made)
-    cases = [view.piece(n) for n in orphans]
-    split = [(n, ids) for n, ids in zip(orphans, view.encode_all(cases), strict=True) if n not in ids]
+    cut = ((n, [part.id for part in view.backend.model.tokenize(word)]) for n, word in words)
+    split = [(n, ids) for n, ids in cut if ids != [n]]
     # Vocabularies that were extended or converted have a few words that no merge makes.
-    if len(split) * 20 > len(words) or any(
-        f"{view.piece(n)} " in " ".join(texts.ENGLISH) for n, _ in split[:200] if n < 2000
-    ):
+    if len(split) * 20 > len(words):
         token_id, ids = split[0]
         yield Finding(
-            "fail" if len(split) * 5 > len(words) or token_id < 2000 else "warn",
-            f"No merge makes {len(split):,} of the vocabulary's {len(words):,} words.",
+            "fail" if len(split) * 5 > len(words) else "warn",
+            f"The merges do not make {len(split) / len(words):.0%} of the vocabulary's words.",
             input=quote(view.piece(token_id)),
             expected=view.show([token_id]),
             actual=view.show(ids),
-            cause=f"The {len(spec['merges']):,} merges are incomplete, "
+            cause=f"The {len(spec['merges']):,} merges are incomplete or out of order, "
             f"so text is cut into other tokens than in training.",
             fix="restore the merges from the original tokenizer",
             file=RAW if model.raw else "merges.txt",

@@ -35,6 +35,8 @@ def round_trip(model: Model, run: Run) -> Iterator[Finding]:
     for view in reversed(model.views):
         harmed = partial(is_harmed, view)
         ordinary = [text for text in run.each((*texts.ORDINARY, *run.options.texts)) if harmed(text)]
+        garbled = [t.text for t in view.added.values() if not t.text.isascii()]  # tokens.added reports these
+        ordinary = [text for text in ordinary if not any(word in text for word in garbled)]
         if ordinary:
             if view is model.views[-1]:
                 yield _finding(model, view, _level(model, view, ordinary[0]), ordinary[0], "lost")

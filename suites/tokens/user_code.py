@@ -53,6 +53,7 @@ def user_code(model: Model, run: Run) -> Iterator[Finding]:
             got = function(view.tokenizer, [dict(message) for message in messages])
         except Exception as error:
             return right[0], f"raises {describe_failure(error, path)}"
+        got = got.tolist() if hasattr(got, "tolist") else got
         if not isinstance(got, list | tuple) or not all(type(item) is int for item in got):
             return right[0], f"returns a {type(got).__name__}, not a list of ids"
         return None if list(got) in right else (right[0], list(got))
@@ -100,6 +101,8 @@ def _diagnose(model: Model, right: list[int], got: list[int], unprompted: list[i
             "does not ask for a reply",
             "It leaves out add_generation_prompt=True, so the model continues the user's turn.",
         )
+    if view.decode(got).strip() == view.decode(right).strip() != view.decode(right):
+        return "strips the prompt", "The whitespace at its end is a part of the header."
     if len(got) < len(right) and (common_length(got, right) == len(got) or got == right[-len(got) :]):
         return (
             f"cuts the prompt from {len(right):,} to {len(got):,} ids",

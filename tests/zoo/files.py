@@ -178,3 +178,8 @@ def training_length_saved(model):
 @fault("files.max-length", "warn", "4,096, above", families=("gpt2", "bert"))
 def longer_than_the_positions(model):
     model.edit("tokenizer_config.json", model_max_length=4096)
+
+
+@fault("files.portable", "warn", "no class FooTokenizer")
+def unknown_class(model):
+    model.edit("tokenizer_config.json", tokenizer_class="FooTokenizer")

@@ -102,3 +102,10 @@ _after_recording(
 )
 _after_recording("snapshot.vocabulary", lambda model: exchange_ids(model, 30000, 30001), "29952")
 _after_recording("snapshot.encoding", _normalizing("ᚠ", "f"), "U+1680")
+
+
+@fault("base.ids", "warn", "merges", families=("smollm", "gpt2"))
+def one_merge_lost(model):
+    options = derived(model)
+    model.edit("tokenizer.json", lambda data: data["model"]["merges"].pop(30000))
+    return options

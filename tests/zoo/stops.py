@@ -118,3 +118,44 @@ def stream_sends_half_a_character(model):
 def stream_shows_the_terminator(model):
     source = "def stream_decode(t, prompt_ids, ids): return [t.decode(prompt_ids + ids)[len(t.decode(prompt_ids)) :]]"
     return with_code(model, source)
+
+
+template_fault("no_turn_is_closed", "stop.turn-end", "fail", "CLOSE", "", "writes no terminator")
+template_fault(
+    "last_reply_open", "stop.every-turn", "warn", "{{- 'CLOSE' }}", "{{- 'CLOSE' if not loop.last }}", "the last reply"
+)
+template_fault(
+    "history_open", "stop.every-turn", "warn", "{{- 'CLOSE' }}", "{{- 'CLOSE' if loop.last }}", "earlier replies"
+)
+template_fault(
+    "user_open",
+    "stop.every-turn",
+    "warn",
+    "content + 'CLOSE'",
+    "content + ('' if message.role == 'user' else 'CLOSE')",
+    "a user's turn",
+)
+template_fault("closed_twice", "stop.every-turn", "warn", "{{- 'CLOSE' }}", "{{- 'CLOSECLOSE' }}", "twice")
+
+
+@fault("stop.suppressed", "fail", "may never write", "suppress_tokens")
+def terminator_suppressed(model):
+    model.edit("generation_config.json", suppress_tokens=[2])
+
+
+@fault("stop.suppressed", "fail", "before 512 tokens")
+def least_length(model):
+    model.edit("generation_config.json", min_new_tokens=512)
+
+
+@fault("stop.user-code", "fail", "misses the stop string")
+def truncate_takes_the_last_match(model):
+    source = """def truncate(chunks, stops):
+    text = "".join(chunks)
+    return [text[: min((text.rfind(stop) for stop in stops if stop in text), default=None)]]"""
+    return with_code(model, source)
+
+
+@fault("stream.user-code", "fail", "sys.exit")
+def stream_exits(model):
+    return with_code(model, "def stream_decode(t, prompt_ids, ids):\n    yield ''\n    raise SystemExit(3)")

@@ -37,7 +37,7 @@ _user_text("html_escaped", "fail", "content | e", "HTML-escapes")
 _user_text("lower_case", "fail", "content | lower", "changes the case")
 _user_text("cut", "fail", "content[:4000]", "cuts")
 _user_text("newlines_lost", "fail", "content | replace('\\n', ' ')", "whitespace")
-_user_text("whole_message", "fail", "message", "template")
+_user_text("whole_message", "fail", "message", "Python value")
 template_fault(
     "parts_as_python", "template.content", "warn", "| map(attribute='text') | join", "| string", "list of parts"
 )
@@ -121,3 +121,46 @@ template_fault(
 def misspelt_marker(model):
     wrong = {"smollm": "<|im_starts|>", "mistral": "[INSTT]"}[model.family]
     model.change_template("OPEN", wrong)
+
+
+template_fault("random_text", "template.renders", "fail", LOOP, "{{ ['a', 'b'] | random }}" + LOOP, "from call to call")
+template_fault(
+    "header_in_the_loop",
+    "template.generation-prompt",
+    "fail",
+    "{{- '\\n' }}",
+    "{{- '\\nOPENassistant\\n' if add_generation_prompt }}",
+    "inside its loop",
+)
+template_fault(
+    "space_after_the_header", "template.prefix", "warn", HEADER, "{{- 'OPENassistant\\n ' }}", "not the beginning"
+)
+template_fault("escaped_twice", "template.debris", "fail", "\\n", "\\\\n", "backslash")
+template_fault(
+    "byte_order_mark", "template.debris", "fail", "{%- if tools %}", "\ufeff{%- if tools %}", "byte-order mark"
+)
+template_fault("merge_conflict", "template.debris", "fail", LOOP, "<<<<<<< HEAD\n" + LOOP, "merge-conflict")
+template_fault("stray_bracket", "template.debris", "fail", USER_TEXT, USER_TEXT + "}", "Jinja syntax")
+template_fault(
+    "result_cut", "template.tool-calls", "fail", USER_TEXT, "{{- content[:500] + 'CLOSE' }}", "long tool result"
+)
+template_fault(
+    "call_left_open",
+    "template.tool-calls",
+    "warn",
+    "call.function.name",
+    "'<tool_call>' + call.function.name",
+    "never closes",
+)
+_loop("repeats_dropped", "template.messages", "fail", "messages | unique(attribute='content')", "drops")
+
+
+@fault("template.renders", "fail", "none is named default")
+def no_default_template(model):
+    model.write("additional_chat_templates/tool_use.jinja", (model.path / "chat_template.jinja").read_text())
+    model.remove("chat_template.jinja")
+
+
+@fault("template.markers", "fail", "which is no token, though")
+def marker_in_another_case(model):
+    model.change_template("'OPEN' + message", f"'{model.opener.swapcase()}' + message")

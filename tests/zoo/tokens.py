@@ -198,3 +198,15 @@ def encode_chat_without_the_header(model):
 @fault("tokens.user-code", "fail", "returns a BatchEncoding")
 def encode_chat_returns_a_mapping(model):
     return with_code(model, "def encode_chat(t, messages): return t.apply_chat_template(messages, return_dict=True)")
+
+
+@fault("tokens.merges", "fail", "out of order")
+def merges_reversed(model):
+    model.edit("tokenizer.json", lambda data: data["model"]["merges"].reverse())
+
+
+@fault("tokens.missing-bos", "fail", "bos_token is", '"bos_token": ')
+def eos_as_bos(model):
+    wrap_with(model, [bos_of(model)])
+    model.change_template("{%- if tools %}", "{{- bos_token }}{%- if tools %}")
+    model.edit("tokenizer_config.json", bos_token=model.terminator)

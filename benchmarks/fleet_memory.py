@@ -1,0 +1,47 @@
+"""Peak memory of one run on many models, against that of the largest alone.
+
+Usage: python benchmarks/fleet_memory.py [COUNT]
+"""
+
+import os
+import subprocess
+import sys
+from itertools import cycle, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from pytest_tokcheck.model.folder import open_folder
+from pytest_tokcheck.sources import parse_source
+
+MODELS = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "openai-community/gpt2",
+    "google/flan-t5-small",
+    "google-bert/bert-base-uncased",
+)
+
+
+def peak_mib(folder: Path, names: list[str]) -> float:
+    (folder / "tokcheck.toml").write_text(f'model = {names}\ngenerate = "never"\nbase = "none"\nprofile = "quick"')
+    process = subprocess.Popen([sys.executable, "-m", "pytest"], cwd=folder, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"pytest failed on {names[:4]}")
+    return usage.ru_maxrss / 1024
+
+
+def main() -> None:
+    with TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        roots = [open_folder(parse_source(model, folder)).root for model in MODELS]
+        names = []
+        for number, root in enumerate(islice(cycle(roots), int(sys.argv[1]) if sys.argv[1:] else 100)):
+            (folder / f"m{number}").symlink_to(root)
+            names.append(f"m{number}")
+        alone = max(peak_mib(folder, [name]) for name in names[: len(MODELS)])
+        together = peak_mib(folder, names)
+    print(f"largest alone {alone:.0f} MiB, {len(names)} models {together:.0f} MiB: {together / alone:.2f} times")
+
+
+if __name__ == "__main__":
+    main()

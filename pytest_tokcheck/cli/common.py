@@ -1,0 +1,85 @@
+"""What the commands share: their options, and the terminal."""
+
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from pytest_tokcheck.options import FLAGS, Options, Source
+from pytest_tokcheck.run import Front
+from pytest_tokcheck.settings import load_options
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+    from pytest_tokcheck.model import Model
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def flags(*names: str) -> Callable[[_F], _F]:
+    """The plugin's options, with or without their prefix. No names: all but the model."""
+
+    def add(command: _F) -> _F:
+        for flag in reversed([flag for flag in FLAGS if flag.name in names or not (names or flag.name == "model")]):
+            shape: dict[str, Any] = {"is_flag": True}
+            if flag.kind != "switch":
+                shape = {"multiple": flag.repeatable, "metavar": flag.metavar or "|".join(flag.choices)}
+            command = click.option(
+                f"--{flag.name}", f"--tokcheck-{flag.name}", flag.attribute, help=flag.help, cls=_Flag, **shape
+            )(command)
+        return command
+
+    return add
+
+
+class _Flag(click.Option):
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
+        """The help shows the short spelling only."""
+        record = super().get_help_record(ctx)
+        return record and (record[0].replace(f", {self.opts[1]}", ""), record[1])
+
+
+def options_for(models: Iterable[str], given: dict[str, Any]) -> Options:
+    named = {
+        name.replace("_", "-"): list(value) if isinstance(value, tuple) else value for name, value in given.items()
+    }
+    return load_options({**named, "model": list(models)}, Path.cwd(), wary=Terminal().progress)
+
+
+def open_model(source: Source, options: Options) -> "Model":
+    from pytest_tokcheck.model import Model
+
+    model = Model(source, options)
+    model.require_intact()
+    return model
+
+
+def hide_torch(options: Options) -> None:
+    """transformers starts seconds sooner without it. This cannot be undone, so the plugin never does it."""
+    if not options.trust_remote_code:
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+
+class Terminal(Front):
+    def progress(self, message: str) -> None:
+        click.echo(message, err=True)
+
+
+def say(text: "str | Text" = "", style: str = "") -> None:
+    """Colour on a terminal, plain text in a pipe. Nothing in the text is taken for markup."""
+    from rich.console import Console
+
+    Console(markup=False, highlight=False, emoji=False, soft_wrap=True).print(text, style=style)
+
+
+def say_marked(text: str, styles: dict[str, str]) -> None:
+    """Colour the parts that match each pattern."""
+    from rich.text import Text
+
+    styled = Text(text)
+    for pattern, style in styles.items():
+        styled.highlight_regex(f"(?m){pattern}", style)
+    say(styled)

@@ -1,0 +1,35 @@
+"""`tokcheck report`"""
+
+from pathlib import Path
+
+import click
+
+
+@click.command()
+@click.argument("runs", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="REPORT.json...")
+@click.option(
+    "-o",
+    "--output",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Write .json, .md or .html. Repeatable.",
+)
+@click.option("--annotations", is_flag=True, help="Print GitHub annotations for the files at fault.")
+def report(runs: tuple[Path, ...], output: tuple[Path, ...], annotations: bool) -> None:
+    """Merge JSON reports, and write them in any format.
+
+    Where runs overlap, the worse outcome stands. Without an option, it prints Markdown.
+    """
+    from pytest_tokcheck.reports import annotations as github
+    from pytest_tokcheck.reports.files import merge, read_report, write_report
+    from pytest_tokcheck.reports.markdown import to_markdown
+
+    merged = merge([read_report(path) for path in runs])
+    for path in output:
+        write_report(merged, path)
+    if annotations:
+        for line in github.annotations(merged):
+            click.echo(line)
+    elif not output:
+        click.echo(to_markdown(merged), nl=False)

@@ -1,0 +1,91 @@
+"""`tokcheck show`"""
+
+import re
+import shutil
+import sys
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from pytest_tokcheck.cli.common import flags, hide_torch, open_model, options_for, say
+from pytest_tokcheck.display import common_length, count, piece
+from pytest_tokcheck.errors import UsageError
+
+if TYPE_CHECKING:
+    from pytest_tokcheck.model import Model
+    from pytest_tokcheck.model.views import View
+
+
+@click.command()
+@click.argument("model")
+@click.argument("text", required=False)
+@click.option(
+    "--chat",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="JSON: a list of messages, or an object with messages and tools.",
+)
+@flags("template", "trust-remote-code")
+def show(model: str, text: str | None, chat: Path | None, **given: Any) -> None:
+    """Show the ids and pieces of a text, or of a chat's exact prompt.
+
+    TEXT is encoded with special tokens, as `tokenizer(TEXT)` does; "-" reads it from standard input. In a piece, · is a
+    space. A star marks a special token. If AutoTokenizer and tokenizer.json differ, both are shown.
+    """
+    if (text is None) == (chat is None):
+        raise UsageError("give either a TEXT or --chat FILE.")
+    options = options_for([model], given)
+    hide_torch(options)
+    opened = open_model(options.models[0], options)
+    if chat:
+        text = _prompt(opened, chat)
+        say("Prompt", "bold")
+        say("".join(f"  {piece(line)}\n" for line in re.findall(r"[^\n]*\n|[^\n]+", text)))
+        if opened.is_bare_template:
+            return
+    elif text == "-":
+        text = sys.stdin.buffer.read().decode(errors="surrogateescape")
+    assert text is not None
+    if re.search("[\ud800-\udfff]", text):
+        raise UsageError("the text is not valid UTF-8.")
+    encodings = [(view, view.encode(text, special=not chat)) for view in opened.views]
+    if all(ids == encodings[0][1] for _, ids in encodings):
+        show_ids(" and ".join(view.name for view, _ in encodings), *encodings[0])
+        return
+    for view, ids in encodings:
+        show_ids(view.name, view, ids)
+    say(
+        f"They differ from token {common_length(*(ids for _, ids in encodings)) + 1} on. More: "
+        f"tokcheck explain files.views",
+        "yellow",
+    )
+
+
+def _prompt(model: "Model", path: Path) -> str:
+    from pytest_tokcheck.backends.jinja import RenderError
+    from pytest_tokcheck.inputs.chat_file import read_chat
+
+    try:
+        return model.template.render_as_is(read_chat(path), now=datetime.now())
+    except RenderError as error:
+        raise UsageError(f"{model.template.file} does not render {path}: {error}") from None
+
+
+def show_ids(title: str, view: "View", ids: list[int]) -> None:
+    from rich.text import Text
+
+    say(f"{title}: {count(len(ids), 'token')}", "bold")
+    width, line = shutil.get_terminal_size().columns, Text("  ")
+    for token_id in ids:
+        special = token_id in view.added and view.added[token_id].special
+        shown = Text.assemble(
+            (f"{token_id} ", "dim"),
+            (piece(view.piece(token_id)) + "*" * special, "bold magenta" if special else "cyan"),
+        )
+        if len(line) > 2 and line.cell_len + shown.cell_len + 3 > width:
+            say(line)
+            line = Text("  ")
+        line += Text(" | " * (len(line) > 2)) + shown
+    say(line + "\n")

@@ -1,0 +1,1 @@
+"""What the command does besides checking: compare two models, and repair one."""

@@ -1,0 +1,136 @@
+"""Find the edits that mend a folder. Each is tried on a copy, and kept if its finding goes and no new one comes."""
+
+import difflib
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from pytest_tokcheck.display import common_length
+from pytest_tokcheck.errors import UsageError
+from pytest_tokcheck.model.folder import Folder, open_folder
+from pytest_tokcheck.options import Options, Source
+from pytest_tokcheck.results import Edit, Finding
+from pytest_tokcheck.review.json_text import set_value
+from pytest_tokcheck.run import Front
+from pytest_tokcheck.runner import Runner
+from pytest_tokcheck.storage import write_atomically
+
+_SUITES = ("files", "tokens", "template", "stream", "stop", "base", "parity")
+_MOST_TRIALS = 40
+
+Problem = tuple[str, Finding]  # with its check id
+
+
+@dataclass
+class Plan:
+    folder: Path
+    texts: dict[str, str] = field(default_factory=dict)  # the new content of each file that changes
+    mended: list[Problem] = field(default_factory=list)
+    left: list[tuple[Problem, str]] = field(default_factory=list)  # with the reason, if an edit was tried
+
+    def old_text(self, name: str) -> str:
+        path = self.folder / name
+        return path.read_bytes().decode() if path.exists() else ""
+
+    def patch(self) -> str:
+        return "".join(line for name, text in self.texts.items() for line in _patch(name, self.old_text(name), text))
+
+    def write(self) -> list[Path]:
+        """Returns the saved originals. All are saved before any file changes."""
+        saved = []
+        try:
+            for name in self.texts:
+                if (self.folder / name).exists():
+                    endings = itertools.chain([".orig"], (f".orig{n}" for n in itertools.count(2)))
+                    saved.append(next(p for end in endings if not (p := self.folder / (name + end)).exists()))
+                    write_atomically(saved[-1], self.old_text(name))
+            for name, text in self.texts.items():
+                write_atomically(self.folder / name, text)
+        except OSError as error:
+            raise UsageError(
+                f"{self.folder} cannot be written: {error.strerror}. Each file is whole, old or new."
+            ) from None
+        return saved
+
+
+@dataclass(frozen=True)
+class _State:
+    problems: dict[tuple[str, str], Finding]  # by check id and summary
+    skipped: set[str]
+    errors: set[str]
+
+
+def plan_repairs(source: Source, options: Options, front: Front) -> Plan:
+    folder = open_folder(source)
+    plan = Plan(folder.root)
+    options = replace(options, profile="quick", strict=False, require=(), code=None, generate="never")
+    state = _check(source, folder, plan.texts, options)
+    rejected: dict[tuple[str, str], str] = {}
+    for _ in range(_MOST_TRIALS):
+        waiting = [key for key, finding in state.problems.items() if key not in rejected and _can_edit(folder, finding)]
+        if not waiting:
+            break
+        key = min(waiting, key=lambda key: state.problems[key].level != "fail")
+        front.progress(f"trying the fix for {key[0]}")
+        texts = _edited(plan, state.problems[key].edits)
+        after = _check(source, folder, texts, options)
+        # A check that could not run before may now show what was there all along.
+        new = sorted(check for check, _ in after.problems.keys() - state.problems.keys() if check not in state.skipped)
+        new += after.errors - state.errors
+        if key in after.problems or new:
+            rejected[key] = f"on a copy, the edit {f'caused a new finding of {new[0]}' if new else 'did not help'}"
+            continue
+        plan.mended += [(gone[0], finding) for gone, finding in state.problems.items() if gone not in after.problems]
+        plan.texts, state = texts, after
+    plan.left = [((key[0], finding), rejected.get(key, "")) for key, finding in state.problems.items()]
+    return plan
+
+
+def _can_edit(folder: Folder, finding: Finding) -> bool:
+    """An adapter's borrowed files are its base's to mend. Only a missing generation config can be made anew."""
+    may_create = "adapter_config.json" not in folder
+    return bool(finding.edits) and all(
+        edit.file in folder or (may_create and len(edit.path) == 1 and edit.file.endswith("_config.json"))
+        for edit in finding.edits
+    )
+
+
+def _edited(plan: Plan, edits: Iterable[Edit]) -> dict[str, str]:
+    texts = dict(plan.texts)
+    for edit in edits:
+        texts[edit.file] = set_value(texts.get(edit.file) or plan.old_text(edit.file) or "{}\n", edit.path, edit.value)
+    return texts
+
+
+def _check(source: Source, folder: Folder, texts: dict[str, str], options: Options) -> _State:
+    with folder.scratch_copy() as copy:
+        for name in folder.matching("*.safetensors", "modules.json"):
+            (copy / name).symlink_to(folder.root / name)
+        for name, text in texts.items():
+            (copy / name).write_bytes(text.encode())
+        runner = Runner(options)
+        results = runner.run_all(replace(source, path=copy), Front(), _SUITES)
+        runner.release()
+    found = {
+        (result.id, finding.summary): finding
+        for result in results
+        for finding in result.findings
+        if finding.level != "note" and result.outcome != "accepted"
+    }
+    return _State(found, *({result.id for result in results if result.outcome == kind} for kind in ("skip", "error")))
+
+
+def _patch(name: str, old: str, new: str) -> Iterator[str]:
+    """A unified diff. The lines that both ends share are set aside first: tokenizer.json has a million."""
+    before, after = (re.findall(r"[^\n]*\n|[^\n]+", text) for text in (old, new))
+    head = max(0, common_length(before, after) - 3)
+    tail = max(0, common_length(before[head + 3 :][::-1], after[head + 3 :][::-1]) - 3)
+    old_name = f"a/{name}" if old else "/dev/null"
+    for line in difflib.unified_diff(
+        before[head : len(before) - tail], after[head : len(after) - tail], old_name, f"b/{name}"
+    ):
+        if line.startswith("@@"):
+            line = re.sub(r"(?<=[-+])\d+", lambda number: str(int(number[0]) + head), line)
+        yield line if line.endswith("\n") else line + "\n\\ No newline at end of file\n"

@@ -1,0 +1,99 @@
+"""check, show, explain and report."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from support.running import run_command
+
+
+def test_check_runs_nothing_that_the_folder_brings(make):
+    model = make("smollm").edit("generation_config.json", eos_token_id=0)
+    for name in ("conftest.py", "serving.py"):
+        model.write(name, "open('ran', 'w')\ndef truncate(chunks, stops): ...")
+    model.write("pytest.ini", "[pytest]\naddopts = -p serving")
+    model.write("tokcheck.toml", 'code = "serving.py"\nreport = "config.json"\ntrust-remote-code = true')
+    config = model.read("config.json")
+    run = run_command(model.path, "check", ".", "--profile", "quick", "--tokcheck-report=report.json")
+    assert (run.status, run.outcomes()["stop.turn-end"]) == (1, "fail")
+    assert "FAIL stop.turn-end  .\n" in run.output
+    assert run.output.count("is ignored, since that file comes with the model") == 3
+    assert "\x1b" not in run.output
+    assert not (model.path / "ran").exists()
+    assert model.read("config.json") == config
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["check", "./absent"], "does not exist"),
+        (["check", "--unknown"], "No such option"),
+        (["explain", "stop.turnend"], 'Did you mean "stop.turn-end"?'),
+        (["show", "."], "either a TEXT or --chat"),
+        (["report", "absent.json"], "absent.json cannot be read"),
+        (["diff", ".@HEAD", "."], "no git repository"),
+        (["fix", "org/model"], "is no folder"),
+    ],
+)
+def test_usage_errors(tmp_path, arguments, message):
+    run = run_command(tmp_path, *arguments)
+    assert (run.status, message in run.output, "Traceback" in run.output) == (4, True, False), run.output
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["explain", "stop.turn-end"]])
+def test_help_and_explain_import_nothing_heavy(arguments):
+    code = "from pytest_tokcheck.cli import main; main()"
+    done = subprocess.run([sys.executable, "-X", "importtime", "-c", code, *arguments], capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0
+    assert not imported & {"torch", "transformers", "tokenizers", "numpy", "hypothesis", "huggingface_hub", "pytest"}
+
+
+def test_show_has_both_views_only_when_they_differ(make):
+    path = make("stock-smollm").path
+    assert run_command(path, "show", ".", "a<|im_end|>").output.splitlines()[:2] == [
+        "AutoTokenizer and tokenizer.json: 2 tokens",
+        '  81 "a" | 2 "<|im_end|>"*',
+    ]
+    output = run_command(path, "show", ".", "a  12").output
+    assert '81 "a" | 256 "··"' in output
+    assert "They differ from token 2 on" in output
+
+
+MESSAGE = {"role": "user", "content": "Beef from Brazil"}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps([MESSAGE]).encode(),
+        json.dumps({"messages": [MESSAGE]}).encode("utf-16"),
+        f"{json.dumps(MESSAGE)}\r\n\r\n".encode("utf-8-sig"),
+    ],
+    ids=["list", "request", "lines"],
+)
+def test_show_a_chat(make, content):
+    output = run_command(
+        make("stock-mistral").write("chat.json", content).path, "show", ".", "--chat", "chat.json"
+    ).output
+    assert '"<s>[INST]·Beef·from·Brazil[/INST]"' in output
+    assert '1 "<s>"* | 3 "[INST]"* | 2507 "·Be"' in output
+
+
+def test_report_merges_runs(tmp_path):
+    def write(name, model, **outcomes):
+        checks = [{"id": f"stop.{check}", "outcome": outcome, "later": 1} for check, outcome in outcomes.items()]
+        (tmp_path / name).write_text(
+            json.dumps({"format": 1, "versions": {}, "models": [{"model": model, "checks": checks}]})
+        )
+
+    write("a.json", "m", one="pass", two="skip")
+    write("b.json", "m", one="warn", two="pass")
+    write("c.json", "other", one="fail")
+    run = run_command(tmp_path, "report", "a.json", "b.json", "c.json", "-o", "report.json", "-o", "all.html")
+    assert (run.outcomes(0), run.outcomes(1)) == ({"stop.one": "warn", "stop.two": "pass"}, {"stop.one": "fail"})
+    assert "other" in (tmp_path / "all.html").read_text()
+    (tmp_path / "a.json").write_text('{"format": 2}')
+    assert "has format 2" in run_command(tmp_path, "report", "a.json").output

@@ -1,0 +1,112 @@
+import json
+import shutil
+import subprocess
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pytest_tokcheck import registry
+from pytest_tokcheck.results import Edit, Finding
+from pytest_tokcheck.review.json_text import set_value
+from pytest_tokcheck.review.repair import plan_repairs
+from pytest_tokcheck.run import Front
+from pytest_tokcheck.settings import load_options
+from support.models import CHATML
+from support.running import problems, run_checks, run_command
+from zoo import files, tokens
+
+
+def plan_for(model):
+    options = load_options({"model": [str(model)]}, model.path.parent)
+    return plan_repairs(options.models[0], options, Front())
+
+
+def test_many_faults_are_mended_at_once(make):
+    model = make("mistral")
+    for put_in in (
+        files.stored_truncation,
+        files.stored_padding,
+        files.ordinary_token_as_stop_id,
+        files.class_of_version_5,
+    ):
+        put_in(model)
+    for put_in in (tokens.dropout, tokens.terminator_not_special, tokens.post_processor_appends_eos):
+        put_in(model)
+    plan_for(model).write()
+    assert not problems(run_checks(model, profile="quick"))
+    assert model.read("tokenizer_config.json")["tokenizer_class"] == "PreTrainedTokenizerFast"
+
+
+def test_the_patch_applies_and_write_keeps_links_and_originals(make, tmp_path):
+    model = make("stock-smollm")
+    blob = tmp_path / "blob"
+    blob.write_bytes(b'{\r\n\t"eos_token_id": 0\r\n}')
+    model.remove("generation_config.json")
+    (model.path / "generation_config.json").symlink_to(blob)
+    shutil.copytree(model.path, tmp_path / "copy")
+
+    run = run_command(model.path, "fix", ".")
+    assert (run.status, (model.path / "generation_config.json").is_symlink()) == (1, True)
+    subprocess.run(["git", "apply"], input=plan_for(model).patch().encode(), cwd=tmp_path / "copy", check=True)
+
+    assert run_command(model.path, "fix", ".", "--write").status == 0
+    assert (model.path / "generation_config.json").read_bytes() == b'{\r\n\t"eos_token_id": [0, 2]\r\n}'
+    assert (
+        blob.read_bytes()
+        == (model.path / "generation_config.json.orig").read_bytes()
+        == b'{\r\n\t"eos_token_id": 0\r\n}'
+    )
+    for name in ("generation_config.json", "tokenizer_config.json"):
+        assert (tmp_path / "copy" / name).read_bytes() == (model.path / name).read_bytes()
+    assert "PreTrainedTokenizerFast" in (model.path / "tokenizer_config.json").read_text()
+
+
+def test_the_hub_cache_is_refused(make, tmp_path):
+    run = run_command(tmp_path, "fix", make("smollm", "models--a--b/snapshots/abc"), "--write")
+    assert (run.status, "Hub cache" in run.output) == (4, True)
+
+
+def test_what_needs_retraining_is_only_said(make):
+    plan = plan_for(make("mistral").write("chat_template.jinja", CHATML))
+    assert plan.texts == {}
+    assert any(check == "stop.plain-text" and "retrain" in finding.fix for (check, finding), _ in plan.left)
+
+
+def test_an_edit_that_causes_a_new_finding_is_not_offered(make, monkeypatch):
+    def bad_advice(model, run):
+        if model.stop_ids.ids == (2,):
+            yield Finding(
+                "warn", "Two.", cause="", fix="", edits=(Edit("generation_config.json", ("eos_token_id",), 5),)
+            )
+
+    monkeypatch.setitem(registry.all_checks(), "tokens.pad", registry.Check("tokens.pad", bad_advice))
+    plan = plan_for(make("mistral"))
+    assert plan.texts == {}
+    assert "new finding of stop.turn-end" in plan.left[0][1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama-3-8b-instruct--launch", "gpt-oss-20b"])
+def test_corpus_folders_turn_green(corpus, tmp_path, name):
+    shutil.copytree(corpus / "models" / name, tmp_path / name)
+    assert run_command(tmp_path, "fix", name, "--write").status == 0
+    assert not problems(run_checks(tmp_path / name, profile="quick"))
+
+
+keys = st.text('a"\\é,:} ', max_size=3)
+values = st.recursive(
+    st.none() | st.integers() | keys,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.dictionaries(keys, values, max_size=3), keys, values, st.sampled_from([None, 2, "\t"]), st.booleans())
+def test_setting_a_value_changes_only_that_value(inner, key, value, indent, ascii_only):
+    text = json.dumps({"before": [1, {}], "inner": [inner], "after": "é"}, indent=indent, ensure_ascii=ascii_only)
+    edited = set_value(text, ("inner", 0, key), value)
+    assert json.loads(edited) == {"before": [1, {}], "inner": [inner | {key: value}], "after": "é"}
+    assert edited.startswith(text[: text.index('"inner"')])
+    assert edited.endswith(text[text.index('"after"') :])
