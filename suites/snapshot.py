@@ -8,6 +8,7 @@ from pytest_tokcheck.errors import MissingSnapshot, Skip, Unusable
 from pytest_tokcheck.model import Model
 from pytest_tokcheck.model.folder import read_text
 from pytest_tokcheck.model.trial import require_replies, trial_of
+from pytest_tokcheck.model.views import RAW
 from pytest_tokcheck.registry import check
 from pytest_tokcheck.results import Finding
 from pytest_tokcheck.run import Run
@@ -206,6 +207,11 @@ def _record(topic: Topic, model: Model, run: Run, path: Path, file: str) -> Iter
 
 def _change(topic: Topic, file: str, old: Section, new: Section, changes: int, total: int) -> Finding:
     went, came = changed_lines(old.lines, new.lines)
+    # Where the views have parted or met, the one that stayed as it was has only gained or lost its name.
+    went, came = (
+        [line for line in lines if line.removeprefix(f"{RAW}: ") not in others] or lines
+        for lines, others in ((went, new.lines), (came, old.lines))
+    )
     return Finding(
         "fail",
         f"{topic.subject} changed, in {changes} of {count(total, 'recorded section')}.",

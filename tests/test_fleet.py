@@ -15,13 +15,11 @@ from support.running import run_pytest
 CRASH = """
 import os
 
-def pytest_runtest_call(item):
+def pytest_runtest_protocol(item):
     if "::t2::" in item.nodeid:
         os._exit(9)
     open(f"{item.nodeid.split('::')[1]}.workers", "a").write(f"{os.getpid()}\\n")
 """
-SERVER = "from execnet.script import socketserver as s; import execnet.gateway_base as b, sys\n"
-SERVER += "s.startserver(s.bind_and_listen(sys.argv[1], b.get_execmodel('thread')), loop=False)"
 
 
 @pytest.fixture
@@ -38,7 +36,7 @@ def assert_only_one_model_is_lost(run):
     assert run.status == 1, run.output
     outcomes = [set(run.outcomes(number).values()) for number in range(6)]
     assert outcomes.pop(2) == {"error", "skip"}
-    assert outcomes == [{"pass", "skip"}] * 5
+    assert outcomes == [{"pass", "skip", "warn"}] * 5
     assert len({len(run.outcomes(number)) for number in range(6)}) == 1
     assert [len(set(file.read_text().split())) for file in run.folder.glob("*.workers")] == [1] * 5
 
@@ -54,9 +52,9 @@ def test_socket_workers(fleet):
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 address = f"127.0.0.1:{probe.getsockname()[1]}"
             env = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
-            command = [sys.executable, "-u", "-c", SERVER, address]
+            command = [sys.executable, "-u", "-m", "execnet.script.socketserver", address]
             server = stack.enter_context(subprocess.Popen(command, cwd=fleet, env=env, stdout=subprocess.PIPE))
             stack.callback(server.kill)
             server.stdout.readline()  # It is listening.
-            specs += ["--tx", f"socket={address}"]
+            specs += ["--tx", f"socket={address}//chdir={fleet}"]
         assert_only_one_model_is_lost(run_pytest(fleet, "-d", *specs))

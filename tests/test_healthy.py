@@ -114,6 +114,7 @@ def test_a_format_that_ends_turns_with_a_blank_line(make):
     assert not problems(run_checks(model, "stop.*"), ("fail", "error"))
 
 
+@pytest.mark.slow
 def test_corpus_templates(corpus, tmp_path):
     failed = set()
     for path in (corpus / "templates").glob("*.jinja"):

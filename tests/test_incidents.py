@@ -86,7 +86,8 @@ def test_3_a_stop_string_makes_it_a_warning(make):
 
 def test_3_a_real_token_mends_it(make):
     model = make("mixtral").write("chat_template.jinja", CHATML)
-    model.edit("generation_config.json", eos_token_id=[2, model.add_token("<|im_end|>", special=True)])
+    stop_ids = [2, model.add_token("<|im_end|>", special=True)]
+    model.edit("generation_config.json", eos_token_id=stop_ids).edit("config.json", eos_token_id=stop_ids)
     assert not problems(run_checks(model, "stop.*"), ["fail", "warn", "error"])
 
 

@@ -39,9 +39,10 @@ class HubRepo:
         if path := self.cached(name):
             return path.stat().st_size
         try:
-            return get_hf_file_metadata(hf_hub_url(self.id, name, revision=self.commit)).size
+            size: int | None = get_hf_file_metadata(hf_hub_url(self.id, name, revision=self.commit)).size
         except Exception:
             return None
+        return size
 
 
 def find_repo(repo_id: str, revision: str | None) -> HubRepo:

@@ -82,7 +82,12 @@ COMBINED = {
 
 _SAMPLE = "Sample"
 _DOCUMENTS = [{"doc_id": n, "title": f"Title {n}", "text": f"Text {n}."} for n in (1, 2)]
-_BASES = ("one question", "a system message", "reasoning in the last reply", "reasoning in an earlier reply")
+_BASES: tuple[str, ...] = (
+    "one question",
+    "a system message",
+    "reasoning in the last reply",
+    "reasoning in an earlier reply",
+)
 _BASES += ("a tool result", "tools and a system message", "a tool call")
 _MOST_NAMES = 60  # of each kind, to bound the work on a huge template
 
@@ -94,7 +99,7 @@ def argument_chats(tree: nodes.Template, variables: list[str]) -> Iterator[tuple
     named += [value for sieve in _sieves(tree) for argument in sieve.args[1:] for value in _constants(argument)]
     words = _unique(value for value in named if isinstance(value, str))
     for name in [*variables[:_MOST_NAMES], "documents"]:
-        generic = [_DOCUMENTS] if name == "documents" else [True, False, _SAMPLE]
+        generic: list[Any] = [_DOCUMENTS] if name == "documents" else [True, False, _SAMPLE]
         if _is_collection(tree, name) and name != "documents":
             generic += [words, list(c.TOOLS), dict.fromkeys(words, True)]
         for value in _unique([*compared.get(name, ()), *generic]):
@@ -111,7 +116,7 @@ def suggested_chats(tree: nodes.Template) -> Iterator[tuple[str, Chat]]:
         yield f"the role {quote(role)} later", Chat((*c.ANSWERED, message, _FOLLOW_UP))
         yield f"the role {quote(role)} after a call", Chat((*c.CALLED, message), tools=_ONE_TOOL)
     for kind in _unique(v for name, values in compared.items() if "type" in name for v in values if isinstance(v, str)):
-        content = [{"type": kind, kind: _SAMPLE, "text": _SAMPLE}, *c.parts(c.QUESTION)]
+        content: Any = [{"type": kind, kind: _SAMPLE, "text": _SAMPLE}, *c.parts(c.QUESTION)]
         yield from _in_each_role(f"a part of type {quote(kind)}", {"content": content})
         yield from _in_a_schema(f"type {quote(kind)}", {"type": kind})
     for phrase in _phrases(tree):

@@ -11,6 +11,7 @@ from pytest_tokcheck.results import Finding, Result
 
 MAX_BYTES = 60_000  # A comment may hold 65,536 characters.
 _MOST_MODELS = 40
+_MOST_ROWS = 10
 _PLAIN_WORD = re.compile(r"""[("']*[^\W_]+(?:[-',][^\W_]+)*[)"'.,:;?]*""")
 
 
@@ -105,8 +106,9 @@ def _differences(findings: list[Finding]) -> str:
             sections.setdefault(pair, []).append(finding.input)
     rows = [
         f"| {_cell(titles[0])}{f' and {len(titles) - 1} more' if titles[1:] else ''} | {_cell(old)} | {_cell(new)} |"
-        for (old, new), titles in sections.items()
+        for (old, new), titles in list(sections.items())[:_MOST_ROWS]
     ]
+    rows += [f"| and {count(len(sections) - _MOST_ROWS, 'more change')} | | |"] if len(sections) > _MOST_ROWS else []
     table = "\n".join(["| Section | Recorded | Now |", "|---|---|---|", *rows])
     return f"{prose(findings[0].summary)}\n\n{table}\n\n**Fix:** {prose(findings[0].fix)}\n"
 

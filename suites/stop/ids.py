@@ -105,7 +105,9 @@ def _unterminated(model: Model, what: str, ending: Ending) -> Finding:
     wanted = closers or list(model.stop_ids.ids)
     name = view.piece(wanted[0]) if wanted else "the EOS token"
     # Some old formats leave EOS out of the history, and the model writes it all the same.
-    certain = bool(closers or what != "reply" or set(model.markers) - {model.role_id("bos_token")})
+    certain = bool(
+        closers or what != "reply" or ending.kind == "next-role" or set(model.markers) - {model.role_id("bos_token")}
+    )
     return Finding(
         "fail" if certain else "warn",
         f"The template writes no terminator after a {what}.",

@@ -130,7 +130,8 @@ def content(model: Model, run: Run) -> Iterator[Finding]:
     ordinary = next(filter(changed, run.each(fixed)), None)
     rare = (chat for text in texts.RARE for chat in in_each_role(text))
     given = ordinary or next(filter(changed, run.each(rare)), None) or run.search(strategies.chats(), changed)
-    if given and (found := changed(given)):
+    strays = list(_strays(template, run))
+    if given and (found := changed(given)) and not any(stray.level == "fail" for stray in strays):
         message, written = found
         sent = message["content"]
         end = written.lower().find(_CLOSE.lower())
@@ -151,7 +152,7 @@ def content(model: Model, run: Run) -> Iterator[Finding]:
             file=template.file,
         )
     else:
-        yield from _strays(template, run)
+        yield from strays
 
 
 def _lines(text: str) -> list[str]:

@@ -163,4 +163,4 @@ def no_default_template(model):
 
 @fault("template.markers", "fail", "which is no token, though")
 def marker_in_another_case(model):
-    model.change_template("'OPEN' + message", f"'{model.opener.swapcase()}' + message")
+    model.change_template("'OPEN' + message", f"'{model.opener.title()}' + message")

@@ -123,6 +123,8 @@ def flag_without_effect(model):
 @fault("tokens.missing-bos", "warn", "a chat does not")
 def chat_without_bos(model):
     wrap_with(model, [model.spare])
+    model.edit("tokenizer_config.json", bos_token=model.spare)
+    model.write("chat_template.jinja", (model.path / "chat_template.jinja").read_text().replace("{{- bos_token }}", ""))
 
 
 @fault("tokens.extra-eos", "fail", "post_processor")
@@ -180,9 +182,9 @@ def gap_in_the_vocabulary(model):
     model.edit("tokenizer.json", remove)
 
 
-@fault("tokens.vocabulary", "warn", "two tokens: 30000")
+@fault("tokens.vocabulary", "warn", "two tokens: 20001")
 def two_tokens_with_one_id(model):
-    model.edit("tokenizer.json", lambda data: data["model"]["vocab"].update(zzqq=30000))
+    model.edit("tokenizer.json", lambda data: data["model"]["vocab"].update(zzqq=20001))
 
 
 @fault("tokens.merges", "fail", "merges are incomplete", families=("smollm", "mistral", "gpt2"))
