@@ -29,6 +29,7 @@ FLAGS = (
     Flag("template", "Test this chat template in place of the model's.", "FILE", "file"),
     Flag("base", "The model that this one derives from, or 'none'. Default: the one that its files name.", "M"),
     Flag("code", "Python file with your own encode_chat, stream_decode or truncate.", "FILE", "file"),
+    Flag("data", "Fine-tuning rows to audit: JSON Lines, JSON, CSV or Parquet.", "FILE", "file"),
     Flag("generate", "Load weights: auto (default: if small), always or never.", choices=("auto", "always", "never")),
     Flag("device", "auto (default), cpu, cuda, cuda:N or mps.", "D"),
     Flag("profile", "How many cases: quick, standard (default) or nightly.", choices=("quick", "standard", "nightly")),
@@ -58,6 +59,8 @@ class Options:
     template: Path | None = None
     base: Source | Literal["default", "none"] = "default"
     code: Path | None = None
+    data: Path | None = None
+    max_length: int | None = None
     generate: str = "auto"
     device: str = "auto"
     profile: str = "standard"

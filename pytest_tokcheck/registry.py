@@ -30,6 +30,8 @@ _FIRST = (LOAD_CHECK, "template.renders")
 class Check:
     id: str
     function: CheckFunction
+    # Whether its running satisfies --tokcheck-require. Reading a file's header shows nothing about a GPU runner.
+    proves_suite: bool = True
 
     @property
     def suite(self) -> str:
@@ -43,9 +45,9 @@ class Check:
 _checks: dict[str, Check] = {}
 
 
-def check(check_id: str) -> Callable[[CheckFunction], CheckFunction]:
+def check(check_id: str, *, proves_suite: bool = True) -> Callable[[CheckFunction], CheckFunction]:
     def register(function: CheckFunction) -> CheckFunction:
-        _checks[check_id] = Check(check_id, function)
+        _checks[check_id] = Check(check_id, function, proves_suite)
         return function
 
     return register

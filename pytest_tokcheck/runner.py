@@ -1,11 +1,13 @@
 """Run checks on models and judge what they find. Both fronts use this, and it knows no pytest."""
 
+import ctypes
 import gc
 import re
 import time
 import traceback
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -62,6 +64,9 @@ class Runner:
             self._model.close()
             self._model, self._results = None, {}
             gc.collect()
+            # glibc keeps freed pages for the thread that used them, so without this a fleet's memory creeps up.
+            with suppress(AttributeError, OSError, TypeError):
+                ctypes.CDLL(None).malloc_trim(0)
 
     def run(self, source: Source, check_id: str, front: Front) -> Result:
         model = self.model(source)
@@ -132,7 +137,7 @@ class Runner:
         suite = check_id.removesuffix(_REQUIRED)
         reasons = []
         for check in all_checks().values():
-            if check.suite == suite:
+            if check.suite == suite and check.proves_suite:
                 result = self._results.get(check.id) or self.run(source, check.id, front)
                 if result.outcome != "skip":
                     return Result(check_id, "pass", cases=1)

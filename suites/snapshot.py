@@ -133,7 +133,7 @@ def generation(model: Model, run: Run) -> Iterator[Finding]:
         return [Section("the token that follows a finished answer")]
 
     def observe(model: Model, sections: list[Section]) -> list[Section]:
-        attempts = trial_of(model, run.front.progress).attempts
+        attempts = [a for a in trial_of(model, run.front.progress).attempts if a.exchange.kind == "plain"]
         candidates = sorted({*model.view.added, *model.stop_ids.ids})
         chance, likeliest = max((max(a.chance([n]) for a in attempts), n) for n in candidates or [0])
         # Healthy weights are near 1 and broken ones near 0, so rounding cannot flip this.

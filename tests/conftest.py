@@ -15,6 +15,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not os.environ.get("TOKCHECK_SLOW"):
         pytest.skip("slow: set TOKCHECK_SLOW=1")
+    if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(scope="session")

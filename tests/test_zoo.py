@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from pytest_tokcheck.inputs.chats import ANSWERED
 from pytest_tokcheck.registry import all_checks
 from support.running import problems, run_check, run_checks, text_of
 from zoo import all_faults, with_code
-from zoo.weights import healthy_weights
+from zoo.data import write_rows
+from zoo.weights import adapt, healthy_weights
 
 CASES = [(fault, family) for fault in all_faults() for family in fault.families]
 
@@ -35,8 +37,12 @@ def test_every_check_passes_on_a_healthy_model(make, tmp_path):
     model.edit("tokenizer_config.json", chat_template=(model.path / "chat_template.jinja").read_text())
     shutil.copytree(model.path, tmp_path / "base")
     options = with_code(model, "from pytest_tokcheck.reference import *") | {"base": tmp_path / "base"}
+    options["data"] = write_rows(model, [{"messages": [*ANSWERED]}])["data"]
     run_checks(model, "snapshot.*", snapshot_update=True)
     results = run_checks(model, **options) | run_checks(make("stock-mistral", "vendor"), "parity.*")
+    results |= run_checks(
+        adapt(healthy_weights(make("smollm", "adapted")), ["embed_tokens", "lm_head"]), "generate.adapter"
+    )
     assert not problems(results, ("fail", "warn", "error"))
     assert {check: result.reason for check, result in results.items() if result.outcome != "pass"} == {}
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_tokcheck.errors import NotFound, first_line
+from pytest_tokcheck.errors import NotFound, Skip, first_line
 
 _TIMEOUT = 20  # seconds to wait for the list of files
 
@@ -32,6 +32,34 @@ class HubRepo:
 
         found = try_to_load_from_cache(self.id, name, revision=self.commit)
         return Path(found) if isinstance(found, str) else None
+
+    def read_range(self, name: str, start: int, length: int) -> bytes:
+        """Skips if the server would send the whole file."""
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers
+
+        if not self.online:
+            raise Skip(f"{name} is not in the cache")
+        url, session = hf_hub_url(self.id, name, revision=self.commit), get_session()
+        options = {
+            "headers": build_hf_headers() | {"Range": f"bytes={start}-{start + length - 1}"},
+            "timeout": _TIMEOUT,
+        }
+        try:
+            # The library's client is requests before version 1, and httpx after.
+            opened = (
+                session.stream("GET", url, **options)
+                if callable(session.stream)
+                else session.get(url, stream=True, **options)
+            )
+            with opened as response:
+                if response.status_code != 206:
+                    raise Skip(f"the Hub does not hand out a part of {name} (status {response.status_code})")
+                return bytes(response.read() if hasattr(response, "read") else response.content)
+        except Skip:
+            raise
+        except Exception as error:
+            raise Skip(f"{name} cannot be fetched: {first_line(error)[:120]}") from None
 
     def size(self, name: str) -> int | None:
         from huggingface_hub import get_hf_file_metadata, hf_hub_url

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from pytest_tokcheck.backends.loader import quiet
 from pytest_tokcheck.errors import Skip, first_line
 
 _HEADROOM = 0.8  # The rest of a device's free memory is for activations and the cache.
+
+Batch = Sequence[Sequence[int]]
 
 
 def choose_device(wanted: str) -> str:
@@ -25,11 +28,29 @@ def choose_device(wanted: str) -> str:
 
 
 def room_on(device: str) -> int:
-    """How many bytes of weights fit on a GPU."""
+    """How many bytes of weight files fit on a device."""
+    import psutil
     import torch
 
-    free = torch.mps.recommended_max_memory() if device == "mps" else torch.cuda.mem_get_info(device)[0]
+    if device == "cpu":
+        return int(psutil.virtual_memory().available * _HEADROOM / 2)  # 16-bit weights are loaded as 32-bit
+    free = (
+        torch.mps.recommended_max_memory()
+        if device == "mps"
+        else torch.cuda.mem_get_info(torch.device(device).index)[0]
+    )
     return int(free * _HEADROOM)
+
+
+def choose_dtype(device: str, saved_as: str | None) -> str:
+    """Half precision is slow on most CPUs. On a GPU, the type that the weights were saved in is the safe one."""
+    import torch
+
+    if device == "cpu":
+        return "float32"
+    if saved_as == "bfloat16" and device.startswith("cuda") and not torch.cuda.is_bf16_supported():
+        return "float16"
+    return "auto"
 
 
 @contextmanager
@@ -39,35 +60,45 @@ def _working(device: str) -> Iterator[None]:
     try:
         with quiet(), torch.no_grad():
             yield
-    except (torch.OutOfMemoryError, MemoryError):
+    except (RuntimeError, MemoryError) as error:
+        if not _is_out_of_memory(error):
+            raise
         raise Skip(f"{device} ran out of memory: free some, or choose another --tokcheck-device") from None
 
 
-def load(folder: Path, adapter: Path | None, *, device: str, seq2seq: bool, trust_remote_code: bool) -> "TorchModel":
-    import torch
+def _is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has a class for it."""
+    return isinstance(error, MemoryError) or any(words in str(error) for words in ("out of memory", "allocate memory"))
 
+
+def load(folder: Path, *, device: str, saved_as: str | None, seq2seq: bool, trust_remote_code: bool) -> "TorchModel":
     with _working(device):
         import transformers
 
-        # Half precision is slow on most CPUs. On a GPU, the type that the weights were saved in is the safe one.
-        options = {"dtype": torch.float32 if device == "cpu" else "auto", "trust_remote_code": trust_remote_code}
-        names = ["AutoModelForSeq2SeqLM"] if seq2seq else ["AutoModelForCausalLM", "AutoModelForImageTextToText"]
+        options: dict[str, Any] = {"dtype": choose_dtype(device, saved_as), "trust_remote_code": trust_remote_code}
+        if device != "cpu" and find_spec("accelerate"):
+            options["device_map"] = device  # without a copy in main memory first
         failures = []
-        for name in names:
+        for name in ["AutoModelForSeq2SeqLM"] if seq2seq else ["AutoModelForCausalLM", "AutoModelForImageTextToText"]:
             try:
                 model = getattr(transformers, name).from_pretrained(folder, **options)
-                break
-            except (torch.OutOfMemoryError, MemoryError):
-                raise
             except Exception as error:
+                if _is_out_of_memory(error):
+                    raise
                 failures.append(first_line(error))
-        else:
-            raise Skip(f"transformers cannot load the weights as a text generator: {failures[0][:160]}")
-        if adapter:
-            from peft import PeftModel
+            else:
+                return TorchModel((model if "device_map" in options else model.to(device)).eval(), device, seq2seq)
+        raise Skip(f"transformers cannot load the weights as a text generator: {failures[0][:160]}")
 
-            model = PeftModel.from_pretrained(model, adapter)
-        return TorchModel(model.to(device).eval(), device, seq2seq)
+
+def free_memory() -> None:
+    import torch
+
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+    elif torch.backends.mps.is_available():
+        torch.mps.empty_cache()
 
 
 class TorchModel:
@@ -76,58 +107,86 @@ class TorchModel:
         self.device = device
         self.seq2seq = seq2seq
 
-    def close(self) -> None:
-        import torch
+    @property
+    def rows(self) -> int:
+        return int(self.native.get_input_embeddings().weight.shape[0])
 
-        self.native = None
-        gc.collect()
-        if self.device.startswith("cuda"):
-            torch.cuda.empty_cache()
-
-    def generate(
-        self, prompts: Sequence[Sequence[int]], limit: int, stop_ids: Sequence[int], seed: int | None = None
-    ) -> list[list[int]]:
-        """Each prompt's new ids, up to and with its stop id. Greedy, unless there is a seed to sample with."""
-        import torch
-
-        sampling = {"temperature": 0.7, "top_p": 0.9} if seed is not None else {}
-        with _working(self.device), torch.random.fork_rng():
-            torch.manual_seed(seed or 0)
-            batch = self._padded(prompts, left=not self.seq2seq)
-            output = self.native.generate(
-                **batch,
-                max_new_tokens=limit,
-                min_length=0,
-                do_sample=seed is not None,
-                num_beams=1,
-                num_return_sequences=1,
-                eos_token_id=list(stop_ids) or None,
-                forced_eos_token_id=None,
-                pad_token_id=stop_ids[0] if stop_ids else 0,
-                stop_strings=None,
-                return_dict_in_generate=False,
-                **sampling,
-            )
-        replies = output[:, 1 if self.seq2seq else batch["input_ids"].shape[1] :].tolist()
-        return [ids[: next((n + 1 for n, new in enumerate(ids) if new in stop_ids), len(ids))] for ids in replies]
-
-    def next_token(self, prompts: Sequence[Sequence[int]], replies: Sequence[Sequence[int]]) -> Any:
-        """The probability of every id after each prompt and reply, as a NumPy array with a row for each."""
-        import torch
+    def add_adapter(self, folder: Path, rows: int | None) -> None:
+        """`rows` is the size of the embedding table that the adapter was trained with."""
+        from peft import PeftModel
 
         with _working(self.device):
-            if self.seq2seq:
-                start = self.native.generation_config.decoder_start_token_id
-                sequences = [[start, *reply] for reply in replies]
-                batch = self._padded(prompts) | {"decoder_input_ids": self._padded(sequences)["input_ids"]}
-            else:
-                sequences = [[*prompt, *reply] for prompt, reply in zip(prompts, replies, strict=True)]
-                batch = self._padded(sequences)
-            ends = torch.tensor([len(sequence) - 1 for sequence in sequences], device=self.device)
-            logits = self.native(**batch).logits[torch.arange(len(sequences), device=self.device), ends]
-            return logits.float().softmax(-1).cpu().numpy()
+            if rows and rows != self.rows:
+                self.native.resize_token_embeddings(rows, mean_resizing=False)
+            try:
+                self.native = PeftModel.from_pretrained(self.native, folder).to(self.device).eval()
+            except Exception as error:
+                if _is_out_of_memory(error):
+                    raise
+                raise Skip(f"peft cannot load the adapter on its base: {first_line(error)[:160]}") from None
 
-    def _padded(self, sequences: Sequence[Sequence[int]], left: bool = False) -> dict[str, Any]:
+    def generate(
+        self, prompts: Batch, limit: int, stop_ids: Sequence[int], seed: int | None = None, *, pad_left: bool = True
+    ) -> list[list[int]]:
+        """Each prompt's new ids, up to and with its stop id. Greedy, unless there is a seed to sample with."""
+        return self._generate(self._padded(prompts, pad_left and not self.seq2seq), limit, stop_ids, seed)[0]
+
+    def continue_after(
+        self, prompts: Batch, texts: Batch, limit: int, stop_ids: Sequence[int]
+    ) -> tuple[list[list[int]], list[Any]]:
+        """The greedy continuation of each text, and the probability of every id at its first step.
+
+        A causal model's texts hold their prompts.
+        """
+        if not self.seq2seq:
+            return self._generate(self._padded(texts, left=True), limit, stop_ids, None, with_chances=True)
+        start = self.native.generation_config.decoder_start_token_id
+        singles = [
+            self._generate(
+                self._padded([prompt]) | {"decoder_input_ids": self._padded([[start, *text]])["input_ids"]},
+                limit,
+                stop_ids,
+                None,
+                with_chances=True,
+            )
+            for prompt, text in zip(prompts, texts, strict=True)
+        ]
+        return [ids[0] for ids, _ in singles], [chances[0] for _, chances in singles]
+
+    def _generate(
+        self, batch: dict[str, Any], limit: int, stop_ids: Sequence[int], seed: int | None, with_chances: bool = False
+    ) -> tuple[list[list[int]], list[Any]]:
+        import torch
+
+        sampling = {} if seed is None else {"temperature": 0.7, "top_p": 0.9}
+        with _working(self.device), torch.random.fork_rng():
+            torch.manual_seed((seed or 0) % 2**63)
+            output = self.native.generate(
+                **batch,
+                **sampling,
+                do_sample=seed is not None,
+                max_new_tokens=limit,
+                eos_token_id=list(stop_ids) or None,
+                pad_token_id=0,
+                # The model's own settings for these would hide what the weights do.
+                min_length=0,
+                min_new_tokens=None,
+                num_beams=1,
+                num_return_sequences=1,
+                forced_eos_token_id=None,
+                suppress_tokens=None,
+                stop_strings=None,
+                return_dict_in_generate=True,
+                output_logits=with_chances,
+            )
+            chances = list(output.logits[0].float().softmax(-1).cpu().numpy()) if with_chances else []
+        given = batch.get("decoder_input_ids", [[0]]) if self.seq2seq else batch["input_ids"]
+        replies = output.sequences[:, len(given[0]) :].tolist()
+        return [
+            ids[: next((n + 1 for n, new in enumerate(ids) if new in stop_ids), len(ids))] for ids in replies
+        ], chances
+
+    def _padded(self, sequences: Batch, left: bool = False) -> dict[str, Any]:
         import torch
 
         width = max(map(len, sequences))

@@ -67,6 +67,12 @@ class Terminal(Front):
     def progress(self, message: str) -> None:
         click.echo(message, err=True)
 
+    def redraw(self, bar: str, *, last: bool) -> bool:
+        if not sys.stderr.isatty():
+            return super().redraw(bar, last=last)
+        click.echo(f"\r{bar}", err=True, nl=last)
+        return True
+
 
 def say(text: "str | Text" = "", style: str = "") -> None:
     """Colour on a terminal, plain text in a pipe. Nothing in the text is taken for markup."""

@@ -15,6 +15,7 @@ from pytest_tokcheck.model.folder import VOCABULARIES, Folder, open_folder, read
 from pytest_tokcheck.model.lazy import lazy
 from pytest_tokcheck.model.loading import inspect_folder, no_vocabulary, open_loaded, open_raw
 from pytest_tokcheck.model.template import Template, TemplateCopy, find_copies
+from pytest_tokcheck.model.tensors import Tensors
 from pytest_tokcheck.model.turns import Ending, StopIds, Turns, control_ids, find_stop_ids
 from pytest_tokcheck.model.views import RAW, LoadedView, View
 from pytest_tokcheck.model.weights import Weights
@@ -249,11 +250,18 @@ class Model:
     # Beyond the tokenizer
 
     @lazy
+    def tensors(self) -> Tensors:
+        """An adapter's are those of its base."""
+        return Tensors(self.base.folder if self.is_adapter else self.folder)
+
+    @lazy
     def weights(self) -> Weights:
         if self.is_bare_template:
             raise Skip(_BARE_TEMPLATE)
         self.require_generative()
-        return Weights(self.folder, self.base.folder if self.is_adapter else None, self.kind, self.options)
+        return Weights(
+            self.folder, self.base.folder if self.is_adapter else None, self.kind, self.options, self.view.size
+        )
 
     @lazy
     def base(self) -> "Model":

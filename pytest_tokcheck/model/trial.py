@@ -1,6 +1,7 @@
-"""Ask the weights a few short questions, once, and keep both signs of whether they end a reply.
+"""Ask the weights a few short questions, once, and keep two signs of whether they end a reply.
 
-Neither sign is enough alone: a healthy model can run past any short limit, and can dislike stopping after one answer.
+One is how their own replies end. The other is what they do after a finished answer that is fed to them. Neither is
+enough alone: a healthy model can run past any short limit, and can dislike stopping after one particular answer.
 """
 
 from collections.abc import Callable
@@ -8,20 +9,24 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from pytest_tokcheck.display import common_length
 from pytest_tokcheck.errors import Skip
 from pytest_tokcheck.inputs import chats
 from pytest_tokcheck.inputs.chats import Chat
-from pytest_tokcheck.inputs.questions import QUESTIONS
+from pytest_tokcheck.inputs.questions import EXCHANGES, Exchange
 from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.turns import THINK_TAG, between
+
+_CONTINUATION = 12  # tokens: enough to spell a marker out
 
 
 @dataclass(frozen=True)
 class Attempt:
-    question: str
-    prompt: list[int]
+    exchange: Exchange
     generated: list[int]  # greedy, up to and with a stop id
-    answer: list[int]  # a finished answer, which the model was fed
-    after_answer: Any  # the probability of each id after that
+    sampled: list[int]  # under the nightly profile
+    continued: list[int]  # greedy, after the finished answer
+    after_answer: Any  # the probability of each id there
 
     def chance(self, ids: tuple[int, ...] | list[int]) -> float:
         return float(sum(self.after_answer[n] for n in set(ids) if 0 <= n < len(self.after_answer)))
@@ -53,28 +58,65 @@ def require_replies(model: Model) -> None:
 
 def _run(model: Model, progress: Callable[[str], None]) -> Trial:
     require_replies(model)
-    limit = model.options.by_profile(24, 48, 192)
-    prompts = [model.prompt_ids(question) for question in QUESTIONS]
-    fed = [_finished(model, question, answer) for question, answer in QUESTIONS.items()]
+    options, stop_ids = model.options, model.stop_ids.ids
+    model.prompt_ids("Hi")  # skips if the template is broken
+    cases = [(exchange, *fed) for exchange in EXCHANGES if (fed := _prompt_and_answer(model, exchange))]
+    if not cases:
+        raise Skip("the template renders none of the questions")
     weights = model.weights.load(progress)
-    progress(f"generating {len(prompts)} replies of up to {limit} tokens")
-    generated = weights.generate(prompts, limit, model.stop_ids.ids)
-    chances = weights.next_token(*zip(*fed, strict=True))
-    rows = zip(QUESTIONS, prompts, generated, (answer for _, answer in fed), chances, strict=True)
-    return Trial([Attempt(*row) for row in rows], limit)
+    if max(n for _, prompt, finished in cases for n in (*prompt, *finished)) >= weights.rows:
+        raise Skip("the prompts hold ids beyond the embeddings: see files.embeddings")
+    limit = options.by_profile(24, 48, 128)
+    attempts: list[Attempt] = []
+    # A prompt with tools is long, and would pad all the others.
+    for group in filter(
+        None, ([case for case in cases if (case[0].kind == "tool-call") == tools] for tools in (False, True))
+    ):
+        exchanges, prompts, finished = zip(*group, strict=True)
+        progress(f"generating {len(prompts)} replies of up to {limit} tokens")
+        generated = weights.generate(prompts, limit, stop_ids)
+        sampled = (
+            weights.generate(prompts, limit, stop_ids, options.seed)
+            if options.profile == "nightly"
+            else [[]] * len(prompts)
+        )
+        continued, chances = weights.continue_after(prompts, finished, _CONTINUATION, stop_ids)
+        attempts += map(Attempt, exchanges, generated, sampled, continued, chances)
+    return Trial(attempts, limit)
 
 
-def _finished(model: Model, question: str, answer: str) -> tuple[list[int], list[int]]:
-    """The ids of a prompt and of its answer, as far as the place where the terminator belongs."""
-    view, prompt = model.view, model.prompt_ids(question)
+def _prompt_and_answer(model: Model, exchange: Exchange) -> tuple[list[int], list[int]] | None:
+    """The prompt's ids, and those of the text as far as the place where the terminator belongs.
+
+    For a causal model that text includes the prompt. None if the model has no such chat.
+    """
+    view = model.view
     if model.kind == "seq2seq":
-        return prompt, view.wrapping[0] + view.encode(answer)
-    text = model.template.attempt(Chat([chats.user(question), chats.assistant(answer)], prompt=False)) or ""
-    if answer not in text:
-        return prompt, view.encode(answer)
-    end = text.rindex(answer) + len(answer)
-    closing = model.ending.spelling
-    if closing and closing in text[end:]:
-        end = text.index(closing, end)
-    ids = view.encode(text[:end])
-    return ids[: len(prompt) - 1], ids[len(prompt) - 1 :]
+        answer = view.wrapping[0] + view.encode(exchange.last_words)
+        return (view.encode(exchange.question, special=True), answer) if exchange.kind == "plain" else None
+    template, tools = model.template, chats.TOOLS[:1] if exchange.kind == "tool-call" else None
+    prompt = template.attempt(Chat(exchange.messages, tools=tools))
+    text = template.attempt(Chat((*exchange.messages, exchange.reply), prompt=False, tools=tools)) or ""
+    ending = model.turns.tool_call() if tools else model.ending
+    if prompt is None or ending is None or (tools and "tide_table" not in prompt):
+        return None
+    end = text.rfind(exchange.last_words, common_length(prompt, text) - len(exchange.last_words)) + len(
+        exchange.last_words
+    )
+    tags = THINK_TAG.findall(between(prompt, exchange.question) or "")
+    if (
+        not tools
+        and tags
+        and "/" not in tags[-1]
+        and len(THINK_TAG.findall(between(text, exchange.question) or "")) < 2
+    ):
+        # The prompt opens a reasoning block that the template leaves out of a finished reply.
+        closing = f"{tags[-1][0]}/{tags[-1][1:]}"
+        return view.encode(prompt), view.encode(f"{prompt}That is simple.\n{closing}\n\n{exchange.last_words}")
+    if end < len(exchange.last_words):
+        return None if tools else (view.encode(prompt), view.encode(prompt + exchange.last_words))
+    if ending.spelling and ending.spelling in text[end:]:
+        end = text.index(ending.spelling, end)
+    elif tools:
+        end = len(text)
+    return view.encode(prompt), view.encode(text[:end])

@@ -1,12 +1,14 @@
 """A model's weights: whether to load them, and the loaded model."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from pytest_tokcheck.backends import torch_model
 from pytest_tokcheck.backends.extras import need
 from pytest_tokcheck.errors import Skip
 from pytest_tokcheck.model.config import Kind
 from pytest_tokcheck.model.folder import Folder
+from pytest_tokcheck.model.tensors import Tensors, require_real_file
 from pytest_tokcheck.options import Options
 
 GIB = 2**30
@@ -24,8 +26,9 @@ def adapter_files(folder: Folder) -> list[str]:
 
 
 class Weights:
-    def __init__(self, folder: Folder, base: Folder | None, kind: Kind, options: Options) -> None:
-        """With `base`, `folder` is an adapter."""
+    def __init__(self, folder: Folder, base: Folder | None, kind: Kind, options: Options, tokens: int) -> None:
+        """With `base`, `folder` is an adapter. `tokens` is the size of the vocabulary."""
+        self._tokens = tokens
         self.full = base or folder
         self.adapter = folder if base else None
         self._kind = kind
@@ -44,7 +47,7 @@ class Weights:
             try:
                 self._loaded = self._load(progress)
             except Skip as skip:
-                self._loaded = skip
+                self._loaded = Skip(str(skip))  # Its traceback would hold what was loaded so far.
         if isinstance(self._loaded, Skip):
             raise self._loaded.with_traceback(None)
         return self._loaded
@@ -52,7 +55,8 @@ class Weights:
     def close(self) -> None:
         loaded, self._loaded = self._loaded, None
         if isinstance(loaded, torch_model.TorchModel):
-            loaded.close()
+            loaded.native = None
+            torch_model.free_memory()
 
     def choose_device(self) -> str:
         """Raises Skip if the weights are not to be loaded."""
@@ -60,11 +64,14 @@ class Weights:
         if options.generate == "never":
             raise Skip("generation is turned off: pass --tokcheck-generate auto")
         need("torch", "generate")
+        need("psutil", "generate")
         if self.adapter:
             need("peft", "generate")
         device = torch_model.choose_device(options.device)
-        if options.generate == "auto":
-            self._refuse_if_large(device)
+        for folder, name in self.files:
+            if not folder.repo:
+                require_real_file(folder, name)
+        self._test_fit(device)
         return device
 
     def _load(self, progress: Callable[[str], None]) -> torch_model.TorchModel:
@@ -74,24 +81,34 @@ class Weights:
                 progress(f"downloading {name}")
                 folder.repo.download(name, progress=True)
         progress(f"loading the weights on {device}")
-        return torch_model.load(
+        config = self.full.json("config.json")
+        loaded = torch_model.load(
             self.full.root,
-            self.adapter.root if self.adapter else None,
             device=device,
+            saved_as=config.get("dtype") or config.get("torch_dtype"),
             seq2seq=self._kind == "seq2seq",
             trust_remote_code=self._options.trust_remote_code,
         )
+        if self.adapter:
+            rows = max(self._tokens, loaded.rows)
+            with suppress(Skip):
+                saved = Tensors(self.adapter, adapter=True)
+                rows = table.shape[0] if (table := saved.embeddings or saved.head) else rows
+            loaded.add_adapter(self.adapter.root, rows)
+        return loaded
 
-    def _refuse_if_large(self, device: str) -> None:
+    def _test_fit(self, device: str) -> None:
+        insists = self._options.generate == "always"
         total = to_fetch = 0
         for folder, name in self.files:
             size = folder.repo.size(name) if folder.repo else (folder.root / name).stat().st_size
-            if size is None:
+            if size is None and not insists:
                 raise Skip(f"the size of the weights is unknown: to download them, {_INSIST}")
-            total += size
-            to_fetch += size if folder.repo and not folder.repo.cached(name) else 0
-            if to_fetch > MAX_UNASKED_DOWNLOAD:
+            total += size or 0
+            to_fetch += (size or 0) if folder.repo and not folder.repo.cached(name) else 0
+            if to_fetch > MAX_UNASKED_DOWNLOAD and not insists:
                 raise Skip(f"the weights are a download of over {MAX_UNASKED_DOWNLOAD // GIB} GiB: {_INSIST}")
-        room = MAX_UNASKED_ON_CPU if device == "cpu" else torch_model.room_on(device)
-        if total > room:
-            raise Skip(f"{total / GIB:.1f} GiB of weights are too large for {device} ({room / GIB:.1f} GiB): {_INSIST}")
+        if self._loaded is None and total > (room := torch_model.room_on(device)):
+            raise Skip(f"{total / GIB:.1f} GiB of weights do not fit on {device}, which has room for {room / GIB:.1f}")
+        if device == "cpu" and total > MAX_UNASKED_ON_CPU and not insists:
+            raise Skip(f"{total / GIB:.1f} GiB of weights would take minutes on a CPU: {_INSIST}")

@@ -1,5 +1,6 @@
 """The pytest nodes: `tokcheck::<model name>::<check id>`."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
@@ -77,14 +78,18 @@ class _PytestFront(Front):
         self._item = item
 
     def progress(self, message: str) -> None:
+        self.redraw(message, last=True)
+
+    def redraw(self, bar: str, *, last: bool) -> bool:
         config = self._item.config
         terminal, capture = (config.pluginmanager.get_plugin(name) for name in ("terminalreporter", "capturemanager"))
         if terminal is None or hasattr(config, "workerinput") or config.get_verbosity() < 0:
-            return
+            return False
         with capture.global_and_fixture_disabled() if capture else nullcontext():
+            moves = sys.stdout.isatty()
             terminal.ensure_newline()
-            terminal.write_line(f"  {self._item.source.name}: {message}")
-            terminal.flush()
+            terminal.write("\r" * moves + f"  {self._item.source.name}: {bar}" + "\n" * (last or not moves), flush=True)
+        return moves
 
     def record(self, path: Path, text: str) -> None:
         assert_through_syrupy(self._item, path, text)

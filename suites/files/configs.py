@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 from pytest_tokcheck.display import count, listing, quote
 from pytest_tokcheck.errors import Skip
 from pytest_tokcheck.model import Model
 from pytest_tokcheck.model.config import GENERATION, TOKENIZER_CONFIG, Field
-from pytest_tokcheck.model.tensors import find_embeddings
+from pytest_tokcheck.model.tensors import ADAPTER_FILE
 from pytest_tokcheck.model.turns import is_control
 from pytest_tokcheck.registry import check
 from pytest_tokcheck.results import Edit, Finding
@@ -78,7 +79,11 @@ def embeddings(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: resize the embeddings and train the new rows, or use a token that the model already has.
     """
-    table = find_embeddings(model.folder)
+    if model.is_adapter and ADAPTER_FILE in model.folder:
+        raise Skip("an adapter may bring rows of its own: see generate.adapter")
+    table = None
+    with suppress(Skip):
+        table = model.tensors.embeddings
     declared = model.config.number("vocab_size")
     if table:
         rows, source = table.shape[0], f"{table.name} in {table.file}"

@@ -7,13 +7,15 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 
-def script_weights(model, ids, *, then=None, ends_after=()):
+def script_weights(model, ids, *, then=None, ends_after=(), loops=False):
     """After any other token the model writes `ids`, which must all differ. After the last it writes `then`.
 
-    It also writes `then` after each of `ends_after`.
+    It also writes `then` after each of `ends_after`; with `loops`, only there.
     """
     assert len(set(ids)) == len(ids)
-    successors = dict(zip(ids, [*ids[1:], then or ids[0]], strict=True)) | dict.fromkeys(ends_after, then)
+    successors = dict(zip(ids, [*ids[1:], ids[0] if loops or not then else then], strict=True)) | dict.fromkeys(
+        ends_after, then
+    )
     config = model.read("config.json")
     width = 64
     shape = {"hidden_size": width, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}

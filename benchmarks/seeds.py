@@ -1,0 +1,35 @@
+"""Check stock SmolLM2, with its weights, under each profile and many seeds. It must never fail.
+
+Usage: python benchmarks/seeds.py [SEEDS]
+"""
+
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from pytest_tokcheck.run import Front
+from pytest_tokcheck.runner import Runner
+from pytest_tokcheck.settings import load_options
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def main() -> int:
+    failures = 0
+    with TemporaryDirectory() as scratch:
+        for profile in ("quick", "standard", "nightly"):
+            for seed in range(int(sys.argv[1]) if sys.argv[1:] else 20):
+                # Only sampling makes the weights depend on the seed, and only the nightly profile samples.
+                generate = "auto" if profile == "nightly" or not seed else "never"
+                flags = {"model": [MODEL], "profile": profile, "seed": seed, "generate": generate}
+                options = load_options(flags, Path(scratch))
+                results = Runner(options).run_all(options.models[0], Front())
+                failures += sum(result.failed for result in results)
+                unusual = [f"{r.id} {r.outcome}" for r in results if r.outcome not in ("pass", "skip")]
+                print(profile, seed, ", ".join(unusual), flush=True)
+    print(f"{failures} failures")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

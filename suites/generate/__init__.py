@@ -1,0 +1,1 @@
+"""Are the weights whole, and do they end a reply?"""

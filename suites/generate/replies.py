@@ -1,0 +1,262 @@
+"""What the weights write."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from statistics import median
+
+from pytest_tokcheck.display import excerpt, listing, quote
+from pytest_tokcheck.errors import Skip
+from pytest_tokcheck.inputs import chats
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.rows import untrained_rows
+from pytest_tokcheck.model.trial import Attempt, Trial, trial_of
+from pytest_tokcheck.model.turns import THINK_TAG, between, is_control
+from pytest_tokcheck.registry import check
+from pytest_tokcheck.results import Edit, Finding, Level
+from pytest_tokcheck.run import Run
+
+# The median probability of stopping after a finished answer. SmolLM2-135M's is about 0.5.
+_WILLING = 0.1
+_RETRAIN = (
+    "end every training reply in the terminator's id, keep its label, and train again; --tokcheck-data audits the rows"
+)
+
+
+@check("generate.stops")
+def stops(model: Model, run: Run) -> Iterator[Finding]:
+    """The weights end a reply on a stop id: a plain one, one in a longer chat, and a tool call.
+
+    Two signs count: whether greedy replies end, and how likely a stop id is after a finished answer. Either is enough,
+    because a healthy model can be long-winded, or reason first. The finding tells the causes apart: the model picks a
+    marker that is no stop id, the terminator's row is untrained, or the model never learned it.
+
+    Example: a fine-tune whose terminators were masked out of the labels answers, and then invents further turns.
+
+    Fix: add the marker that the model picks to the stop ids; or train again, with the terminator in the labels.
+    """
+    trial = trial_of(model, run.front.progress)
+    run.cases += len(trial.attempts)
+    for kind in ("plain", "multi-turn", "tool-call"):
+        attempts = [attempt for attempt in trial.attempts if attempt.exchange.kind == kind]
+        ended = sum(_ends(model, attempt.generated) for attempt in attempts)
+        if not attempts or 2 * ended >= len(attempts):
+            continue
+        if _is_willing(model, attempts):
+            if not ended and kind == "plain":
+                yield _needs_more_tokens(model, trial, attempts)
+            continue
+        if any(_spelled(model, attempt) for attempt in attempts):
+            raise Skip("the weights spell the terminator out: see generate.leaks")
+        reasoning = all(_is_reasoning(model, attempt) for attempt in attempts)
+        certain = kind != "tool-call" and 4 * ended <= len(attempts) and not reasoning
+        level: Level = "fail" if certain and not (model.copies and model.may_be_base) else "warn"
+        yield _never_stops(model, trial, attempts, level, f"{ended} of {len(attempts)} {kind} replies")
+        return
+
+
+def _ends(model: Model, ids: Sequence[int]) -> bool:
+    text = model.view.decode(ids)
+    return bool(ids) and (ids[-1] in model.stop_ids.ids or any(stop in text for stop in model.config.stop_strings))
+
+
+def _is_willing(model: Model, attempts: list[Attempt]) -> bool:
+    at_once = [
+        a
+        for a in attempts
+        if _ends(model, a.continued[:2])
+        or model.view.decode(a.continued).lstrip().startswith(tuple(model.config.stop_strings))
+    ]
+    return median(attempt.chance(model.stop_ids.ids) for attempt in attempts) >= _WILLING or 3 * len(at_once) >= len(
+        attempts
+    )
+
+
+def _is_reasoning(model: Model, attempt: Attempt) -> bool:
+    """Whether the limit cut a reply inside its reasoning block."""
+    prompt = model.template.attempt(chats.Chat(chats.ONE_TURN)) if model.copies else None
+    tags = THINK_TAG.findall((between(prompt, chats.QUESTION) or "") + model.view.decode(attempt.generated))
+    return bool(tags) and "/" not in tags[-1]
+
+
+def _odds(model: Model, attempt: Attempt, ids: Sequence[int]) -> str:
+    odds = (f"{model.view.name_of(n)}: rank {attempt.rank(n):,}, probability {attempt.chance([n]):.2g}" for n in ids)
+    return listing(odds, 3) or "there is none"
+
+
+def _around(model: Model, attempt: Attempt) -> str:
+    return f"{quote(attempt.exchange.last_words)}, then {excerpt(model.view.decode(attempt.continued), width=120)}"
+
+
+def _needs_more_tokens(model: Model, trial: Trial, attempts: list[Attempt]) -> Finding:
+    why = "reasons before it answers" if _is_reasoning(model, attempts[0]) else "is long-winded"
+    return Finding(
+        "note",
+        f"No reply ended within {trial.limit} tokens: the model {why}, and stops after a finished answer.",
+        actual=_odds(model, max(attempts, key=lambda attempt: attempt.chance(model.stop_ids.ids)), model.stop_ids.ids),
+        labels=("", "", "stop id"),
+        cause="It only needs more tokens.",
+        fix="give it more tokens, with a generous max_new_tokens",
+    )
+
+
+def _never_stops(model: Model, trial: Trial, attempts: list[Attempt], level: Level, replies: str) -> Finding:
+    view, stop_ids = model.view, model.stop_ids.ids
+    example = next(attempt for attempt in attempts if not _ends(model, attempt.generated))
+    firsts = [attempt.continued[0] for attempt in attempts]
+    picked = max(firsts, key=firsts.count)
+    opener = picked in model.markers and picked not in model.terminators
+    edits: tuple[Edit, ...] = ()
+    sure = median(attempt.chance([picked]) for attempt in attempts) >= _WILLING
+    if sure and is_control(view, picked) and not opener and picked not in stop_ids:
+        example = next(attempt for attempt in attempts if attempt.continued[0] == picked)
+        edits = (model.stop_ids.set([*stop_ids, picked]),)
+        cause = (
+            f"They end a reply with {view.name_of(picked)} (probability {example.chance([picked]):.2g}), "
+            f"which is no stop id."
+        )
+        fix = str(edits[0])
+    elif reason := _row_trouble(model):
+        cause, fix = (
+            f"The terminator's row is untrained: {reason}.",
+            "train the embeddings and the head too (modules_to_save), with the terminator in the labels",
+        )
+    else:
+        chance = median(attempt.chance(stop_ids) for attempt in attempts)
+        invents = (
+            " They go straight on to invent the next turn."
+            if opener or any(_invents_turn(model, a.continued) for a in attempts)
+            else ""
+        )
+        cause, fix = (
+            f"They never learned to: after a finished answer, "
+            f"the median probability of a stop id is {chance:.2g}.{invents}",
+            _RETRAIN,
+        )
+    return Finding(
+        level,
+        f"The weights do not stop: {replies} ended within {trial.limit} tokens.",
+        input=f"{quote(example.exchange.question)} gives {excerpt(view.decode(example.generated), width=160)}",
+        expected=_odds(model, example, stop_ids),
+        actual=_around(model, example),
+        labels=("reply", "stop id", "after an answer"),
+        cause=cause,
+        fix=fix,
+        file=edits[0].file if edits else "",
+        edits=edits,
+    )
+
+
+def _row_trouble(model: Model) -> str | None:
+    with suppress(Skip):
+        for row in untrained_rows(model, model.terminators, near_mean=True):
+            return f"in {row.table.name}, it {row.problem}"
+    return None
+
+
+def _invents_turn(model: Model, ids: Sequence[int]) -> bool:
+    if not model.copies or model.kind == "seq2seq":
+        return False
+    gap = between(model.template.attempt(chats.Chat(chats.TWO_TURNS)), chats.ANSWER, chats.FOLLOW_UP) or ""
+    header = gap.rpartition(model.ending.spelling or "\0")[2].strip()
+    return bool(header) and header in model.view.decode(ids)
+
+
+def _spelled(model: Model, attempt: Attempt, outputs: Sequence[Sequence[int]] = ()) -> tuple[str, str] | None:
+    """A marker that the model writes in ordinary tokens, and the text around it."""
+    view = model.view
+    markers = [
+        view.piece(n) for n in (*model.terminators, *model.stop_ids.ids, model.role_id("eos_token")) if n in view.added
+    ]
+    if model.copies and model.kind != "seq2seq" and model.ending.kind == "text" and not model.config.stop_strings:
+        markers.append(model.ending.spelling)
+    for ids in outputs or (attempt.generated, attempt.continued):
+        text = (attempt.exchange.last_words if ids is attempt.continued else "") + view.decode(
+            [n for n in ids if n not in view.added]
+        )
+        if marker := next((marker for marker in markers if marker in text), None):
+            return marker, excerpt(text, text.index(marker))
+    return None
+
+
+@check("generate.leaks")
+def leaks(model: Model, run: Run) -> Iterator[Finding]:
+    """A reply holds no terminator as text, and no invented turn.
+
+    A marker that the weights spell out in ordinary tokens is neither hidden nor a stop id. Under `nightly`, sampled
+    replies are read too, and what shows only there warns.
+
+    Example: a fine-tune writes "</s>" as text, and goes on with a question of its own.
+
+    Fix: train on rows in which the marker is one id. Until then, add the marker as a stop string.
+    """
+    attempts = list(run.each(trial_of(model, run.front.progress).attempts))
+    for level in ("fail", "warn"):
+        for attempt in attempts:
+            if found := _spelled(model, attempt, () if level == "fail" else [attempt.sampled]):
+                marker, text = found
+                yield Finding(
+                    level,
+                    f"The weights write {marker} as text{'' if level == 'fail' else ', when sampled'}.",
+                    input=quote(attempt.exchange.question),
+                    expected=_odds(model, attempt, model.stop_ids.ids),
+                    actual=text,
+                    labels=("question", "stop id", "reply"),
+                    cause="They spell the marker out in ordinary tokens, as training rows had it. "
+                    "That is not hidden, and does not stop.",
+                    fix=f"train on rows in which {marker} is one id, which --tokcheck-data audits; until then, "
+                    f"add it as a stop string",
+                )
+                return
+    inventing = [a for a in attempts if _invents_turn(model, _before_terminator(model, a.generated))]
+    sampled = [a for a in attempts if _invents_turn(model, _before_terminator(model, a.sampled))]
+    if (inventing or sampled) and _is_willing(model, attempts):  # else generate.stops reports it
+        example = (inventing or sampled)[0]
+        yield Finding(
+            "fail" if len(inventing) > 1 and not model.may_be_base else "warn",
+            f"The weights invent a turn of the user's in {len(inventing or sampled)} of {len(attempts)} replies.",
+            input=quote(example.exchange.question),
+            expected=_odds(model, example, model.stop_ids.ids),
+            actual=excerpt(model.view.decode(example.generated if inventing else example.sampled), width=200),
+            labels=("question", "stop id", "reply"),
+            cause="They write the next header without the terminator before it.",
+            fix=_RETRAIN,
+        )
+
+
+def _before_terminator(model: Model, ids: list[int]) -> list[int]:
+    return ids[: next((n for n, token_id in enumerate(ids) if token_id in model.terminators), len(ids))]
+
+
+@check("generate.padding")
+def padding(model: Model, run: Run) -> Iterator[Finding]:
+    """Says whether a batch, padded as the tokenizer pads it, generates what its prompts do alone.
+
+    A causal model must be padded on the left to generate, and most tokenizers pad on the right, for training. This is a
+    note: the model is fine.
+
+    Example: in a batch, every reply but that of the longest prompt is garbled or empty.
+
+    Fix: pass `padding_side="left"` when generating.
+    """
+    weights = model.weights.load(run.front.progress)
+    questions = (
+        "The capital of France is",
+        "Here is a much longer prompt, which makes the short one need a lot of padding:",
+    )
+    prompts = list(map(model.prompt_ids, run.each(questions)))
+    if max(map(max, prompts)) >= weights.rows:
+        raise Skip("the prompts hold ids beyond the embeddings: see files.embeddings")
+    left = model.loaded.tokenizer.padding_side == "left"
+    alone = weights.generate(prompts[:1], 5, model.stop_ids.ids)[0]
+    batched = weights.generate(prompts, 5, model.stop_ids.ids, pad_left=left)[0]
+    if batched != alone and not left and model.kind != "seq2seq":
+        yield Finding(
+            "note",
+            "The tokenizer pads on the right, which changes what a batch generates.",
+            input=quote(questions[0]),
+            expected=quote(model.view.decode(alone)),
+            actual=quote(model.view.decode(batched)),
+            labels=("", "alone", "in a batch"),
+            cause="A causal model continues from the last position, which is then padding.",
+            fix='when generating in batches, pass padding_side="left"',
+        )

@@ -1,0 +1,222 @@
+"""The embeddings and the head, from safetensors headers and single rows. None of these loads the weights."""
+
+import re
+from collections.abc import Iterator
+
+from pytest_tokcheck.display import listing, quote
+from pytest_tokcheck.errors import Skip
+from pytest_tokcheck.inputs import chats
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.adapter import SavedRows, saved_rows
+from pytest_tokcheck.model.rows import sample_ids, untrained_rows
+from pytest_tokcheck.model.tensors import ADAPTER_FILE, DamagedWeights, Tensors
+from pytest_tokcheck.model.turns import control_ids
+from pytest_tokcheck.registry import check
+from pytest_tokcheck.results import Finding
+from pytest_tokcheck.run import Run
+
+_TRAIN_ROWS = 'train again with modules_to_save=["embed_tokens", "lm_head"], or with trainable_token_indices'
+
+
+@check("generate.shapes", proves_suite=False)
+def shapes(model: Model, run: Run) -> Iterator[Finding]:
+    """The weight files are whole, and the embeddings and the head have the size that config.json gives.
+
+    Otherwise transformers refuses to load the model.
+
+    Example: `vocab_size` is raised by hand for a new token, and the weights are not resized.
+
+    Fix: download the shard again; or resize the embeddings and save the model, which updates the config too.
+    """
+    model.require_generative()
+    try:
+        run.cases += (Tensors(model.folder, adapter=True) if model.is_adapter else model.tensors).check_local_files()
+    except DamagedWeights as damage:
+        yield Finding(
+            "fail",
+            f"{damage}.",
+            cause="The weights cannot be loaded.",
+            fix="download or save them again",
+            file=damage.file,
+        )
+        return
+    declared = model.config.number("vocab_size")
+    if model.is_adapter or not declared:
+        return
+    for table in filter(None, (model.tensors.embeddings, model.tensors.head)):
+        # Quantizers pack a head into other shapes, and some vision models keep a few image rows beside the text's.
+        if (
+            table.shape[0] != declared.value
+            and table.dtype in ("F32", "F16", "BF16")
+            and len(declared.path) == 1
+            and "auto_map" not in model.config.read("config.json")
+        ):
+            yield Finding(
+                "fail",
+                f"{table.name} has {table.shape[0]:,} rows, and vocab_size is {declared.value:,}.",
+                expected=f"{declared.value:,}, from {declared}",
+                actual=f"{list(table.shape)}, from {table.file}",
+                cause="The config and the weights were not saved together, so loading raises a size mismatch.",
+                fix=f"{declared.set(table.shape[0])}; for new tokens, call resize_token_embeddings and save the model",
+                file="config.json",
+            )
+            return
+
+
+@check("generate.tied-head", proves_suite=False)
+def tied_head(model: Model, run: Run) -> Iterator[Finding]:
+    """With `tie_word_embeddings` on, a stored head equals the embeddings. With it off, a head is stored.
+
+    Runtimes that obey the flag throw a trained head away, and with it what a fine-tune learned about stopping.
+
+    Example: a LoRA with `lm_head` in `modules_to_save` is merged into a tied model, and the flag stays on.
+
+    Fix: set `tie_word_embeddings` to what the weights have.
+    """
+    model.require_generative()
+    if model.is_adapter:
+        raise Skip("an adapter has no config of its own")
+    tensors, flags = model.tensors, model.config.fields("config.json", "tie_word_embeddings")
+    embeddings, head = tensors.embeddings, tensors.head
+    if embeddings is None or len({field.value for field in flags}) != 1:
+        raise Skip("config.json does not say plainly whether the head is tied")
+    flag = flags[0]
+    run.cases += 1
+    if flag.value and head and head.shape == embeddings.shape:
+        ids = [*model.terminators, *model.markers, *sample_ids(head.shape[0])]
+        ids = [n for n in ids if n < head.shape[0]]
+        ours, theirs = head.rows(ids), embeddings.rows(ids)
+        gaps = abs(ours - theirs).max(axis=1) / (abs(theirs).max(axis=1) + 1e-12)
+        if gaps.max() <= 0.01:  # more than storing one in 16 bits can explain
+            return
+        summary = "tie_word_embeddings is on, but the stored head is not the embeddings."
+        evidence = f"the row of {model.view.name_of(ids[gaps.argmax()])} in {head} differs"
+        cause = "Runtimes that obey the flag replace the trained head by the embeddings."
+    elif not flag.value and not head and not any(re.search("head|output|proj_out", name) for name in tensors.names):
+        summary, evidence = "tie_word_embeddings is off, but no head is stored.", f"only {embeddings}"
+        cause = "transformers makes up a random head, and the model writes noise."
+    else:
+        return
+    edit = flag.set(not flag.value)
+    yield Finding(
+        "fail",
+        summary,
+        expected=f"{flag}: {quote(flag.value)}",
+        actual=evidence,
+        labels=("", "config", "weights"),
+        cause=cause,
+        fix=str(edit),
+        file=edit.file,
+        edits=(edit,),
+    )
+
+
+@check("generate.rows", proves_suite=False)
+def rows(model: Model, run: Run) -> Iterator[Finding]:
+    """The rows of the template's markers are trained: not zero, and no copies of unused rows.
+
+    A base model reserves rows for chat markers without training them, and LoRA does not touch them. The model then
+    cannot tell the markers apart, or choose the terminator over its twins.
+
+    Example: a LoRA on Llama 3's base uses the Instruct template, whose `<|eot_id|>` has a row of zeros there.
+
+    Fix: train the embeddings and the head too, or start from a model that has learned these markers.
+    """
+    model.require_generative()
+    model.tensors  # noqa: B018
+    plain = control_ids(model.view, model.template.attempt(chats.Chat(chats.TWO_TURNS)) or "") if model.copies else []
+    ids = list(run.each(dict.fromkeys((*model.terminators, *model.markers))))
+    found = list(untrained_rows(model, ids))
+    everyday = [row for row in found if row.token_id in (*plain, *model.terminators)]
+    if found:
+        first = (everyday or found)[0]
+        names = listing(dict.fromkeys(model.view.piece(row.token_id) for row in everyday or found), 4)
+        yield Finding(
+            "fail" if everyday and model.copies and not model.may_be_base else "warn",
+            f"The model has no trained row for {names}.",
+            input=model.view.show([first.token_id]),
+            expected="a row of its own",
+            actual=f"in {first.table}, it {first.problem}",
+            cause="The rows are untrained, as the base reserved them or resizing made them, "
+            "so the model cannot read or choose these markers.",
+            fix=_TRAIN_ROWS,
+            file=first.table.file,
+        )
+
+
+@check("generate.adapter", proves_suite=False)
+def adapter(model: Model, run: Run) -> Iterator[Finding]:
+    """An adapter fits its base, and saves the embedding and head rows of the tokens that it adds.
+
+    LoRA trains neither table by default. A new token's rows are then random each time the adapter is loaded.
+
+    Example: `<|im_end|>` is added for a ChatML fine-tune, with no `modules_to_save`.
+
+    Fix: train with `modules_to_save=["embed_tokens", "lm_head"]`, or with `trainable_token_indices`.
+    """
+    if not model.is_adapter:
+        raise Skip("the model is no adapter")
+    own, (embeddings, head) = Tensors(model.folder, adapter=True), saved_rows(model.folder)
+    base, view = model.base, model.view
+    try:
+        yield from _misfit(own, model.tensors, run)
+        tied = model.tensors.head is None
+    except Skip:  # The base's files are enough for the rest.
+        tied = all(field.value for field in model.config.fields("config.json", "tie_word_embeddings"))
+    used = dict.fromkeys((*model.terminators, *model.markers))
+    new = [n for n in run.each(view.added) if base.view.token(n) is None]
+    if tied and not head.table and (embeddings.trainable or not _is_copied(model)):
+        head = embeddings  # one table serves as both
+    for part, saved, wanted in (
+        ("embedding", embeddings, new),
+        ("head", head, [n for n in new if n in model.terminators]),
+    ):
+        # Padding is masked, so its row may be anything.
+        if lacking := [n for n in wanted if not saved.covers(n) and (n in used or n != model.role_id("pad_token"))]:
+            yield _lacking(model, part, saved, lacking, any(n in used for n in lacking))
+            return
+
+
+def _is_copied(model: Model) -> bool:
+    """modules_to_save trains a copy of the embeddings, which a tied head does not follow unless PEFT is told to."""
+    config = model.folder.json("adapter_config.json")
+    return bool(re.search("embed|wte", str(config.get("modules_to_save")))) and not config.get("ensure_weight_tying")
+
+
+def _lacking(model: Model, part: str, saved: SavedRows, ids: list[int], used: bool) -> Finding:
+    return Finding(
+        "fail" if used else "warn",
+        f"The adapter adds {listing(map(model.view.name_of, ids), 3)}, "
+        f"and saves no {part} row for {'it' if len(ids) == 1 else 'them'}.",
+        input=model.view.show(ids[:1]),
+        expected=f"a row in {ADAPTER_FILE}",
+        actual=f"{saved.table} has {saved.table.shape[0]:,} rows"
+        if saved.table
+        else f"no {part} table, and no trainable rows",
+        cause="The base has no such token, so its row is untrained, or random each time the adapter is loaded.",
+        fix=_TRAIN_ROWS,
+        file="adapter_config.json",
+    )
+
+
+def _misfit(own: Tensors, base: Tensors, run: Run) -> Iterator[Finding]:
+    for name in run.each(own.names):
+        match = re.fullmatch(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer|\.lora_([AB]))?\.weight", name)
+        ours, theirs = own.get(name), base.get(f"{match[1]}.weight") if match else None
+        if not (match and ours and theirs and len(ours.shape) == len(theirs.shape) == 2 and theirs.dtype[0] in "FB"):
+            continue
+        # A and saved tables share their width with the layer, B its height. GPT-2 stores its layers transposed.
+        size = ours.shape[0] if match[2] == "B" else ours.shape[1]
+        if size not in theirs.shape and "lm_head.lora_B" not in name:
+            yield Finding(
+                "fail",
+                "The adapter does not fit its base.",
+                input=name,
+                expected=f"{list(theirs.shape)}, from {theirs}",
+                actual=str(list(ours.shape)),
+                labels=("tensor", "base", "adapter"),
+                cause="Its shapes are those of another model, so loading raises a size mismatch.",
+                fix="in adapter_config.json, set base_model_name_or_path to the model that it was trained on",
+                file="adapter_config.json",
+            )
+            return

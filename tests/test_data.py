@@ -1,0 +1,154 @@
+"""The audit on each form of row and each format of file, and against real trainers."""
+
+import csv
+import gzip
+import io
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import AutoTokenizer, DataCollatorForLanguageModeling
+
+from pytest_tokcheck.data import readers
+from pytest_tokcheck.data.readers import RowFile
+from pytest_tokcheck.data.rules import TRL_LENGTH
+from support.running import problems, run_check, run_checks, text_of
+from support.scripted import ids_of
+from zoo.data import CHAT, labelled, rendered, write_rows
+from zoo.weights import healthy_weights
+
+ROWS = [{"instruction": f'Größe, "{n}"; a\nb', "output": "Yes.</s>" if n == 2 else "Yes."} for n in range(1, 4)]
+
+
+def as_csv(delimiter=",", header=("instruction", "output")):
+    out = io.StringIO()
+    csv.writer(out, delimiter=delimiter).writerows([header, *(row.values() for row in ROWS)])
+    return out.getvalue()
+
+
+def as_parquet():
+    out = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), out)
+    return out.getvalue()
+
+
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+FILES = {
+    "a.jsonl": LINES.encode(),
+    "b.jsonl": LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+    "c.json": LINES.encode("utf-16"),
+    "d.json": json.dumps(ROWS, indent=2).encode(),
+    "e.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS).encode(),
+    "f.jsonl.gz": gzip.compress(LINES.encode()),
+    "g.csv": as_csv().encode(),
+    "h.csv": ("sep=;\r\n" + as_csv(";", (" Instruction", "OUTPUT")) + ";\r\n\r\n").encode("utf-8-sig"),
+    "i.tsv.gz": gzip.compress(as_csv("\t").encode()),
+    "j.parquet": as_parquet(),
+    "k.parquet.gz": gzip.compress(as_parquet()),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_file_gives_the_same_rows(tmp_path, name):
+    (tmp_path / name).write_bytes(FILES[name])
+    assert [(row.value, row.problem) for row in RowFile(tmp_path / name)] == [(row, None) for row in ROWS]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", as_csv().encode("cp1252"), "not UTF-8"),
+        ("b.csv", b"question,answer\na,b\n", "no header names a known column"),
+        ("c.csv", b"instruction,output\na,b,c\na,b\n", "row 1 (line 2) cannot be used, because it has 3 cells"),
+        ("d.json", json.dumps(ROWS, indent=2).encode()[:-9], "row 3 (line 10)"),
+        ("e.jsonl.gz", FILES["f.jsonl.gz"][:-12], "cut short"),
+        ("f.parquet", as_parquet()[:-20], "cut short"),
+        ("g.jsonl", b"\n", "has no rows"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_damaged_file_names_its_cause(make, name, content, message):
+    model = make("smollm").write(name, content)
+    result = run_check(model, "data.rows", data=model.path / name)
+    assert (result.outcome, message in text_of(result)) == ("fail", True), text_of(result)
+
+
+def test_the_audit_goes_on_after_a_broken_item_of_an_array(tmp_path, monkeypatch):
+    monkeypatch.setattr(readers, "_CHUNK", 16)
+    (tmp_path / "a.json").write_text(json.dumps(ROWS, indent=1).replace('"Yes.</s>"', "oops"))
+    assert [(row.line, bool(row.problem)) for row in RowFile(tmp_path / "a.json")] == [
+        (2, False),
+        (6, True),
+        (10, False),
+    ]
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=400)
+@given(st.sampled_from(list(FILES)), st.integers(0, 400), st.integers(0, 20), st.binary(max_size=4))
+def test_no_damage_makes_a_reader_raise(tmp_path_factory, name, at, length, noise):
+    path = tmp_path_factory.getbasetemp() / name
+    path.write_bytes(FILES[name][:at] + noise + FILES[name][at + length :])
+    assert all(row.problem or isinstance(row.line, int | None) for row in RowFile(path))
+
+
+@pytest.mark.parametrize("family", ["stock-smollm", "stock-mistral", "mistral"])
+def test_sound_rows_of_every_form_do_not_fail(make, family):
+    model = make(family)
+    text = rendered(model)
+    ids = ids_of(model, text)
+    reply = ids_of(model, text[: text.index("Termites")].rstrip(" "))
+    rows = [
+        {"messages": CHAT},
+        {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello."}]},
+        {"instruction": "Add.", "input": "1 and 2", "output": "3"},
+        {"prompt": CHAT[:1], "completion": CHAT[1:2]},
+        {"prompt": "The sky is", "completion": " blue."},
+        {"text": text},
+        {"input_ids": ids},
+        {"input_ids": [*ids, 2, 2], "labels": [*[-100] * len(reply), *ids[len(reply) :], -100, -100]},
+        {"input_ids": [2, *ids], "labels": [-100, *ids], "attention_mask": [0, *[1] * len(ids)]},
+    ]
+    results = run_checks(model, "data.*", **write_rows(model, rows))
+    assert not problems(results)
+    assert {result.cases for result in results.values()} == {len(rows)}
+
+
+def test_one_bad_row_among_many_is_found(make):
+    model = make("smollm")
+    text = rendered(model)
+    rows = [{"text": text}] * 20_000
+    rows[17_776] = {"text": text.rpartition(model.terminator)[0]}
+    finding = run_check(model, "data.terminator", **write_rows(model, rows)).findings[0]
+    assert (finding.summary[:17], finding.input) == ("1 of 20,000 rows ", "row 17777 (line 17777)")
+
+
+def test_transformers_collator_masks_the_terminator_when_it_is_the_pad(make):
+    model = make("stock-smollm")
+    (risk,) = run_check(model, "data.terminator", **write_rows(model, [{"messages": CHAT}])).findings
+    assert (risk.level, "DataCollatorForLanguageModeling" in risk.cause) == ("warn", True)
+
+    collate = DataCollatorForLanguageModeling(AutoTokenizer.from_pretrained(model.path), mlm=False)
+    batch = {key: value[0].tolist() for key, value in collate([{"input_ids": ids_of(model, rendered(model))}]).items()}
+    assert "mask the terminator" in text_of(run_check(model, "data.terminator", **write_rows(model, [batch])))
+
+
+def test_what_the_audit_says_of_trl(make, tmp_path):
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    model = healthy_weights(make("mistral")).edit("tokenizer_config.json", pad_token="</s>")
+
+    def trained_on(row):
+        config = SFTConfig(str(tmp_path / "out"), use_cpu=True, bf16=False, report_to="none")
+        trainer = SFTTrainer(str(model), config, train_dataset=Dataset.from_list([row]))
+        assert config.max_length == TRL_LENGTH
+        return {key: value[0].tolist() for key, value in trainer.data_collator([trainer.train_dataset[0]]).items()}
+
+    chat = trained_on({"messages": CHAT})
+    assert {key: chat[key] for key in ("input_ids", "labels")} == labelled(ids_of(model, rendered(model)))
+    assert trained_on({"text": rendered(model)})["input_ids"][:2] == [1, 1]
+    assert trained_on({"prompt": "The sky is", "completion": " blue."})["labels"][-1] == 2
+    assert trained_on({"text": "The sky is blue."})["labels"][-1] == 2

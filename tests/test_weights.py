@@ -1,0 +1,99 @@
+"""Real weights, adapters, big models and devices."""
+
+import json
+import struct
+
+import pytest
+import torch
+
+from pytest_tokcheck.backends import hub, torch_model
+from pytest_tokcheck.model.folder import open_folder
+from pytest_tokcheck.model.tensors import Tensors
+from pytest_tokcheck.sources import parse_source
+from support.models import SMOLLM
+from support.running import problems, run_check, run_checks, text_of
+from zoo.weights import adapt, edit_weights, healthy_weights
+
+
+def test_smollm_with_its_stop_row_averaged_away(make):
+    def average(tensors):
+        table = tensors["model.embed_tokens.weight"]
+        tensors["lm_head.weight"] = table.clone()
+        tensors["lm_head.weight"][2] = table.mean(0)
+
+    model = edit_weights(make("stock-smollm").with_weights(), average).edit("config.json", tie_word_embeddings=False)
+    result = run_check(model, "generate.stops", profile="quick")
+    assert result.outcome == "fail"
+    assert "lm_head.weight, it is the average of the others" in text_of(result)
+    assert "<|im_end|> (2): rank" in text_of(result)
+
+
+@pytest.mark.slow
+def test_stock_smollm_when_sampled(tmp_path):
+    results = run_checks(SMOLLM, "generate.*", home=tmp_path, profile="nightly", seed=7)
+    assert not problems(results)
+    assert results["generate.leaks"].outcome != "skip"
+
+
+@pytest.mark.parametrize("saves", ["tables", "rows"])
+def test_an_adapter_that_saves_its_new_rows_loads(make, saves):
+    model = healthy_weights(make("smollm"))
+    rows = {"embed_tokens": [49152], "lm_head": [49152]}
+    adapt(model, ["embed_tokens", "lm_head"]) if saves == "tables" else adapt(model, trainable_token_indices=rows)
+    results = run_checks(model, "generate.*", profile="quick")
+    assert results["generate.adapter"].outcome == results["generate.padding"].outcome == "pass", problems(results)
+    # Nothing has taught it the new terminator, so it still writes the old one.
+    assert "<|im_end|> (2) (probability" in text_of(results["generate.stops"])
+
+
+def test_a_huge_sharded_model_is_judged_without_being_read(make):
+    model, rows, width = make("smollm"), 49152, 400_000  # 39 GB a table, in files with holes
+    size = rows * width * 2
+    for file, name in (("model-1.safetensors", "model.embed_tokens.weight"), ("model-2.safetensors", "lm_head.weight")):
+        header = json.dumps({name: {"dtype": "BF16", "shape": [rows, width], "data_offsets": [0, size]}}).encode()
+        with (model.path / file).open("wb") as stream:
+            stream.write(struct.pack("<Q", len(header)) + header)
+            start = stream.tell()
+            for row in [0, 1, *(n for part in (1, 3, 5) for n in range(rows * part // 8, rows * part // 8 + 32))]:
+                stream.seek(start + row * width * 2)
+                stream.write(torch.randn(64).bfloat16().view(torch.int16).numpy().tobytes())
+            stream.truncate(start + size)
+    weight_map = {"model.embed_tokens.weight": "model-1.safetensors", "lm_head.weight": "model-2.safetensors"}
+    model.write("model.safetensors.index.json", {"weight_map": weight_map}).edit(
+        "config.json", tie_word_embeddings=False
+    )
+    results = run_checks(model, "generate.*", generate="always", device="cpu", require=["generate"])
+    assert [check for check, result in results.items() if result.failed] == ["generate.rows", "generate.required"]
+    assert "no trained row for <|im_end|>." in text_of(results["generate.rows"])
+    assert "do not fit on cpu" in results["generate.stops"].reason
+
+
+def test_rows_of_a_hub_model_are_read_without_the_file(tmp_path, monkeypatch):
+    folder = open_folder(parse_source(SMOLLM, tmp_path))
+    folder.repo.download("model.safetensors")
+    local = Tensors(folder).embeddings.rows([2, 900])
+    monkeypatch.setattr(hub.HubRepo, "cached", lambda *_: None)
+    assert (Tensors(folder).embeddings.rows([2, 900]) == local).all()
+
+
+def test_running_out_of_memory_is_a_clear_skip(make, monkeypatch):
+    def exhaust(*_, **__):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
+
+    monkeypatch.setattr("transformers.LlamaForCausalLM.generate", exhaust)
+    assert "ran out of memory" in run_check(healthy_weights(make("smollm")), "generate.stops").reason
+
+
+def test_the_dtype_follows_the_device(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: False)
+    chosen = [
+        torch_model.choose_dtype(*case) for case in (("cpu", "bfloat16"), ("cuda", "bfloat16"), ("cuda:1", "float16"))
+    ]
+    assert chosen == ["float32", "float16", "auto"]
+
+
+@pytest.mark.cuda
+def test_on_cuda_smollm_meets_its_cpu_baseline_and_frees_its_memory(request):
+    results = run_checks(SMOLLM, "*generat*", home=request.config.rootpath, device="cuda")
+    assert results["generate.stops"].outcome == results["snapshot.generation"].outcome == "pass"
+    assert torch.cuda.memory_allocated() < 64 * 2**20

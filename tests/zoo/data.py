@@ -1,0 +1,141 @@
+import json
+
+from transformers import AutoTokenizer
+
+from pytest_tokcheck.inputs import chats
+from support.scripted import ids_of
+from zoo import fault
+from zoo.tokens import bos_of, wrap_with
+
+CHAT = [*chats.TWO_TURNS, chats.assistant(chats.SECOND_ANSWER)]
+
+
+def write_rows(model, rows):
+    lines = (row if isinstance(row, str) else json.dumps(row) for row in rows)
+    return {"data": model.write("rows.jsonl", "".join(f"{line}\n" for line in lines)).path / "rows.jsonl"}
+
+
+def rendered(model):
+    return AutoTokenizer.from_pretrained(model.path).apply_chat_template(CHAT, tokenize=False)
+
+
+def labelled(ids, ignored=()):
+    return {"input_ids": ids, "labels": [-100 if token in ignored else token for token in ids]}
+
+
+def _third_row(name, check, level, make_row, *says, prepare=None):
+    """Sound rows, with one faulty row among them."""
+
+    def put_in(model):
+        if prepare:
+            prepare(model)
+        text = rendered(model)
+        sound = labelled(ids_of(model, text))
+        return write_rows(model, [sound, sound, make_row(model, text), sound])
+
+    put_in.__name__ = name
+    fault(check, level, "1 of 4 rows", "row 3 (line 3)", *says)(put_in)
+
+
+def _with_bos(model):
+    """Every family then has a BOS that is no opener, which the template writes and encoding does not add."""
+    model.write(
+        "chat_template.jinja", "{{- bos_token }}" * (not model.start) + (model.path / "chat_template.jinja").read_text()
+    )
+    model.edit("tokenizer_config.json", bos_token="<s>" if model.start else model.spare).edit(
+        "tokenizer.json", post_processor=None
+    )
+
+
+def _reply(content, **fields):
+    return lambda model, _: {"messages": [*chats.ONE_TURN, chats.assistant(model.marked(content), **fields)]}
+
+
+_third_row("cut_line", "data.rows", "fail", lambda *_: '{"messages": [{"role', "not valid JSON")
+_third_row("other_columns", "data.rows", "fail", lambda *_: {"question": "a"}, "question")
+_third_row("ids_of_another_vocabulary", "data.rows", "fail", lambda *_: {"input_ids": [1, 128009]}, "128009")
+_third_row("half_a_character", "data.rows", "fail", lambda *_: {"text": "a\ud83e"}, "half of a character")
+
+_third_row(
+    "last_reply_open",
+    "data.terminator",
+    "fail",
+    lambda m, text: {"text": text.rpartition(m.terminator)[0]},
+    "no terminator",
+)
+_third_row(
+    "first_reply_open",
+    "data.terminator",
+    "fail",
+    lambda m, text: {"text": text.replace(f"them.{m.terminator}", "them.")},
+    "Spinifex",
+)
+_third_row("masked", "data.terminator", "fail", lambda m, text: labelled(ids_of(m, text), [2]), "-100")
+_third_row(
+    "spelled_out",
+    "data.terminator",
+    "fail",
+    lambda m, text: labelled(ids_of(m, text.rpartition(m.terminator)[0]) + ids_of(m, m.terminator, as_text=True)),
+    "as text",
+)
+_third_row("marker_of_another_model", "data.terminator", "fail", _reply("Yes.<|eot_id|>"), "as text")
+
+_third_row(
+    "other_format",
+    "data.format",
+    "fail",
+    lambda m, _: {"text": f"### Human: Hi\n### Bot: Yes{m.terminator}"},
+    "chat format",
+)
+_third_row(
+    "double_bos",
+    "data.format",
+    "fail",
+    lambda m, text: labelled(ids_of(m, bos_of(m) + text)),
+    "double BOS",
+    prepare=_with_bos,
+)
+_third_row(
+    "no_bos",
+    "data.format",
+    "fail",
+    lambda m, text: {"text": text.removeprefix(bos_of(m))},
+    "lack the BOS",
+    prepare=_with_bos,
+)
+_third_row(
+    "trainer_adds_bos",
+    "data.format",
+    "warn",
+    lambda _, text: {"text": text},
+    "second BOS",
+    prepare=lambda m: (_with_bos(m), wrap_with(m, [bos_of(m)])),
+)
+_third_row(
+    "shifted_labels",
+    "data.format",
+    "fail",
+    lambda m, text: {"input_ids": ids_of(m, text), "labels": [*ids_of(m, text)[1:], -100]},
+    "shifts",
+)
+
+_third_row("too_long", "data.length", "warn", _reply("On and on. " * 10_000), "are longer than")
+_third_row("no_label", "data.length", "warn", lambda m, text: labelled(ids_of(m, text), ids_of(m, text)), "no label")
+
+_third_row("control_text", "data.content", "warn", _reply("Yes.CLOSE"), "control text")
+_third_row(
+    "string_arguments",
+    "data.content",
+    "warn",
+    _reply("", tool_calls=[chats.call("tide_table", '{"harbour": "Dover"}')]),
+    "a second time",
+    prepare=lambda m: m.change_template("arguments if arguments is string else ", ""),
+)
+_third_row(
+    "dropped",
+    "data.content",
+    "warn",
+    lambda *_: {"messages": [chats.system(chats.INSTRUCTION), *CHAT]},
+    "Wexford",
+    prepare=lambda m: m.change_template("message in messages", "message in messages if message.role != 'system'"),
+)
