@@ -79,7 +79,7 @@ def triton(folder: Path, *, healthy: bool) -> Iterator[str]:
             text = Template(config.read_text()).substitute(tokenizer_dir=folder.resolve(), healthy=str(healthy).lower())
             config.write_text(text, encoding="utf-8")
         command = [package / "bin/tritonserver", "--model-repository", models]
-        command += ["--backend-directory", package / "backends", "--exit-timeout-secs", 1]
+        command += ["--backend-directory", package / "backends"]
         # Left alone, it opens three ports on every interface.
         command += ["--http-address", HOST, "--http-port", port, "--allow-grpc", "false", "--allow-metrics", "false"]
         env = {"PATH": f"{root / 'bin'}{os.pathsep}{os.environ['PATH']}", "LD_LIBRARY_PATH": str(root / "lib")}
