@@ -1,11 +1,23 @@
 """Every option and setting, declared once for the plugin, the command and the settings file."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 SUITES = ("files", "tokens", "template", "stream", "stop", "generate", "snapshot", "base", "parity", "endpoint", "data")
+ENDPOINT_KINDS = (
+    "openai",
+    "llamacpp",
+    "ollama",
+    "tgi",
+    "djl",
+    "triton",
+    "sagemaker-tgi",
+    "sagemaker-djl",
+    "sagemaker-openai",
+)
 
 _T = TypeVar("_T")
 
@@ -29,6 +41,7 @@ FLAGS = (
     Flag("template", "Test this chat template in place of the model's.", "FILE", "file"),
     Flag("base", "The model that this one derives from, or 'none'. Default: the one that its files name.", "M"),
     Flag("code", "Python file with your own encode_chat, stream_decode or truncate.", "FILE", "file"),
+    Flag("endpoint", f"A running server. Kinds: {', '.join(ENDPOINT_KINDS)}.", "KIND=TARGET"),
     Flag("data", "Fine-tuning rows to audit: JSON Lines, JSON, CSV or Parquet.", "FILE", "file"),
     Flag("generate", "Load weights: auto (default: if small), always or never.", choices=("auto", "always", "never")),
     Flag("device", "auto (default), cpu, cuda, cuda:N or mps.", "D"),
@@ -59,6 +72,10 @@ class Options:
     template: Path | None = None
     base: Source | Literal["default", "none"] = "default"
     code: Path | None = None
+    endpoint: tuple[str, str] | None = field(default=None, repr=False)  # its kind and its target
+    endpoint_model: str | None = None
+    endpoint_headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    endpoint_timeout: float = 30
     data: Path | None = None
     max_length: int | None = None
     generate: str = "auto"
@@ -75,6 +92,11 @@ class Options:
     stop_strings: tuple[str, ...] = ()
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
     accept: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def endpoint_label(self) -> str:
+        """Without the password or the query, which can hold a key."""
+        return re.sub(r"(?<=//)[^/]*@|[?#].*", "", "=".join(self.endpoint or ()))
 
     def by_profile(self, quick: _T, standard: _T, nightly: _T) -> _T:
         return {"quick": quick, "standard": standard, "nightly": nightly}[self.profile]

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import os
 import re
 import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from pytest_tokcheck.errors import UsageError
-from pytest_tokcheck.options import FLAGS, Flag, Options
+from pytest_tokcheck.options import ENDPOINT_KINDS, FLAGS, Flag, Options
 from pytest_tokcheck.sources import name_sources, parse_source
 from pytest_tokcheck.storage import read_user_file
 
 REPORT_ENDINGS = (".json", ".md", ".html")
-_NEED_TRUST = ("code", "trust-remote-code", "report")
+_NEED_TRUST = ("code", "trust-remote-code", "report", "endpoint", "endpoint-headers")
 
 
 def _list_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
@@ -48,6 +49,12 @@ _SETTINGS: dict[str, tuple[Callable[[Any], bool], str]] = {
         _list_of(lambda chat: bool(chat) and _list_of(_is_message)(chat)),
         'a list of chats, each a list of messages such as { role = "user", content = "Hi" }',
     ),
+    "endpoint-model": (_is_text, "the model's name on the server"),
+    "endpoint-timeout": (lambda value: type(value) in (int, float) and value > 0, "a number of seconds"),
+    "endpoint-headers": (
+        lambda table: isinstance(table, dict) and all(map(_is_text, table.values())),
+        'a table of strings, such as { x-api-key = "${MY_KEY}" }',
+    ),
     "max-length": (lambda value: type(value) is int and value > 0, "a whole number of tokens"),
     "stop-strings": (_list_of(_is_text), "a list of strings, none empty"),
     "template-arguments": (
@@ -68,14 +75,18 @@ _SETTINGS: dict[str, tuple[Callable[[Any], bool], str]] = {
 def load_options(flags: Mapping[str, Any], start: Path, *, wary: Callable[[str], None] | None = None) -> Options:
     """`flags` maps each flag's name to its value, or to None. `start` is the folder that the user is in.
 
-    With `wary`, settings that come with the model may not run code or write files, and it is told of each one.
+    With `wary`, settings that come with the model may not run code, write files or send requests, and it is told of
+    each one.
     """
     file, settings = find_settings(start)
     home = file.parent if file else start
     if wary and _come_with_the_model(home, flags.get("model"), start):
         for name in _NEED_TRUST:
             if settings.pop(name, None) and not flags.get(name):
-                wary(f'"{name}" in {file} is ignored, since that file comes with the model. To use it, pass --{name}.')
+                wary(
+                    f'"{name}" in {file} is ignored, since that file comes with the model. Use a flag, '
+                    f"or settings of your own."
+                )
     given = {}  # name: (value, the folder that its paths start from, its name in messages)
     for flag in FLAGS:
         if flags.get(flag.name) not in (None, False, []) or type(flags.get(flag.name)) is int:
@@ -89,6 +100,15 @@ def load_options(flags: Mapping[str, Any], start: Path, *, wary: Callable[[str],
     values["models"] = name_sources(values.pop("model"), given["model"][1], settings.get("names", {}))
     if values.get("base", "none") != "none":
         values["base"] = parse_source(values["base"], given["base"][1])
+    if "endpoint" in values:
+        if len(values["models"]) > 1:
+            raise UsageError("an endpoint serves one model, and several are named. Check each in a run of its own.")
+        values["endpoint_headers"] = {
+            name: _expanded(text, file) for name, text in settings.get("endpoint-headers", {}).items()
+        }
+        values |= {
+            key.replace("-", "_"): settings[key] for key in ("endpoint-model", "endpoint-timeout") if key in settings
+        }
     return Options(
         home,
         **values,
@@ -189,6 +209,8 @@ def _single(flag: Flag, value: Any, folder: Path, where: str) -> Any:
         raise reject(f"one of {', '.join(flag.choices)}")
     if flag.name == "device" and not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]+)?", value):
         raise reject("auto, cpu, cuda, cuda:N or mps")
+    if flag.name == "endpoint":
+        return _endpoint(value, where)
     if flag.kind != "file":
         return value
     path = folder / Path(value).expanduser()
@@ -198,3 +220,24 @@ def _single(flag: Flag, value: Any, folder: Path, where: str) -> Any:
     elif not path.is_file():
         raise UsageError(f"{where}: there is no file {path}.")
     return path
+
+
+def _endpoint(value: str, where: str) -> tuple[str, str]:
+    """The value is not repeated in an error, since a URL can hold a key."""
+    kind, _, target = value.partition("=")
+    if kind not in ENDPOINT_KINDS or not target:
+        raise UsageError(f"{where} must be KIND=TARGET, with one of these kinds: {', '.join(ENDPOINT_KINDS)}.")
+    if kind.startswith("sagemaker-"):
+        if not re.fullmatch(r"[A-Za-z0-9-]+(/[A-Za-z0-9-]+)?", target):
+            raise UsageError(f"{where}: after {kind}= comes an endpoint's name, not a URL.")
+    elif not re.fullmatch(r"https?://([^\s/]*@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?([/?][!-~]*)?", target):
+        raise UsageError(f"{where}: after {kind}= comes a URL, such as http://localhost:8000.")
+    return kind, target
+
+
+def _expanded(text: str, file: Path | None) -> str:
+    for name in re.findall(r"\$\{(\w+)\}", text):
+        if not os.environ.get(name):
+            raise UsageError(f'{file}: "endpoint-headers" uses the environment variable {name}, which is not set.')
+        text = text.replace(f"${{{name}}}", os.environ[name].strip())
+    return text

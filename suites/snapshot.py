@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_tokcheck.display import common_length, count, listing
+from pytest_tokcheck.endpoints.protocol import ServerError
 from pytest_tokcheck.errors import MissingSnapshot, Skip, Unusable
 from pytest_tokcheck.model import Model
 from pytest_tokcheck.model.folder import read_text
@@ -15,6 +16,7 @@ from pytest_tokcheck.run import Run
 from pytest_tokcheck.snapshots.chats import CHATS
 from pytest_tokcheck.snapshots.digests import ENCODING, VOCABULARY
 from pytest_tokcheck.snapshots.document import RECORD_AGAIN, Section, changed_lines, dump, parse
+from pytest_tokcheck.snapshots.endpoint import endpoint_topic
 from pytest_tokcheck.snapshots.special import SPECIAL
 from pytest_tokcheck.snapshots.texts import STOPS, STREAMS, TEXTS
 from pytest_tokcheck.snapshots.topic import BadInput, Topic
@@ -141,6 +143,22 @@ def generation(model: Model, run: Run) -> Iterator[Finding]:
         return [Section(sections[0].title, [], [line])]
 
     return _compare(Topic("generation", "The end of generation", applies, inputs, observe), model, run)
+
+
+@check("snapshot.endpoint")
+def endpoint(model: Model, run: Run) -> Iterator[Finding]:
+    """The server builds the prompts, and treats stop strings in the ways, that were recorded.
+
+    Its replies are not recorded, since they vary with its hardware and its load. Each kind of endpoint has a file.
+
+    Example: after an upgrade the server stops adding a BOS, so a client that left it out now sends none.
+
+    Fix: pin the server's version, or adapt your client and record with `--snapshot-update`.
+    """
+    try:
+        yield from _compare(endpoint_topic(run.options.endpoint[0] if run.options.endpoint else ""), model, run)
+    except ServerError as error:
+        raise Skip(f"the server {error}") from None
 
 
 def _compare(topic: Topic, model: Model, run: Run) -> Iterator[Finding]:

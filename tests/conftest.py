@@ -6,10 +6,14 @@ from pathlib import Path
 import pytest
 
 from support.models import Shelf
+from support.standins import stop_all
 
 ROOT = Path(__file__).parent.parent
 # Two workers share two cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# boto3 must never look for real credentials or a real service.
+os.environ.update(AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy", AWS_DEFAULT_REGION="us-east-1")
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ENDPOINT_URL="http://127.0.0.1:9")
 
 
 def pytest_runtest_setup(item):
@@ -52,3 +56,9 @@ def checkout(tmp_path):
     for command in (["init", "-q"], ["add", "."], [*author, "commit", "-qm", "Copy"]):
         subprocess.run(["git", *command], cwd=copy, check=True)
     return copy
+
+
+@pytest.fixture(autouse=True)
+def _stop_the_stand_ins():
+    yield
+    stop_all()

@@ -8,6 +8,7 @@ import pytest
 from pytest_tokcheck.inputs.chats import ANSWERED
 from pytest_tokcheck.registry import all_checks
 from support.running import problems, run_check, run_checks, text_of
+from support.standins import Engine, serve
 from zoo import all_faults, with_code
 from zoo.data import write_rows
 from zoo.weights import adapt, healthy_weights
@@ -38,7 +39,8 @@ def test_every_check_passes_on_a_healthy_model(make, tmp_path):
     shutil.copytree(model.path, tmp_path / "base")
     options = with_code(model, "from pytest_tokcheck.reference import *") | {"base": tmp_path / "base"}
     options["data"] = write_rows(model, [{"messages": [*ANSWERED]}])["data"]
-    run_checks(model, "snapshot.*", snapshot_update=True)
+    options |= serve(Engine(model, raw_adds_bos=False), "vllm")
+    run_checks(model, "snapshot.*", snapshot_update=True, **options)
     results = run_checks(model, **options) | run_checks(make("stock-mistral", "vendor"), "parity.*")
     results |= run_checks(
         adapt(healthy_weights(make("smollm", "adapted")), ["embed_tokens", "lm_head"]), "generate.adapter"

@@ -12,6 +12,8 @@ import click
 from pytest_tokcheck.cli.common import flags, hide_torch, open_model, options_for, say
 from pytest_tokcheck.display import common_length, count, piece
 from pytest_tokcheck.errors import UsageError
+from pytest_tokcheck.inputs.chat_file import read_chat
+from pytest_tokcheck.inputs.chats import Chat
 
 if TYPE_CHECKING:
     from pytest_tokcheck.model import Model
@@ -27,12 +29,13 @@ if TYPE_CHECKING:
     metavar="FILE",
     help="JSON: a list of messages, or an object with messages and tools.",
 )
-@flags("template", "trust-remote-code")
+@flags("endpoint", "template", "trust-remote-code")
 def show(model: str, text: str | None, chat: Path | None, **given: Any) -> None:
     """Show the ids and pieces of a text, or of a chat's exact prompt.
 
     TEXT is encoded with special tokens, as `tokenizer(TEXT)` does; "-" reads it from standard input. In a piece, · is a
-    space. A star marks a special token. If AutoTokenizer and tokenizer.json differ, both are shown.
+    space. A star marks a special token. If AutoTokenizer and tokenizer.json differ, both are shown. With --endpoint,
+    the server's tokens follow the local ones.
     """
     if (text is None) == (chat is None):
         raise UsageError("give either a TEXT or --chat FILE.")
@@ -40,7 +43,8 @@ def show(model: str, text: str | None, chat: Path | None, **given: Any) -> None:
     hide_torch(options)
     opened = open_model(options.models[0], options)
     if chat:
-        text = _prompt(opened, chat)
+        loaded_chat = read_chat(chat)
+        text = _prompt(opened, loaded_chat, chat)
         say("Prompt", "bold")
         say("".join(f"  {piece(line)}\n" for line in re.findall(r"[^\n]*\n|[^\n]+", text)))
         if opened.is_bare_template:
@@ -53,22 +57,63 @@ def show(model: str, text: str | None, chat: Path | None, **given: Any) -> None:
     encodings = [(view, view.encode(text, special=not chat)) for view in opened.views]
     if all(ids == encodings[0][1] for _, ids in encodings):
         show_ids(" and ".join(view.name for view, _ in encodings), *encodings[0])
-        return
-    for view, ids in encodings:
-        show_ids(view.name, view, ids)
-    say(
-        f"They differ from token {common_length(*(ids for _, ids in encodings)) + 1} on. More: "
-        f"tokcheck explain files.views",
-        "yellow",
-    )
+    else:
+        for view, ids in encodings:
+            show_ids(view.name, view, ids)
+        at = common_length(*(ids for _, ids in encodings)) + 1
+        say(f"They differ from token {at} on. More: tokcheck explain files.views", "yellow")
+    if given["endpoint"]:
+        _show_server(opened, text, loaded_chat if chat else None, encodings)
 
 
-def _prompt(model: "Model", path: Path) -> str:
-    from pytest_tokcheck.backends.jinja import RenderError
-    from pytest_tokcheck.inputs.chat_file import read_chat
+def _show_server(model: "Model", text: str, chat: Chat | None, local: list[tuple["View", list[int]]]) -> None:
+    from pytest_tokcheck.endpoints.protocol import ServerError
+    from pytest_tokcheck.endpoints.session import Turns, server_of
 
     try:
-        return model.template.render_as_is(read_chat(path), now=datetime.now())
+        server = server_of(model)
+        routes: dict[str, str | Turns] = {"raw": text} if server.endpoint.has_raw else {}
+        if chat and server.endpoint.has_chat:
+            if (
+                chat.prompt
+                and not chat.tools
+                and not chat.arguments
+                and all(m.keys() == {"role", "content"} and isinstance(m["content"], str) for m in chat.messages)
+            ):
+                routes = {"chat": tuple((m["role"], m["content"]) for m in chat.messages), **routes}
+            else:
+                say("Only a chat of plain messages that waits for a reply is sent to the chat route.\n")
+        answers = {route: server.inspect(prompt) for route, prompt in routes.items()}
+    except ServerError as error:
+        raise UsageError(f"the server {error}: {error.fix}. {error.detail}".rstrip()) from None
+    for route, seen in answers.items():
+        title, length = f"The server's {route} route", len(seen.prompt_ids or ()) or seen.prompt_count
+        if seen.prompt_ids:
+            show_ids(title, model.view, seen.prompt_ids)
+        else:
+            say(
+                f"{title}: {count(length, 'token')}; it does not show their ids"
+                if length
+                else f"{title} shows neither ids nor a count",
+                "bold",
+            )
+        same = [view.name for view, ids in local if (seen.prompt_ids == ids if seen.prompt_ids else length == len(ids))]
+        if same:
+            say(f"That agrees with {' and '.join(same)}.\n", "green")
+        elif length:
+            where = f", from token {common_length(seen.prompt_ids, local[0][1]) + 1} on" if seen.prompt_ids else ""
+            say(
+                f"That differs{where}: {length - len(local[0][1]):+} tokens. More: "
+                f"tokcheck explain endpoint.{route}-prompt\n",
+                "yellow",
+            )
+
+
+def _prompt(model: "Model", chat: Chat, path: Path) -> str:
+    from pytest_tokcheck.backends.jinja import RenderError
+
+    try:
+        return model.template.render_as_is(chat, now=datetime.now())
     except RenderError as error:
         raise UsageError(f"{model.template.file} does not render {path}: {error}") from None
 

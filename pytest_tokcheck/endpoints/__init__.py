@@ -1,0 +1,33 @@
+"""Running servers: one small adapter for each protocol, behind the interface of `protocol.py`."""
+
+from importlib import import_module
+
+from pytest_tokcheck.endpoints.protocol import Endpoint, Transport
+from pytest_tokcheck.options import Options, Source
+
+_ADAPTERS = {
+    "openai": "OpenAI",
+    "llamacpp": "LlamaCpp",
+    "ollama": "Ollama",
+    "tgi": "Tgi",
+    "djl": "Djl",
+    "triton": "Triton",
+}
+
+
+def connect(options: Options, source: Source) -> Endpoint:
+    """Sends nothing yet."""
+    assert options.endpoint
+    kind, target = options.endpoint
+    transport: Transport
+    if kind.startswith("sagemaker-"):
+        from pytest_tokcheck.endpoints.sagemaker import SageMaker
+
+        transport = SageMaker(target, options.endpoint_timeout)
+    else:
+        from pytest_tokcheck.endpoints.http import Http
+
+        transport = Http(target, options.endpoint_headers, options.endpoint_timeout)
+    protocol = kind.removeprefix("sagemaker-")
+    adapter: type[Endpoint] = getattr(import_module(f"{__name__}.{protocol}"), _ADAPTERS[protocol])
+    return adapter(transport, options.endpoint_model, source)

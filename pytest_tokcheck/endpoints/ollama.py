@@ -1,0 +1,31 @@
+"""Ollama's own routes."""
+
+from typing import Any
+
+from pytest_tokcheck.endpoints.protocol import Completion, Endpoint, Request, ServerError, cut_stream
+
+
+class Ollama(Endpoint):
+    def start(self) -> None:
+        served = [model["name"] for model in self.transport.send("/api/tags").values[0]["models"]]
+        self.model_name = self.choose_model([name.removesuffix(":latest") for name in served])
+        if self.model_name is None:
+            raise ServerError(
+                f"has {len(served)} models", 'name one as "endpoint-model" in the settings', ", ".join(served)
+            )
+
+    def complete(self, request: Request) -> Completion:
+        options: dict[str, Any] = {"num_predict": request.limit, "temperature": 0}
+        options |= {"stop": [request.stop]} if request.stop else {}
+        body = {"model": self.model_name, "stream": request.stream, "options": options}
+        if request.messages is None:
+            events = self.transport.send("/api/generate", {**body, "prompt": request.prompt, "raw": True}).values
+        else:
+            events = self.transport.send("/api/chat", {**body, "messages": request.messages}).values
+        if not events[-1].get("done"):
+            raise cut_stream()
+        return Completion(
+            [event["message"]["content"] if "message" in event else event["response"] for event in events],
+            at_limit=events[-1].get("done_reason") == "length",
+            prompt_count=events[-1].get("prompt_eval_count"),
+        )

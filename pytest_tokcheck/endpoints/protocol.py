@@ -1,0 +1,139 @@
+"""What the checks may ask of any server, and what can come back."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytest_tokcheck.options import Source
+
+MAX_REQUESTS = 80  # in one run, retries included
+MAX_REPLY_BYTES = 8 * 2**20
+ATTEMPTS = 3
+# How servers state the prompt's length when they refuse it: TGI, vLLM and SGLang in their versions, llama.cpp.
+_STATED_COUNT = re.compile(
+    r"Given: (\d+)|(\d+) in the (?:messages|prompt)|(?:has|contains|passed) (\d+) input tokens"
+    r"|(\d+) tokens from the input|(?:request|input) \((\d+) tokens\)"
+)
+
+
+class ServerError(Exception):
+    """The server cannot be worked with. The message continues "The server ..."."""
+
+    def __init__(self, problem: str, fix: str, detail: str = "") -> None:
+        super().__init__(problem)
+        self.fix = fix
+        self.detail = detail
+
+
+class Rejected(ServerError):
+    """The server works, and refuses this one request."""
+
+    def __init__(self, status: int, detail: str) -> None:
+        super().__init__(f"answers with an error (status {status})", "see the server's log", detail)
+        self.status = status
+
+    @property
+    def stated_count(self) -> int | None:
+        match = _STATED_COUNT.search(self.detail)
+        return int(next(filter(None, match.groups()))) if match else None
+
+
+def cut_stream() -> ServerError:
+    return ServerError(
+        "cuts its stream before the end", "see the logs and time-outs of the server, and of any proxy before it"
+    )
+
+
+@dataclass(frozen=True)
+class Request:
+    """Always greedy. The prompt is raw text, or else (role, content) pairs for the server's own template."""
+
+    prompt: str | tuple[tuple[str, str], ...]
+    limit: int
+    stream: bool = False
+    stop: str | None = None
+    force: str | None = None  # the reply, where the server can be made to give one
+
+    @property
+    def messages(self) -> list[dict[str, str]] | None:
+        return None if isinstance(self.prompt, str) else [{"role": role, "content": text} for role, text in self.prompt]
+
+
+@dataclass
+class Completion:
+    """None stands for what this server does not show."""
+
+    chunks: list[str] = field(default_factory=list)
+    ids: list[int] | None = None
+    at_limit: bool | None = None
+    prompt_ids: list[int] | None = None
+    prompt_count: int | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(self.chunks)
+
+
+@dataclass(frozen=True)
+class Response:
+    values: Sequence[Any]  # the one JSON value of a body, or each event of a stream
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+
+class Transport(ABC):
+    url = ""  # without credentials
+    has_routes = True  # SageMaker has one way in
+    _sent = 0
+
+    @abstractmethod
+    def send(self, path: str, body: Mapping[str, Any] | None = None, *, stream: bool = False) -> Response:
+        """POST, or GET without a body. Raises ServerError."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def count_request(self) -> None:
+        self._sent += 1
+        if self._sent > MAX_REQUESTS:
+            raise ServerError(f"needs more than the limit of {MAX_REQUESTS} requests", "run again when it is less busy")
+
+    def optional(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
+        """The value of a route that the server may not have; else None."""
+        try:
+            return self.send(path, body).values[0] if self.has_routes else None
+        except Rejected:
+            return None
+
+
+class Endpoint(ABC):
+    has_chat = True
+    has_raw = True
+    can_force = False
+    takes_stops = True
+    keeps_stops = False  # by its own documentation
+    # What to send to a raw route that adds a BOS of its own.
+    raw_advice = "send the rendered prompt without its first token, or use the chat route"
+
+    def __init__(self, transport: Transport, model_name: str | None, source: Source) -> None:
+        self.transport = transport
+        self.model_name = model_name
+        self._source = source
+
+    def start(self) -> None:  # noqa: B027
+        """Learn what the server is, and what it serves."""
+
+    @abstractmethod
+    def complete(self, request: Request) -> Completion: ...
+
+    def inspect(self, request: Request) -> Completion:
+        """Whatever shows the prompt best. A real generation comes first: a tokenize route can have other defaults."""
+        return self.complete(request)
+
+    def choose_model(self, served: Sequence[str]) -> str | None:
+        """The setting; else the only one; else the one that is named as the local model is."""
+        if self.model_name or len(served) == 1:
+            return self.model_name or served[0]
+        names = (self._source.repo, str(self._source.path), self._source.label, self._source.name)
+        return next((name for name in names if name in served), None)

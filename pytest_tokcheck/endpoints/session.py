@@ -1,0 +1,143 @@
+"""One model's conversation with its server. Answers are kept, and after a breakdown nothing more is sent."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import datetime
+from weakref import WeakKeyDictionary, finalize
+
+from pytest_tokcheck.backends.jinja import RenderError
+from pytest_tokcheck.endpoints import connect
+from pytest_tokcheck.endpoints.protocol import Completion, Rejected, Request, ServerError
+from pytest_tokcheck.errors import Skip, first_line
+from pytest_tokcheck.inputs.chats import Chat
+from pytest_tokcheck.model import Model
+
+Turns = tuple[tuple[str, str], ...]
+
+
+class Server:
+    def __init__(self, model: Model) -> None:
+        self.endpoint = connect(model.options, model.source)
+        finalize(model, self.endpoint.transport.close)
+        self._view = model.view
+        self._template = model.template if model.copies else None
+        self._answers: dict[tuple[str, Request, int], Completion] = {}
+        self.breakdown: ServerError | None = None
+        self.greeted = self.reported = False
+
+    def greet(self) -> None:
+        """A first whole reply and a first stream, so that a server which cannot give them is one finding."""
+        if self.breakdown and self.reported:
+            raise Skip(f"the server {self.breakdown}")
+        if self.breakdown:
+            raise self.breakdown.with_traceback(None)
+        if self.greeted:
+            return
+        self.greeted = True
+        try:
+            self._guarded(self.endpoint.start)
+            try:
+                self.ask(Request(self.raw_prompt("Hello!") if self.endpoint.has_raw else (("user", "Hello!"),), 4))
+            except Rejected as refusal:
+                if refusal.status not in (404, 405, 501) or not (self.endpoint.has_raw and self.endpoint.has_chat):
+                    raise
+                self.endpoint.has_raw = False
+                self.ask(Request((("user", "Hello!"),), 4))
+            self.ask(Request(self.prompts("Hello!")[-1], 4, stream=True))
+        except Rejected as refusal:
+            self.breakdown = refusal
+            raise
+
+    def render(self, turns: Turns, now: datetime | None = None) -> str | None:
+        """As the local template renders it today. None if it refuses."""
+        assert self._template
+        chat = Chat([{"role": role, "content": text} for role, text in turns])
+        try:
+            return self._template.render_as_is(self._template.dialect.adapt(chat), now=now or datetime.now())
+        except RenderError:
+            return None
+
+    def raw_prompt(self, question: str) -> str:
+        return (self._template and self.render((("user", question),))) or question
+
+    def prompts(self, question: str) -> list[str | Turns]:
+        """The question for each route that the server has, the chat route first."""
+        chat: list[str | Turns] = (
+            [(("user", question),)] if self.endpoint.has_chat and (self._template or not self.endpoint.has_raw) else []
+        )
+        return chat + [self.raw_prompt(question)] * self.endpoint.has_raw
+
+    def ask(self, request: Request, repeat: int = 0) -> Completion:
+        """Each `repeat` of a request is sent once."""
+        request = request if self.endpoint.can_force else replace(request, force=None)
+        completion = self._once("complete", request, repeat)
+        if isinstance(request.prompt, str) and request.limit > 1:
+            # Some servers send the prompt back first.
+            echoes = (request.prompt, self._view.decode(self._view.encode(request.prompt), hide_special=True))
+            if echo := next((echo for echo in echoes if completion.text.startswith(echo) and len(echo) > 12), None):
+                rest = completion.chunks[1:] if completion.chunks[0] == echo else [completion.text.removeprefix(echo)]
+                return replace(completion, chunks=rest)
+        return completion
+
+    def inspect(self, prompt: str | Turns) -> Completion:
+        """The prompt's ids or count, if need be from a refusal that states it."""
+        try:
+            return self._once("inspect", Request(prompt, 1), 0)
+        except Rejected as refusal:
+            if refusal.stated_count is None:
+                raise
+            return Completion(prompt_count=refusal.stated_count)
+
+    def has_chat_route(self) -> bool:
+        """An older TGI or DJL takes no messages, which is no fault."""
+        if self.endpoint.has_chat and self.endpoint.keeps_stops:
+            try:
+                self.ask(Request((("user", "Hello!"),), 4))
+            except Rejected:
+                self.endpoint.has_chat = False
+        return self.endpoint.has_chat
+
+    def _once(self, method: str, request: Request, repeat: int) -> Completion:
+        def call() -> None:
+            completion = getattr(self.endpoint, method)(request)
+            numbers = (*(completion.ids or ()), *(completion.prompt_ids or ()), completion.prompt_count or 0)
+            if not all(type(number) is int for number in numbers) or completion.text is None:
+                raise TypeError("an id or a count is no number")
+            self._answers[method, request, repeat] = completion
+
+        if (method, request, repeat) not in self._answers:
+            self._guarded(call)
+        return self._answers[method, request, repeat]
+
+    def _guarded(self, call: Callable[[], None]) -> None:
+        try:
+            call()
+        except Rejected:
+            raise
+        except ServerError as error:
+            self.breakdown = error
+            raise
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            self.breakdown = ServerError(
+                "answers in another protocol", "check the kind of the endpoint", first_line(error)
+            )
+            raise self.breakdown from None
+
+
+_servers: "WeakKeyDictionary[Model, Server]" = WeakKeyDictionary()
+
+
+def server_of(model: Model) -> Server:
+    """If the server does not work: raises ServerError until that is reported, and Skip afterwards."""
+    if model.options.endpoint is None:
+        raise Skip("a running server: pass --tokcheck-endpoint KIND=TARGET")
+    model.require_generative()
+    if model not in _servers:
+        _servers[model] = Server(model)
+    _servers[model].greet()
+    _servers[model].has_chat_route()
+    return _servers[model]
+
+
+def mark_reported(model: Model) -> None:
+    _servers[model].reported = _servers[model].breakdown is not None
