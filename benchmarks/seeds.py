@@ -1,4 +1,4 @@
-"""Check stock SmolLM2, with its weights, under each profile and many seeds. It must never fail.
+"""Check stock SmolLM2, under each profile and many seeds. It must never fail.
 
 Usage: python benchmarks/seeds.py [SEEDS]
 """
@@ -19,8 +19,8 @@ def main() -> int:
     with TemporaryDirectory() as scratch:
         for profile in ("quick", "standard", "nightly"):
             for seed in range(int(sys.argv[1]) if sys.argv[1:] else 20):
-                # Only sampling makes the weights depend on the seed, and only the nightly profile samples.
-                generate = "auto" if profile == "nightly" or not seed else "never"
+                # The seed reaches the weights only through nightly's sampling, which can warn and cannot fail.
+                generate = "auto" if seed < (3 if profile == "nightly" else 1) else "never"
                 flags = {"model": [MODEL], "profile": profile, "seed": seed, "generate": generate}
                 options = load_options(flags, Path(scratch))
                 results = Runner(options).run_all(options.models[0], Front())

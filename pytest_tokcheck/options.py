@@ -40,6 +40,12 @@ FLAGS = (
     Flag("model", "Hub id, id@revision, folder, adapter folder or .jinja file. Repeatable.", "M", repeatable=True),
     Flag("template", "Test this chat template in place of the model's.", "FILE", "file"),
     Flag("base", "The model that this one derives from, or 'none'. Default: the one that its files name.", "M"),
+    Flag(
+        "against",
+        "Another form of the model: .gguf, SentencePiece file, tekken.json, keras:PRESET or a folder. Repeatable.",
+        "PATH",
+        repeatable=True,
+    ),
     Flag("code", "Python file with your own encode_chat, stream_decode or truncate.", "FILE", "file"),
     Flag("endpoint", f"A running server. Kinds: {', '.join(ENDPOINT_KINDS)}.", "KIND=TARGET"),
     Flag("data", "Fine-tuning rows to audit: JSON Lines, JSON, CSV or Parquet.", "FILE", "file"),
@@ -71,6 +77,7 @@ class Options:
     models: tuple[Source, ...] = ()
     template: Path | None = None
     base: Source | Literal["default", "none"] = "default"
+    against: tuple[Path | str, ...] = ()  # a string is a KerasHub preset
     code: Path | None = None
     endpoint: tuple[str, str] | None = field(default=None, repr=False)  # its kind and its target
     endpoint_model: str | None = None

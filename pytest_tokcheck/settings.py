@@ -15,7 +15,7 @@ from pytest_tokcheck.sources import name_sources, parse_source
 from pytest_tokcheck.storage import read_user_file
 
 REPORT_ENDINGS = (".json", ".md", ".html")
-_NEED_TRUST = ("code", "trust-remote-code", "report", "endpoint", "endpoint-headers")
+_NEED_TRUST = ("code", "trust-remote-code", "report", "against", "endpoint", "endpoint-headers")
 
 
 def _list_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
@@ -209,6 +209,12 @@ def _single(flag: Flag, value: Any, folder: Path, where: str) -> Any:
         raise reject(f"one of {', '.join(flag.choices)}")
     if flag.name == "device" and not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]+)?", value):
         raise reject("auto, cpu, cuda, cuda:N or mps")
+    if flag.name == "against":
+        preset = value.removeprefix("keras:")
+        path = Path(os.path.normpath(folder / Path(preset).expanduser()))
+        if preset == value and not path.exists():
+            raise UsageError(f"{where}: there is no file or folder {path}.")
+        return path if preset == value else str(path) if path.is_dir() else preset
     if flag.name == "endpoint":
         return _endpoint(value, where)
     if flag.kind != "file":

@@ -31,6 +31,7 @@ def test_hub_tokenizers(model, tmp_path):
     ("family", "removed"),
     [
         ("tekken", ()),
+        ("stock-mistral", ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja")),
         ("mixtral", ("tokenizer.json",)),
         ("stock-smollm", ("tokenizer.json",)),
         ("bert", ("tokenizer.json",)),

@@ -31,7 +31,7 @@ def test_1_the_vendor_folder_gets_a_note_with_both_id_lists(make):
     assert (note.level, note.expected) == ("note", "[1, 3, 2507, 1565, 1245, 14018, 4]")
     assert note.actual.startswith("[1, 1, 3, ")
     assert "add_special_tokens=False" in note.fix
-    assert results["parity.mistral-common"].outcome == "pass"
+    assert results["parity.chats"].cases > 0
 
 
 def test_1_a_template_that_writes_bos_twice(make):

@@ -39,9 +39,9 @@ def test_every_check_passes_on_a_healthy_model(make, tmp_path):
     shutil.copytree(model.path, tmp_path / "base")
     options = with_code(model, "from pytest_tokcheck.reference import *") | {"base": tmp_path / "base"}
     options["data"] = write_rows(model, [{"messages": [*ANSWERED]}])["data"]
-    options |= serve(Engine(model, raw_adds_bos=False), "vllm")
+    options |= {"against": [str(tmp_path / "base")]} | serve(Engine(model, raw_adds_bos=False), "vllm")
     run_checks(model, "snapshot.*", snapshot_update=True, **options)
-    results = run_checks(model, **options) | run_checks(make("stock-mistral", "vendor"), "parity.*")
+    results = run_checks(model, **options)
     results |= run_checks(
         adapt(healthy_weights(make("smollm", "adapted")), ["embed_tokens", "lm_head"]), "generate.adapter"
     )

@@ -17,3 +17,11 @@ def read_pieces(path: Path) -> list[str]:
         return []
     processor = SentencePieceProcessor(model_proto=path.read_bytes())
     return list(processor.id_to_piece(list(range(processor.get_piece_size()))))
+
+
+def control_pieces(path: Path) -> dict[int, str]:
+    from sentencepiece import SentencePieceProcessor
+
+    processor = SentencePieceProcessor(model_proto=path.read_bytes())
+    ids = (n for n in range(processor.get_piece_size()) if processor.is_control(n) or processor.is_unknown(n))
+    return {n: processor.id_to_piece(n) for n in ids}

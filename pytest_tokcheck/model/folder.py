@@ -27,6 +27,7 @@ VOCABULARIES = (
     "*.tiktoken",
     "*.spm",
 )
+MISTRAL_FILES = ("tekken*.json", "*.model.v*")
 CONFIGS = (
     "config.json",
     "generation_config.json",

@@ -1,8 +1,13 @@
 """Open a folder's tokenizer both ways, and say which file is at fault when that fails."""
 
+import json
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from pytest_tokcheck.backends.loader import load_tokenizer, transformers_version
+from pytest_tokcheck.backends.sentencepiece import control_pieces
 from pytest_tokcheck.errors import Skip, Unusable, first_line
 from pytest_tokcheck.model.config import TOKENIZER_CONFIG
 from pytest_tokcheck.model.folder import CONFIGS, VOCABULARIES, Folder, inspect_file
@@ -39,6 +44,10 @@ def open_raw(folder: Folder) -> View | None:
 
 
 def open_loaded(folder: Folder, *, trust_remote_code: bool) -> Any:
+    vocabularies = folder.matching(*VOCABULARIES)
+    if vocabularies and vocabularies == folder.matching("*.model.v*") and TOKENIZER_CONFIG not in folder:
+        return _open_versioned(folder, vocabularies[-1])
+
     def load(skip_config: bool) -> Any:
         return load_tokenizer(*folder.location, trust_remote_code=trust_remote_code, skip_config=skip_config)
 
@@ -65,6 +74,20 @@ def open_loaded(folder: Folder, *, trust_remote_code: bool) -> Any:
         f"stops AutoTokenizer (transformers {transformers_version()}) from loading the folder: {failure}",
         "correct what the message names, or restore the tokenizer's files from the model that they came from",
     )
+
+
+def _open_versioned(folder: Folder, name: str) -> Any:
+    """Mistral's own format. transformers reads it once it has the usual name, and its control tokens are declared."""
+    try:
+        flags = {"special": True, "normalized": False}
+        added = {n: {"content": text, **flags} for n, text in control_pieces(folder.root / name).items()}
+    except RuntimeError as error:
+        raise Unusable(name, f"is no SentencePiece model ({first_line(error)[:80]})", "download it again") from None
+    with TemporaryDirectory(prefix="tokcheck-") as scratch:
+        shutil.copyfile(folder.root / name, Path(scratch) / "tokenizer.model")
+        config = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "add_bos_token": True}
+        (Path(scratch) / TOKENIZER_CONFIG).write_text(json.dumps({**config, "added_tokens_decoder": added}))
+        return load_tokenizer(scratch, None, trust_remote_code=False)
 
 
 def no_vocabulary(problem: str) -> Unusable:

@@ -112,16 +112,18 @@ class Template:
             return str(chat.arguments["chat_template"])
         return "tool_use" if chat.tools is not None and "tool_use" in self.sources else "default"
 
+    def context(self, chat: Chat) -> dict[str, Any]:
+        given = dict(
+            zip(GIVEN_VARIABLES, (list(chat.messages), chat.tools and list(chat.tools), None, chat.prompt), strict=True)
+        )
+        return {**self.tokens, **given, **self.arguments, **chat.arguments}
+
     def render_as_is(self, chat: Chat, *, now: datetime = FROZEN_TIME, mark_blocks: bool = False) -> str:
         """Raises Refused or Broken."""
         if self._runaway:  # Every further try could cost the whole time limit.
             raise self._runaway.with_traceback(None)
-        given = dict(
-            zip(GIVEN_VARIABLES, (list(chat.messages), chat.tools and list(chat.tools), None, chat.prompt), strict=True)
-        )
-        context = {**self.tokens, **given, **self.arguments, **chat.arguments}
         try:
-            return self.program(self.name_for(chat)).render(context, now=now, mark_blocks=mark_blocks)
+            return self.program(self.name_for(chat)).render(self.context(chat), now=now, mark_blocks=mark_blocks)
         except Runaway as error:
             self._runaway = error
             raise

@@ -17,7 +17,7 @@ from pytest_tokcheck.run import Front
 from pytest_tokcheck.runner import Runner
 from pytest_tokcheck.storage import write_atomically
 
-_SUITES = ("files", "tokens", "template", "stream", "stop", "generate", "base", "parity")
+_SUITES = ("files", "tokens", "template", "stream", "stop", "generate", "base")
 _MOST_TRIALS = 40
 
 Problem = tuple[str, Finding]  # with its check id

@@ -1,7 +1,98 @@
-from zoo import fault
+import shutil
+
+from support.models import MISTRAL_DATA, ModelFolder
+from zoo import fault, template_fault
+from zoo.references import exchange_ids
+from zoo.tokens import wrap_with
 
 
-@fault("parity.mistral-common", "fail", "mistral-common", families=("stock-mistral", "tekken"))
+def _exported(name, check, level, change, *says):
+    """A copy of the folder with a fault, as the other form."""
+
+    def put_in(model):
+        other = ModelFolder(shutil.copytree(model.path, model.path.with_name("export")), model.family)
+        change(other)
+        return {"against": [str(other)]}
+
+    put_in.__name__ = name
+    fault(check, level, *says)(put_in)
+
+
+def _drops_blank_lines(model):
+    steps = [
+        {"type": "Split", "pattern": {"String": "\n\n"}, "behavior": "Removed", "invert": False},
+        model.read("tokenizer.json")["pre_tokenizer"],
+    ]
+    model.edit("tokenizer.json", pre_tokenizer={"type": "Sequence", "pretokenizers": steps})
+
+
+def _forgets_the_opener(model):
+    model.edit(
+        "tokenizer.json",
+        lambda d: d.update(added_tokens=[t for t in d["added_tokens"] if t["content"] != model.opener]),
+    )
+
+
+_exported("cut_short", "parity.reads", "fail", lambda m: m.write("tokenizer.json", "{"), "export/ cannot be loaded")
+_exported("ids_exchanged", "parity.vocabulary", "fail", lambda m: exchange_ids(m, 30000, 30001), "30000-30001")
+_exported(
+    "merge_lost",
+    "parity.vocabulary",
+    "warn",
+    lambda m: m.edit("tokenizer.json", lambda d: d["model"]["merges"].pop(900)),
+    "rank 900",
+)
+_exported(
+    "terminator_plain", "parity.vocabulary", "fail", lambda m: m.set_flags(m.terminator, special=False), "as special"
+)
+_exported("other_bos", "parity.ends", "fail", lambda m: wrap_with(m, [m.spare]), "BOS rule")
+_exported(
+    "stop_id_lost",
+    "parity.ends",
+    "fail",
+    lambda m: m.edit("generation_config.json", eos_token_id=m.id_of(m.spare)),
+    "lacks the stop id",
+)
+_exported(
+    "blank_lines_lost", "parity.ids", "fail", _drops_blank_lines, "line breaks", '"\\n\\n"', "export/ stands alone"
+)
+_exported("marker_as_text", "parity.markers", "fail", _forgets_the_opener, "out as text")
+_exported("no_decoder", "parity.decoding", "fail", lambda m: m.edit("tokenizer.json", decoder=None), "decoder differs")
+_exported("no_template", "parity.chats", "fail", lambda m: m.remove("chat_template.jinja"), "no chat template")
+_exported(
+    "tools_renamed",
+    "parity.chats",
+    "warn",
+    lambda m: m.change_template("OPENtools", "OPENfunctions"),
+    "tool definitions",
+)
+
+template_fault(
+    "relies_on_trimming",
+    "parity.minijinja",
+    "warn",
+    "{%- if add_generation_prompt %}\n    {{-",
+    "{% if add_generation_prompt %}\n{{",
+    "trim_blocks",
+)
+template_fault(
+    "python_method",
+    "parity.minijinja",
+    "warn",
+    "{{- content + ",
+    "{{- content.expandtabs() + ",
+    "cannot render",
+    "expandtabs",
+)
+
+
+@fault("parity.chats", "fail", "mistral-common", families=("stock-mistral", "tekken"))
 def extra_space_in_the_template(model):
-    template = "{{ bos_token }}{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}"
-    model.write("chat_template.jinja", template)
+    model.write(
+        "chat_template.jinja", "{{ bos_token }}{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}"
+    )
+
+
+@fault("parity.ids", "fail", "plain words", families=("mistral", "t5"))
+def sentencepiece_file_of_another_model(model):
+    return {"against": [str(shutil.copyfile(MISTRAL_DATA / "tokenizer.model.v1", model.path.with_name("other.model")))]}

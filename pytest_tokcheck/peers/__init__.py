@@ -1,0 +1,85 @@
+"""Other implementations of a model's tokenizer: one small adapter for each, behind the interface of `peer.py`."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+from pytest_tokcheck.backends.sentencepiece import is_tiktoken
+from pytest_tokcheck.errors import Skip, Unusable, first_line
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.folder import MISTRAL_FILES, inspect_file
+from pytest_tokcheck.peers.folder import OtherFolder
+from pytest_tokcheck.peers.gguf import Gguf
+from pytest_tokcheck.peers.keras import Keras
+from pytest_tokcheck.peers.mistral import MistralCommon
+from pytest_tokcheck.peers.peer import Peer
+from pytest_tokcheck.peers.sentencepiece import SentencePiece
+
+
+@dataclass
+class Peers:
+    opened: list[Peer] = field(default_factory=list)
+    damaged: list[tuple[Unusable, bool]] = field(default_factory=list)  # and whether the user asked for it
+    skipped: list[str] = field(default_factory=list)
+
+
+_peers: "WeakKeyDictionary[Model, Peers]" = WeakKeyDictionary()
+
+
+def peers_of(model: Model) -> Peers:
+    if model not in _peers:
+        model.views  # noqa: B018 (skips a bare template)
+        peers = Peers()
+        for name, asked, open_peer in _candidates(model):
+            try:
+                peers.opened.append(open_peer())
+            except Skip as skip:
+                peers.skipped.append(str(skip))
+            except Unusable as damage:
+                peers.damaged.append((damage, asked))
+            except Exception as error:
+                peers.damaged.append(
+                    (Unusable(name, f"cannot be read ({first_line(error)})", "restore it, or export it again"), asked)
+                )
+        _peers[model] = peers
+    return _peers[model]
+
+
+def _candidates(model: Model) -> Iterator[tuple[str, bool, Callable[[], Peer]]]:
+    folder = model.tokenizer_folder
+    versioned = folder.matching(*MISTRAL_FILES)
+    # A Hub model's GGUF files are large, and are not fetched.
+    own = [*(versioned or folder.matching("*.model")), *([] if folder.repo else folder.matching("*.gguf")[:1])]
+    given = [target for target in model.options.against if isinstance(target, Path)]
+    for path in (folder.root / name for name in own):
+        if path not in given:
+            yield path.name, False, partial(_open_file, path, own=True)
+    for target in model.options.against:
+        if isinstance(target, str):
+            yield f"keras:{target}", True, partial(Keras, target)
+        else:
+            yield (
+                target.name,
+                True,
+                partial(OtherFolder, target, model.options)
+                if target.is_dir()
+                else partial(_open_file, target, own=False),
+            )
+
+
+def _open_file(path: Path, *, own: bool) -> Peer:
+    try:
+        inspect_file(path, path.name)
+    except Unusable as stand_in:
+        if own and path.suffix == ".gguf":  # a clone without its large files
+            raise Skip(str(stand_in)) from None
+        raise
+    if path.suffix.lower() == ".gguf":
+        return Gguf(path)
+    if path.suffix == ".json" or ".model.v" in path.name:
+        return MistralCommon(path, own=own)
+    if is_tiktoken(path):
+        raise Skip(f"{path.name} is a tiktoken file, which does not hold its split pattern")
+    return SentencePiece(path, own=own)

@@ -1,0 +1,39 @@
+"""What the parity checks may ask of another implementation. None stands for what it cannot show."""
+
+from collections.abc import Sequence
+
+from pytest_tokcheck.inputs.chats import Chat
+from pytest_tokcheck.model.template import Template
+
+
+class Peer:
+    name: str
+    # One of the folder's own copies of its vocabulary, whose differences only warn. An export's fail.
+    own = False
+    # Whether markers in a text should become ids. SentencePiece and mistral-common never do that, by design.
+    reads_markers = True
+    encodes: str | None = None  # else, why it cannot
+
+    tokens: dict[int, str] | None = None
+    merges: list[tuple[str, ...]] | None = None
+    hidden: frozenset[int] | None = None  # the ids that decoding leaves out
+    prefix: list[int] | None = None  # what encoding puts before a prompt
+    suffix: list[int] | None = None  # and after it
+    stop_ids: list[int] | None = None
+    stop_strings: list[str] | None = None
+    training_end: int | None = None  # what its preprocessor appends to a training text
+    has_chats = False
+
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        raise NotImplementedError
+
+    def decode(self, ids: Sequence[int]) -> str | None:
+        return None
+
+    def template(self, like: Template) -> Template | None:
+        """Its Jinja template, if chats are rendered by one."""
+        return None
+
+    def encode_chat(self, chat: Chat) -> list[int] | None:
+        """For one that builds chats in code. None if it refuses this one."""
+        return None

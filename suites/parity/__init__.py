@@ -1,0 +1,46 @@
+"""Do other implementations of the model tokenize alike? One comparison serves them all."""
+
+from collections.abc import Callable, Iterator
+
+from pytest_tokcheck.display import listing
+from pytest_tokcheck.errors import Skip
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.peers import peers_of
+from pytest_tokcheck.peers.peer import Peer
+from pytest_tokcheck.registry import check
+from pytest_tokcheck.results import Finding
+from pytest_tokcheck.run import Run
+
+_NO_PEER = "another implementation: pass --tokcheck-against PATH"
+
+
+def peers_that(model: Model, can: Callable[[Peer], object], what: str) -> list[Peer]:
+    peers = peers_of(model)
+    if not peers.opened:
+        raise Skip(
+            listing(peers.skipped) or ("the other form cannot be read: see parity.reads" if peers.damaged else _NO_PEER)
+        )
+    if able := [peer for peer in peers.opened if can(peer)]:
+        return able
+    reasons = [peer.encodes for peer in peers.opened if peer.encodes and what == "ids"]
+    raise Skip(listing(reasons) or f"there is no other form that shows {what}")
+
+
+@check("parity.reads")
+def reads(model: Model, run: Run) -> Iterator[Finding]:
+    """Each other form of the model can be read by its own library.
+
+    These are the SentencePiece, tekken and GGUF files in the model's folder, and what `--tokcheck-against` names.
+
+    Example: a GGUF file is cut short by a failed upload.
+
+    Fix: restore the file, or export it again.
+    """
+    peers = peers_of(model)
+    for damage, asked in run.each(peers.damaged):
+        if asked or not damage.file.endswith(".model"):  # files.agreement reports that one
+            cause = "Whatever serves the model from it cannot load it."
+            yield Finding("fail" if asked else "warn", f"{damage}.", cause=cause, fix=damage.fix, file=damage.file)
+    if peers.skipped or not (peers.opened or peers.damaged):
+        raise Skip(listing(peers.skipped) or _NO_PEER)
+    run.cases += len(peers.opened)

@@ -1,0 +1,153 @@
+"""The prompts that each implementation builds."""
+
+from collections.abc import Iterator
+
+from pytest_tokcheck.backends import minijinja
+from pytest_tokcheck.backends.jinja import Broken
+from pytest_tokcheck.display import contrast
+from pytest_tokcheck.inputs import chats as c
+from pytest_tokcheck.inputs.chats import Chat
+from pytest_tokcheck.inputs.exploration import FIXED
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.template import Template
+from pytest_tokcheck.model.views import contrast_ids
+from pytest_tokcheck.peers.mistral import MistralCommon
+from pytest_tokcheck.peers.peer import Peer
+from pytest_tokcheck.registry import check
+from pytest_tokcheck.results import Finding, Level
+from pytest_tokcheck.run import Run
+
+from . import peers_that
+
+_SYSTEM = c.system(c.INSTRUCTION)
+_ORDINARY = {
+    "a question": Chat([c.user("Beef from Brazil")]),
+    "a longer chat": Chat(c.TWO_TURNS),
+    "a system message": Chat((_SYSTEM, *c.ONE_TURN)),
+    "a longer chat with a system message": Chat((_SYSTEM, *c.TWO_TURNS)),
+}
+_JSON_ROUND = (*c.CALLED, c.result_of(c.TIDE_CALL, '{"depth": 3}'))
+_RARER = {
+    "tool definitions": Chat(c.ONE_TURN, tools=c.TOOLS),
+    "a tool call with a JSON result": Chat(_JSON_ROUND, tools=c.TOOLS),
+    "a tool result in plain text": Chat(c.TOOL_ROUND, tools=c.TOOLS),
+    "a reply's trailing newline": Chat((*c.ONE_TURN, c.assistant(f"{c.ANSWER}\n"), c.user(c.FOLLOW_UP))),
+}
+
+
+@check("parity.chats")
+def chats(model: Model, run: Run) -> Iterator[Finding]:
+    """Each other implementation builds the same prompt for a chat.
+
+    Mistral's models are trained with mistral-common, and their templates only imitate it. A GGUF or another folder has
+    a template of its own. Ordinary chats fail; tools and odd whitespace warn.
+
+    Example: a template writes a space before `[/INST]`, which gives one token more than mistral-common does.
+
+    Fix: change the template until both agree, or export the model again.
+    """
+    template = model.template
+    template.need(Chat(c.ONE_TURN), "a plain chat")
+    for peer in peers_that(model, lambda peer: peer.has_chats, "chats"):
+        run.cases += len(_ORDINARY) + len(_RARER)
+        other = peer.template(template)
+        if other is None and not isinstance(peer, MistralCommon):
+            cause = "It was lost in the export, so a server guesses the format."
+            yield Finding(
+                "fail", f"{peer.name} has no chat template.", cause=cause, fix="export it again with the template"
+            )
+            continue
+        found = {
+            title: pair
+            for title, chat in {**_ORDINARY, **_RARER}.items()
+            if (pair := _contrast(model, peer, other, chat))
+        }
+        ordinary = [title for title in found if title in _ORDINARY]
+        # Some of Mistral's templates add a default system message, which mistral-common leaves to the caller.
+        by_default = other is None and not any("system" in title for title in ordinary) and _adds_system_text(template)
+        # A difference in a simpler chat shows again in each that holds it.
+        titles = ordinary[:1] or [
+            *[title for title in found if "tool" in title][:1],
+            *[title for title in found if "tool" not in title],
+        ]
+        for title in titles:
+            level: Level = "fail" if title in _ORDINARY and not by_default else "warn"
+            yield Finding(
+                level,
+                f"{peer.name} builds another prompt for {title}.",
+                input=str({**_ORDINARY, **_RARER}[title]),
+                expected=found[title][0],
+                actual=found[title][1],
+                labels=("chat", "this model", peer.name),
+                cause=f"{template} does not write what {peer.name} does.",
+                fix="export it again with this template"
+                if other
+                else f"make {template} write what mistral-common writes, as in training",
+                file=template.file,
+            )
+
+
+def _adds_system_text(template: Template) -> bool:
+    return len(template.attempt(Chat(c.ONE_TURN)) or "") > len(template.attempt(Chat((_SYSTEM, *c.ONE_TURN))) or "")
+
+
+def _contrast(model: Model, peer: Peer, other: Template | None, chat: Chat) -> tuple[str, str] | None:
+    ours = model.template.attempt(chat)
+    if ours is None:
+        return None
+    if other:
+        theirs = other.attempt(chat)
+        return None if theirs == ours else contrast(ours, theirs or "(raises)")
+    ids = peer.encode_chat(chat)
+    if ids is None or ids in [view.encode(ours) for view in model.views] or (chat.tools and "tide_table" not in ours):
+        return None
+    return contrast_ids(model.view, model.view.encode(ours), model.view, ids)
+
+
+@check("parity.minijinja")
+def minijinja_engine(model: Model, run: Run) -> Iterator[Finding]:
+    """minijinja, set up as TGI sets it up, renders the template as jinja2 does.
+
+    It lacks some Python methods, and TGI does not trim the line breaks and indentation around `{% %}` tags.
+
+    Example: a template that relies on that trimming gets a blank line between its turns.
+
+    Fix: trim with `{%-` and `-%}`, and keep to what both engines know.
+    """
+    template = model.template
+    template.need(Chat(c.ONE_TURN), "a plain chat")
+    titles = ("a second question", "a system message", "think tags in an earlier reply", "tools", "a tool result")
+    for chat in run.each(template.dialect.adapt(FIXED[title]) for title in titles):
+        if (ours := template.attempt(chat)) is None:
+            continue
+        try:
+            theirs = minijinja.render(template.sources[template.name_for(chat)], template.context(chat))
+        except Broken as error:
+            harm, evidence = "cannot render the template", (contrast(ours, "")[0], str(error))
+        else:
+            if theirs == ours:
+                continue
+            harm, evidence = "renders the template otherwise", contrast(ours, theirs)
+        spacing = harm.startswith("renders") and "".join(theirs.split()) == "".join(ours.split())
+        yield Finding(
+            "warn",
+            f"minijinja, which TGI uses, {harm}.",
+            input=str(chat),
+            expected=evidence[0],
+            actual=evidence[1],
+            labels=("chat", "jinja2", "minijinja"),
+            cause=f"{template} relies on "
+            + (
+                "trim_blocks and lstrip_blocks, which TGI does not set."
+                if spacing
+                else "something that only Python's Jinja has."
+            ),
+            fix=f"in {template}, "
+            + (
+                "trim around each tag with {%- and -%}"
+                if spacing
+                else "keep to the filters and methods that both engines know"
+            ),
+            file=template.file,
+        )
+        return

@@ -1,0 +1,197 @@
+"""What an export stores: tokens, merges, token types, the BOS rule and stop ids."""
+
+from collections.abc import Iterator
+
+from pytest_tokcheck.display import common_length, count, listing, quote, ranges
+from pytest_tokcheck.inputs import texts
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.config import TOKENIZER_CONFIG
+from pytest_tokcheck.model.turns import MARKER_SHAPE
+from pytest_tokcheck.model.views import merge_pairs
+from pytest_tokcheck.peers.peer import Peer
+from pytest_tokcheck.peers.sentencepiece import SentencePiece
+from pytest_tokcheck.registry import check
+from pytest_tokcheck.results import Finding, Level
+from pytest_tokcheck.run import Run
+
+from . import peers_that
+
+_EXPORT_AGAIN = "export it again from these files"
+
+
+def _finding(
+    peer: Peer, level: Level, summary: str, ours: str, theirs: str, cause: str, fix: str = _EXPORT_AGAIN
+) -> Finding:
+    level = "warn" if peer.own and level == "fail" else level
+    return Finding(
+        level, summary, expected=ours, actual=theirs, labels=("", "this model", peer.name), cause=cause, fix=fix
+    )
+
+
+@check("parity.vocabulary")
+def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
+    """Each other form has the same token at each id, the same merges, and hides the same markers.
+
+    Other names for unused ids only warn, and so does any difference among the folder's own files.
+
+    Example: a GGUF stores `<|im_end|>` as an ordinary token, so llama.cpp spells it out in prompts and shows it in
+    replies.
+
+    Fix: export the model again from these files.
+    """
+    view, used = model.views[-1], {*model.markers, *model.stop_ids.ids}
+    # files.agreement compares the folder's own SentencePiece file.
+    for peer in peers_that(model, lambda p: p.tokens and not (p.own and isinstance(p, SentencePiece)), "its tokens"):
+        assert peer.tokens
+        theirs = peer.tokens
+        run.cases += len(theirs)
+        # Exports write U+2581 in an added token as a space, and WordPiece's prefix as SentencePiece's.
+        spelled = (lambda t: t[2:] if t.startswith("##") else f" {t}") if view.algorithm == "WordPiece" else str
+        wrong = [
+            n
+            for token, n in view.vocabulary.items()
+            if theirs.get(n) != token
+            and (theirs.get(n) or "").replace("\u2581", " ") != spelled(token).replace("\u2581", " ")
+        ]
+        wrong = sorted(n for n in wrong if n in theirs or peer.reads_markers or n not in view.added)
+        if wrong:
+            harmful = [
+                n
+                for n in wrong
+                if n in used
+                or (
+                    n not in view.added
+                    and not MARKER_SHAPE.fullmatch(view.piece(n))
+                    and not view.piece(n).startswith("[")
+                )
+            ]
+            first = (harmful or wrong)[0]
+            yield _finding(
+                peer,
+                "fail" if harmful else "warn",
+                f"{peer.name} has {'other tokens' if harmful else 'other names'} for "
+                f"{count(len(wrong), 'id' if harmful else 'unused id')}: {ranges(wrong)}.",
+                f"{first} {quote(view.token(first))}",
+                f"{first} {quote(theirs[first]) if first in theirs else '(no token)'}",
+                "The weights then read other tokens than were sent."
+                if harmful
+                else "That matters only if a fine-tune puts one of them to use.",
+            )
+            if harmful:
+                continue
+        ours = merge_pairs(model.algorithm_spec)
+        if peer.merges and ours and peer.merges != ours:
+            at = common_length(ours, peer.merges)
+            yield _finding(
+                peer,
+                # Converters list the merges of one vocabulary in several ways. parity.ids shows whether text is harmed.
+                "fail" if len(peer.merges) < len(ours) * 0.9 and peer.encodes else "warn",
+                f"{peer.name} has other merges, from rank {at:,} on.",
+                f"{len(ours):,} merges; there {quote(ours[at : at + 1])}",
+                f"{len(peer.merges):,} merges; there {quote(peer.merges[at : at + 1])}",
+                "Words that need those merges are split otherwise.",
+            )
+        shown = [
+            n
+            for n in sorted(used)
+            if peer.hidden is not None and n in view.added and view.added[n].special and n not in peer.hidden
+        ]
+        if shown:
+            yield _finding(
+                peer,
+                "fail" if set(shown) & set(model.terminators) else "warn",
+                f"{peer.name} does not treat {listing(map(view.name_of, shown), 3)} as special.",
+                "a special token",
+                "an ordinary or user-defined token",
+                "Its token type is not that of a control token, so it leaks into replies.",
+            )
+
+
+@check("parity.ends")
+def ends(model: Model, run: Run) -> Iterator[Finding]:
+    """Each other form starts a prompt, stops a reply and ends a training text with the same tokens.
+
+    The stop lines of an Ollama Modelfile beside a GGUF count too.
+
+    Example: KerasHub's preprocessor appends Llama 3's `<|end_of_text|>`, where the Instruct model ends on `<|eot_id|>`.
+
+    Fix: set the export's BOS rule and end tokens to those of this model.
+    """
+    view, ends_of_replies = model.view, model.terminators if model.kind != "encoder" else []
+    for peer in run.each(
+        peers_that(model, lambda p: p.stop_ids is not None or p.training_end is not None, "its end tokens")
+    ):
+        flag = model.config.read(TOKENIZER_CONFIG).get("add_bos_token")
+        # llama.cpp's converter follows the flag where it contradicts the post-processor.
+        prefixes = [
+            *(each.wrapping[0] for each in model.views),
+            *([[model.role_id("bos_token")] * flag] if isinstance(flag, bool) else []),
+        ]
+        for end, theirs, ours in (
+            ("before", peer.prefix, prefixes),
+            ("after", peer.suffix, [each.wrapping[1] for each in model.views]),
+        ):
+            if theirs is not None and theirs not in ours and model.kind != "encoder":
+                rule = "BOS" if end == "before" else "EOS"
+                shown = view.show(view.wrapping[end == "after"])
+                yield _finding(
+                    peer,
+                    "fail",
+                    f"{peer.name} has another {rule} rule.",
+                    f"{end} a text: {shown}",
+                    f"{end} a text: {view.show(theirs)}",
+                    f"Its add_{rule.lower()}_token, or that token's id, differs, so prompts gain or lose a token.",
+                )
+        stops_there = peer.stop_ids is None or not ends_of_replies or ends_of_replies[0] in peer.stop_ids
+        by_line = bool(ends_of_replies) and view.piece(ends_of_replies[0]) in (peer.stop_strings or ())
+        if not stops_there and not by_line and ends_of_replies[0] in model.stop_ids.ids:
+            # A converter takes the tokenizer's EOS, and llama.cpp then knows the usual terminators by their text.
+            faithful = peer.name.endswith(".gguf") and model.role_id("eos_token") in (peer.stop_ids or ())
+            name = view.name_of(ends_of_replies[0])
+            yield _finding(
+                peer,
+                "warn" if faithful else "fail",
+                f"{peer.name} lacks the stop id {name}.",
+                view.show(model.stop_ids.ids),
+                view.show(peer.stop_ids or ()),
+                "Replies end in that token, so a runtime that goes by the stop ids runs on.",
+                f"make {name} its EOS or end-of-turn token",
+            )
+        if peer.training_end is not None and ends_of_replies and peer.training_end not in ends_of_replies:
+            name = view.name_of(ends_of_replies[0])
+            yield _finding(
+                peer,
+                "fail",
+                f"{peer.name} ends a sequence with another token.",
+                view.show(ends_of_replies),
+                view.show([peer.training_end]),
+                "Its preprocessor appends that end token, so a fine-tune learns the wrong way to stop.",
+                f"set its end token to {name}, or pass add_end_token=False and append it yourself",
+            )
+        yield from _stop_lines(model, peer, stops_there)
+
+
+def _stop_lines(model: Model, peer: Peer, stops_there: bool) -> Iterator[Finding]:
+    lines = listing(map(quote, peer.stop_strings or ()))
+    ending = model.ending.spelling if model.copies else ""
+    if wide := [stop for stop in peer.stop_strings or () if stop and any(stop in text for text in texts.ORDINARY[:12])]:
+        yield _finding(
+            peer,
+            "fail",
+            f"The Modelfile stops on {quote(wide[0])}, which occurs inside replies.",
+            quote(ending),
+            lines,
+            "Ollama cuts every reply there.",
+            "remove that PARAMETER stop line",
+        )
+    elif peer.stop_strings and ending and not any(stop in model.format_text for stop in peer.stop_strings):
+        level: Level = "warn" if stops_there else "fail"
+        yield _finding(
+            peer,
+            level,
+            "The Modelfile's stop lines are another chat format's.",
+            quote(ending),
+            lines,
+            "This model's template writes none of them.",
+            f"write PARAMETER stop {quote(ending)}",
+        )

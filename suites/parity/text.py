@@ -1,0 +1,234 @@
+"""The ids and the decoded text that each implementation gives."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+from pytest_tokcheck.display import contrast, count, excerpt, listing, quote
+from pytest_tokcheck.inputs import texts
+from pytest_tokcheck.inputs.mixes import mixes
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.views import contrast_ids
+from pytest_tokcheck.peers.peer import Peer
+from pytest_tokcheck.registry import check
+from pytest_tokcheck.results import Finding, Level
+from pytest_tokcheck.run import Run
+
+from . import peers_that
+
+_LEADING_SPACE = "a leading space"
+# A difference is named after the first of these that its shortest text holds.
+_CAUSES = {
+    "control and invisible characters": r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\xad\u200b-\u200f\ufeff\ufffd\u2581]",
+    "characters beyond ASCII": r"[^\x00-\x7f]",
+    "line breaks, tabs and runs of spaces": r"[\n\r\t]|  ",
+    _LEADING_SPACE: r"\A (?=\S*\Z)",
+    "digits": r"\d",
+    "punctuation": r"[^\w\s]",
+    "plain words": "",
+}
+_Encode = Callable[[Sequence[str]], list[list[int]]]
+
+
+def _encoder(model: Model, peer: Peer) -> _Encode:
+    """The folder's own SentencePiece file may number its pieces otherwise, which files.agreement judges."""
+    ours = model.views[-1].vocabulary
+    moved = {n: ours[token] for n, token in (peer.tokens or {}).items() if peer.own and ours.get(token, n) != n}
+    return (
+        (lambda batch: [[moved.get(n, n) for n in ids] for ids in peer.encode_all(batch)]) if moved else peer.encode_all
+    )
+
+
+def _differing(model: Model, encode: _Encode, batch: Sequence[str]) -> list[str]:
+    """To match either of the model's views is to match the model."""
+    answers = zip(batch, encode(batch), *(view.encode_all(batch) for view in model.views), strict=False)
+    # Unigram libraries break a tie between equal scores, as in "aaaaaa", each in its own order.
+    ties = model.view.algorithm == "Unigram"
+    return [
+        text
+        for text, theirs, *ours in answers
+        if theirs not in ours and not (ties and sorted(theirs) == sorted(ours[0]))
+    ]
+
+
+def _shortest(model: Model, encode: _Encode, starts: list[str]) -> list[str]:
+    """Cut all texts down together, since each batch may cost a process."""
+    current = list(starts)
+    for _ in range(12):
+        cuts = [
+            [t[:a] + t[a + size :] for size in {len(t) // 2, len(t) // 4, 1} - {0} for a in range(0, len(t), size)]
+            for t in current
+        ]
+        # Cutting must not make a leading space, which is a difference of its own.
+        cuts = [
+            [cut for cut in options if cut and (t[0] == " " or cut[0] != " ")]
+            for t, options in zip(current, cuts, strict=True)
+        ]
+        wrong = set(_differing(model, encode, list({cut: None for options in cuts for cut in options})))
+        shorter = [
+            min((cut for cut in options if cut in wrong), key=len, default=t)
+            for t, options in zip(current, cuts, strict=True)
+        ]
+        if shorter == current:
+            break
+        current = shorter
+    return current
+
+
+@check("parity.ids")
+def ids(model: Model, run: Run) -> Iterator[Finding]:
+    """Each other implementation gives thousands of texts the same ids.
+
+    Differences are grouped by cause, each with its shortest text. With three or more implementations, the finding says
+    which stands alone. Ordinary text fails; rare text, and the folder's own files, warn. A leading space is a note.
+
+    Example: KerasHub splits runs of line breaks otherwise than SmolLM2's tokenizer.json does.
+
+    Fix: serve with the implementation that the model was trained with, or correct the other's split pattern.
+    """
+    peers = peers_that(model, lambda peer: not peer.encodes, "ids")
+    markers = [token.text for token in model.view.added.values() if token.special]
+    ordinary = (*texts.ORDINARY, *run.options.texts)
+    cases = [*ordinary, *texts.RARE, *mixes(run.options.by_profile(500, 3000, 30_000), run.options.seed)]
+    cases = [text for text in cases if not any(marker in text for marker in markers[:300])]
+    reported: set[str] = set()
+    for peer in peers:
+        encode = _encoder(model, peer)
+        run.cases += len(cases)
+        wrong = _differing(model, encode, cases)
+        everyday = [text for text in wrong if text in ordinary]
+        starts = [
+            *everyday,
+            *sorted((text for text in wrong if text not in ordinary), key=len)[:: len(wrong) // 40 + 1],
+        ]
+        groups: dict[str, tuple[str, bool]] = {}
+        for start, text in zip(starts, _shortest(model, encode, starts), strict=True):
+            cause = next(name for name, pattern in _CAUSES.items() if re.search(pattern, text))
+            cause = (
+                _LEADING_SPACE
+                if text[0] in " \u2581" and start not in ordinary and not _differing(model, encode, [f"a{text}"])
+                else cause
+            )
+            groups.setdefault(cause, (text, start in ordinary))
+        if groups.get("plain words", ("", False))[1]:  # If even those differ, that one cause explains all.
+            groups = {"plain words": groups["plain words"]}
+        for cause, (text, is_ordinary) in (
+            groups.items() if "plain words" not in groups else [("plain words", groups["plain words"])]
+        ):
+            level: Level = (
+                "note"
+                if cause == _LEADING_SPACE and not is_ordinary
+                else "fail"
+                if is_ordinary and not peer.own
+                else "warn"
+            )
+            if level == "fail" or cause not in reported:
+                reported.add(cause)
+                yield _difference(
+                    model, peer, peers, level, cause, text, f"{len(wrong):,} of {count(len(cases), 'text')} differ."
+                )
+    if len(model.views) == 2 and not reported:
+        pairs = zip(cases, *(view.encode_all(cases) for view in model.views), strict=True)
+        if odd := next((text for text, loaded, raw in pairs if loaded != raw), None):
+            yield Finding(
+                "note",
+                f"On {excerpt(odd, width=40)}, {_sides(model, peers, odd)}",
+                cause="The model's two views differ.",
+                fix="see files.views",
+            )
+
+
+def _sides(model: Model, peers: list[Peer], text: str) -> str:
+    camps: dict[tuple[int, ...], list[str]] = {}
+    for view in model.views:
+        camps.setdefault(tuple(view.encode(text)), []).append(view.name)
+    for peer in peers:
+        camps.setdefault(tuple(_encoder(model, peer)([text])[0]), []).append(peer.name)
+    most, *rest = sorted(camps.values(), key=len, reverse=True)
+    if len(most) > 1 and len(rest) == len(rest[0]) == 1:
+        return f"{rest[0][0]} stands alone: {' and '.join(most)} agree."
+    return f"there are {len(camps)} answers: {'; '.join(' and '.join(names) for names in camps.values())}."
+
+
+def _difference(
+    model: Model, peer: Peer, peers: list[Peer], level: Level, cause: str, text: str, extent: str
+) -> Finding:
+    view = model.views[-1]
+    expected, actual = contrast_ids(view, view.encode(text), view, _encoder(model, peer)([text])[0])
+    return Finding(
+        level,
+        f"{peer.name} gives other ids for {cause}.",
+        input=quote(text),
+        expected=expected,
+        actual=actual,
+        labels=("input", view.name, peer.name),
+        cause=f"{extent} On this one, {_sides(model, peers, text)}",
+        fix="strip a leading space where both must agree"
+        if cause == _LEADING_SPACE
+        else "serve with the implementation that the model was trained with, or correct the other's normalizer, "
+        "split pattern or merges",
+    )
+
+
+@check("parity.markers")
+def markers(model: Model, run: Run) -> Iterator[Finding]:
+    """Each other implementation reads the template's markers as single ids, wherever they stand.
+
+    SentencePiece and mistral-common never read markers in text, by design, and are left out.
+
+    Example: KerasHub's Llama 3 tokenizer spelled `<|start_header_id|>` out as text.
+
+    Fix: declare the markers as special tokens in the other implementation.
+    """
+    view, used = model.view, list(dict.fromkeys((*model.markers, *model.terminators)))
+    cases = [(n, context.format(view.piece(n))) for n in used for context in ("there.{}", "a {} b", "a\n{}\n")]
+    cases = [(n, text) for n, text in cases if n in view.encode(text)]  # tokens.markers reports the others
+    for peer in peers_that(model, lambda peer: peer.reads_markers and not peer.encodes, "ids"):
+        answers = zip(run.each(cases), peer.encode_all([text for _, text in cases]), strict=True)
+        if spelled := [(n, text, theirs) for (n, text), theirs in answers if n not in theirs]:
+            names = listing(dict.fromkeys(view.piece(n) for n, *_ in spelled), 4)
+            _, text, theirs = spelled[0]
+            yield Finding(
+                "fail",
+                f"{peer.name} spells {names} out as text.",
+                input=quote(text),
+                expected=view.show_near(view.encode(text)),
+                actual=view.show_near(theirs),
+                labels=("input", "this model", peer.name),
+                cause="It does not know them as special tokens, so the model reads no turns in a chat.",
+                fix=f"declare {names} as special tokens there, or pass it ids and not text",
+            )
+
+
+@check("parity.decoding")
+def decoding(model: Model, run: Run) -> Iterator[Finding]:
+    """Each other implementation decodes the same ids to the same text.
+
+    Only texts on whose ids both agree are tried.
+
+    Example: an export's tokenizer.json has lost its decoder, and replies come out with "Ġ" for each space.
+
+    Fix: copy the decoder from this model.
+    """
+    view = model.views[-1]
+    cases = [text for text in texts.ALL if text == text.strip(" ")]
+    for peer in peers_that(model, lambda peer: not peer.encodes and peer.decode([5]) is not None, "decoded text"):
+        for text, theirs, ours in run.each(zip(cases, peer.encode_all(cases), view.encode_all(cases), strict=True)):
+            got = peer.decode(theirs) or ""
+            # Each library writes an unknown token in its own way.
+            if (
+                theirs == ours
+                and not any(n in view.added and view.added[n].special for n in ours)
+                and got not in [each.decode(ours) for each in model.views]
+            ):
+                expected, actual = contrast(view.decode(ours), got)
+                yield Finding(
+                    "fail" if text in texts.ORDINARY and not peer.own else "warn",
+                    f"{peer.name} decodes the same ids to other text.",
+                    input=view.show_near(ours),
+                    expected=expected,
+                    actual=actual,
+                    labels=("ids", view.name, peer.name),
+                    cause="Its decoder differs.",
+                    fix="give it this model's decoder",
+                )
+                break

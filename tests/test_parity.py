@@ -1,0 +1,119 @@
+"""Real implementations side by side: sentencepiece, mistral-common, GGUF with llama.cpp, and KerasHub."""
+
+import shutil
+from importlib.util import find_spec
+
+import pytest
+
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.settings import load_options
+from support.gguf_export import write_gguf
+from support.models import MISTRAL_V3
+from support.running import problems, run_check, run_checks, text_of
+
+
+def findings(results, level):
+    return [f.summary for result in results.values() for f in result.findings if f.level == level]
+
+
+@pytest.mark.parametrize("family", ["stock-mistral", "mixtral", "tekken", "t5"])
+def test_a_folders_own_files_are_compared_unasked(make, family):
+    results = run_checks(make(family), "parity.*")
+    assert not problems(results)
+    assert results["parity.ids"].cases > 2000
+
+
+@pytest.fixture
+def exported(make, tmp_path):
+    model = make("stock-smollm")
+    (tmp_path / "export").mkdir()
+    return model, write_gguf(model.path, tmp_path / "export" / "m.gguf", weights=False)
+
+
+def test_a_faithful_gguf_passes_and_llama_cpp_sides_with_the_file(exported):
+    model, gguf = exported
+    results = run_checks(model, "parity.*", against=[str(gguf)])
+    assert not problems(results)
+    assert (
+        results["parity.vocabulary"].outcome
+        == results["parity.ends"].outcome
+        == results["parity.chats"].outcome
+        == "pass"
+    )
+    if not shutil.which("llama-tokenize"):
+        pytest.skip(results["parity.ids"].reason)
+    assert results["parity.markers"].outcome == "pass"
+    assert results["parity.ids"].cases > 2000
+
+
+def test_a_gguf_with_another_end_and_a_foreign_modelfile(make, exported):
+    model, gguf = exported
+    other = (
+        make("stock-smollm", "other").edit("config.json", eos_token_id=0).edit("generation_config.json", eos_token_id=0)
+    )
+    write_gguf(other.edit("tokenizer_config.json", eos_token="<|endoftext|>").path, gguf, weights=False)
+    gguf.with_name("Modelfile").write_text('FROM ./m.gguf\nPARAMETER stop "[INST]"\nparameter stop </s>\n')
+    result = run_check(model, "parity.ends", against=[str(gguf)])
+    assert [(f.level, f.summary) for f in result.findings] == [
+        ("fail", "m.gguf lacks the stop id <|im_end|> (2)."),
+        ("fail", "The Modelfile's stop lines are another chat format's."),
+    ]
+
+
+@pytest.fixture
+def keras():
+    if not find_spec("keras_hub"):
+        pytest.skip("keras-hub is not installed")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("keras")
+def test_keras_hub(make):
+    smollm = make("stock-smollm")
+    results = run_checks(smollm, "parity.*", against=[f"keras:{smollm}"])
+    assert "KerasHub gives other ids for line breaks, tabs and runs of spaces." in findings(results, "fail")
+    assert "KerasHub stands alone" in text_of(results["parity.ids"])
+    assert results["parity.markers"].outcome == results["parity.ends"].outcome == "pass"
+
+    # Incident 4: a preset that was made from the base model knows neither the chat markers nor their terminator.
+    preset = make("stock-smollm", "preset").edit("config.json", bos_token_id=0, eos_token_id=0)
+    preset.edit("tokenizer.json", lambda data: data.update(added_tokens=data["added_tokens"][:1]))
+    preset.edit("tokenizer_config.json", bos_token="<|endoftext|>", eos_token="<|endoftext|>", added_tokens_decoder={})
+    failures = findings(run_checks(smollm, "parity.*", against=[f"keras:{preset}"]), "fail")
+    assert "KerasHub spells <|im_start|>, <|im_end|> out as text." in failures
+    assert "KerasHub ends a sequence with another token." in failures
+
+
+def test_mistral_v03_differs_from_mistral_common_only_where_it_is_known_to(corpus):
+    results = run_checks(corpus / "models" / "mistral-7b-instruct-v0.3", "parity.*", against=[str(MISTRAL_V3)])
+    assert not problems(results)
+    said = " ".join(findings(results, "warn"))
+    assert "24 unused ids" in said
+    assert "a tool result in plain text" in said
+    assert "a reply's trailing newline" in said
+
+
+@pytest.mark.parametrize(
+    ("vectors", "folder", "differences"),
+    [
+        ("llama-spm", "llama-2-7b-hf", [15, 0]),
+        ("llama-bpe", "llama-3.2-3b-instruct", [0, 0]),
+        ("qwen2", "qwen2.5-7b-instruct", [0]),
+    ],
+)
+def test_our_views_against_llama_cpps_vectors(corpus, vectors, folder, differences):
+    stem = corpus / "vectors" / f"ggml-vocab-{vectors}.gguf"
+    texts = stem.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [list(map(int, line.split())) for line in stem.with_suffix(".gguf.out").read_text().splitlines()]
+    options = load_options({"model": [folder]}, corpus / "models")
+    views = Model(options.models[0], options).views
+    assert [
+        sum(view.encode(text) != ids for text, ids in zip(texts, expected, strict=True)) for view in views
+    ] == differences
+
+
+def test_llama_2_against_its_real_gguf(corpus):
+    gguf = corpus / "vectors" / "ggml-vocab-llama-spm.gguf"
+    results = run_checks(corpus / "models" / "llama-2-7b-hf", "parity.*", against=[str(gguf)])
+    assert not problems(results)
+    assert "AutoTokenizer stands alone" in text_of(results["parity.ids"])
