@@ -33,8 +33,13 @@ def rows(model: Model, run: Run) -> Iterator[Finding]:
             "fail", f"{_name(run)} has no rows.", cause="The file is empty.", fix="export it again", file=_name(run)
         )
     for reason, tally in audit.broken.items():
+        fix = (
+            'write "" in place of a null or missing content'
+            if "attribute 'content'" in tally.example
+            else "correct or remove these rows"
+        )
         cause = f"In {_name(run)}, {_place(*tally.places[0])} cannot be used, because {reason}."
-        yield _finding(run, audit, tally, "fail", f"cannot be used: {reason}", cause, "correct or remove these rows")
+        yield _finding(run, audit, tally, "fail", f"cannot be used: {reason}", cause, fix)
 
 
 @check("data.terminator")
@@ -235,6 +240,18 @@ def content(model: Model, run: Run) -> Iterator[Finding]:
             "have content that the template drops",
             "It does not reach the rendered text, so it is not trained on.",
             "use only the roles and fields that the template writes",
+        ),
+        "role": (
+            "warn",
+            "have a role that the template does not know",
+            "It is dropped, or written as a header that the model never saw.",
+            'write "system", "user", "assistant" or "tool", in lower case',
+        ),
+        "python-value": (
+            "warn",
+            "have content in parts, which the template writes as a Python value",
+            "It takes only strings.",
+            "join the parts into one string",
         ),
         "empty-reply": ("warn", "have an empty reply", "The model learns to stop at once.", "remove these rows"),
     }

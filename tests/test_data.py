@@ -15,6 +15,7 @@ from transformers import AutoTokenizer, DataCollatorForLanguageModeling
 from pytest_tokcheck.data import readers
 from pytest_tokcheck.data.readers import RowFile
 from pytest_tokcheck.data.rules import TRL_LENGTH
+from pytest_tokcheck.inputs import chats
 from support.running import problems, run_check, run_checks, text_of
 from support.scripted import ids_of
 from zoo.data import CHAT, labelled, rendered, write_rows
@@ -42,6 +43,7 @@ FILES = {
     "c.json": LINES.encode("utf-16"),
     "d.json": json.dumps(ROWS, indent=2).encode(),
     "e.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS).encode(),
+    "joined.json": (json.dumps(ROWS[:1], indent=1) + json.dumps(ROWS[1:])).encode(),
     "f.jsonl.gz": gzip.compress(LINES.encode()),
     "g.csv": as_csv().encode(),
     "h.csv": ("sep=;\r\n" + as_csv(";", (" Instruction", "OUTPUT")) + ";\r\n\r\n").encode("utf-8-sig"),
@@ -61,7 +63,7 @@ def test_every_file_gives_the_same_rows(tmp_path, name):
     ("name", "content", "message"),
     [
         ("a.csv", as_csv().encode("cp1252"), "not UTF-8"),
-        ("b.csv", b"question,answer\na,b\n", "no header names a known column"),
+        ("b.csv", b"question,answer\na,text\nb,c\n", "no header names a known column"),
         ("c.csv", b"instruction,output\na,b,c\na,b\n", "row 1 (line 2) cannot be used, because it has 3 cells"),
         ("d.json", json.dumps(ROWS, indent=2).encode()[:-9], "row 3 (line 10)"),
         ("e.jsonl.gz", FILES["f.jsonl.gz"][:-12], "cut short"),
@@ -114,6 +116,14 @@ def test_sound_rows_of_every_form_do_not_fail(make, family):
     results = run_checks(model, "data.*", **write_rows(model, rows))
     assert not problems(results)
     assert {result.cases for result in results.values()} == {len(rows)}
+
+
+def test_sound_rows_for_markers_that_strip_and_results_as_json(make):
+    model = make("mistral").set_flags("[INST]", rstrip=True).set_flags("</s>", rstrip=True)
+    model.change_template("content + 'CLOSE'", "(content | tojson if message.role == 'tool' else content) + 'CLOSE'")
+    tool_round = [*chats.CALLED, chats.result_of(chats.TIDE_CALL, '{"depth":\n3}'), CHAT[1]]
+    rows = [labelled(ids_of(model, rendered(model))), {"messages": tool_round, "tools": chats.TOOLS}]
+    assert not problems(run_checks(model, "data.*", **write_rows(model, rows)), ("fail", "warn", "error"))
 
 
 def test_one_bad_row_among_many_is_found(make):

@@ -23,13 +23,15 @@ def check(models: tuple[str, ...], **given: Any) -> int:
     from pytest_tokcheck.reports import Report
     from pytest_tokcheck.reports.files import write_report
     from pytest_tokcheck.reports.text import describe, sections
-    from pytest_tokcheck.runner import Runner
+    from pytest_tokcheck.second_core import SharedRunner
 
     options = options_for(models, given)
     if not options.models:
         raise UsageError("name a model, such as: tokcheck check .")
-    runner = Runner(options)
+    runner = SharedRunner(options)
     runner.validate()
+    runner.share(runner.check_ids())
+    click.get_current_context().call_on_close(runner.close)
     results = {}
     for source in options.models:
         results[source.label] = runner.run_all(source, Terminal())

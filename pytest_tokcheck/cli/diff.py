@@ -38,6 +38,10 @@ def diff(old: str, new: str, **given: Any) -> int:
             try:
                 models.append(open_model(source, replace(options, template=None)))
             except Unusable as error:
+                if error.file == "The folder":
+                    raise UsageError(
+                        f"{source.label}: {error}. For a model in a subfolder, write FOLDER@REVISION FOLDER."
+                    ) from None
                 raise UsageError(
                     f"{source.label}: {error.as_usage_error()}".replace(f"{source.label}: {source.label}", source.label)
                 ) from None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pytest_tokcheck.cli.common import flags, hide_torch, open_model, options_for, say
-from pytest_tokcheck.display import common_length, count, piece
+from pytest_tokcheck.display import common_length, count, piece, printable, quote
 from pytest_tokcheck.errors import UsageError
 from pytest_tokcheck.inputs.chat_file import read_chat
 from pytest_tokcheck.inputs.chats import Chat
@@ -47,6 +47,13 @@ def show(model: str, text: str | None, chat: Path | None, **given: Any) -> None:
         text = _prompt(opened, loaded_chat, chat)
         say("Prompt", "bold")
         say("".join(f"  {piece(line)}\n" for line in re.findall(r"[^\n]*\n|[^\n]+", text)))
+        for number, message in enumerate(loaded_chat.messages, start=1):
+            words = message["content"].split() if isinstance(message.get("content"), str) else []
+            if words and not any(word in text for word in words):
+                say(
+                    printable(f"The template drops message {number}, whose role is {quote(message['role'])}.\n"),
+                    "yellow",
+                )
         if opened.is_bare_template:
             return
     elif text == "-":

@@ -10,7 +10,7 @@ from pytest_tokcheck.inputs.chats import Chat, Message, assistant, system, user
 
 MAIN_COLUMNS = ("messages", "conversations", "instruction", "output", "prompt", "completion", "text", "input_ids")
 _OTHER_COLUMNS = ("conversation", "input", "response", "system", "tools", "labels", "attention_mask")
-KNOWN_COLUMNS = frozenset((*MAIN_COLUMNS, *_OTHER_COLUMNS, "chat_template_kwargs"))
+KNOWN_COLUMNS = frozenset((*MAIN_COLUMNS, *_OTHER_COLUMNS, "context", "history", "chat_template_kwargs"))
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "chatgpt": "assistant", "observation": "tool"}
 
 
@@ -22,6 +22,7 @@ class BadRow(Exception):
 class Text:
     text: str
     is_pair: bool = False  # a prompt and its completion, joined
+    has_empty_reply: bool = False
 
 
 @dataclass(slots=True)
@@ -40,7 +41,11 @@ def read_form(value: Any, *, has_template: bool) -> Chat | Text | Ids:
         value = {"messages": value}
     if not isinstance(value, dict):
         raise BadRow(f"it is a {type(value).__name__}, and no object")
-    row = {key if key in KNOWN_COLUMNS else column_name(key): cell for key, cell in value.items() if cell is not None}
+    row = {
+        key if key in KNOWN_COLUMNS else column_name(key): cell
+        for key, cell in value.items()
+        if cell is not None and cell == cell
+    }  # pandas writes NaN for an empty cell
     # The most processed form wins, since that is the one which a trainer takes.
     if row.get("input_ids"):
         return _ids(row)
@@ -51,20 +56,27 @@ def read_form(value: Any, *, has_template: bool) -> Chat | Text | Ids:
     if "prompt" in row and answer:
         if _is_list(row["prompt"]) and _is_list(row[answer]):
             return _chat(_listed(row, "prompt") + _listed(row, answer), row)
-        return Text(_string(row, "prompt") + _string(row, answer), is_pair=True)
+        return Text(_string(row, "prompt") + _string(row, answer), True, not _string(row, answer).strip())
     if row.get("text"):
         return Text(_string(row, "text"))
     if "instruction" in row and answer:
-        question = "\n\n".join(filter(None, (_string(row, "instruction"), _string(row, "input"))))
+        question = "\n\n".join(filter(None, (_string(row, key) for key in ("instruction", "input", "context"))))
         if not has_template:
             return Text(f"{question}\n\n{_string(row, answer)}", is_pair=True)
-        return _chat([user(question), assistant(_string(row, answer))], row)
+        return _chat([*_history(row), user(question), assistant(_string(row, answer))], row)
     known = [key for key in map(column_name, value) if key in KNOWN_COLUMNS]
     raise BadRow(
         f"its {listing(known)} is empty, or lacks its partner"
         if known
         else f"it has none of the known columns, but {listing(value) or 'none'}"
     )
+
+
+def _history(row: dict[str, Any]) -> list[Message]:
+    pairs = _listed(row, "history") if row.get("history") else []
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise BadRow("its history is no list of pairs")
+    return [message for question, answer in pairs for message in (user(question), assistant(answer))]
 
 
 def _is_list(cell: Any) -> bool:

@@ -64,7 +64,9 @@ class RowFile:
             name.endswith(("json", "jsonl")) or head.lstrip().startswith(("{", "["))
         ):
             yield from _csv(_lines(head, text))
-        elif re.match(r"\s*(\[|\{\s*\n)", head) and not re.match(r"\s*\[.*\]\s*\n\s*[\[{]", head):
+        elif re.match(r"\s*(\[|\{\s*\n)", head) and not re.match(
+            r'\s*\[\{[^\n]{0,9}"(role|from)":[^\n]*\]\s*(\n|\Z)', head
+        ):
             yield from _json_values(head, text)
         else:
             yield from _json_lines(_lines(head, text))
@@ -108,15 +110,15 @@ def _invalid(error: Exception) -> str:
 
 
 def _json_values(buffer: str, rest: IO[str]) -> Iterator[Row]:
-    """The items of one array, or objects that follow each other, of any layout."""
-    opening = re.match(r"\s*\[", buffer)
-    at, line, counted = opening.end() if opening else 0, 1, 0
-    separator = re.compile(r"[\s,]*")
+    """The items of arrays, or objects that follow each other, of any layout."""
+    at, line, counted, is_open = 0, 1, 0, False
+    separator = re.compile(r"[\s,\ufeff]*")
     while True:
         at = separator.match(buffer, at).end()  # type: ignore[union-attr]
         line, counted = line + buffer.count("\n", counted, at), at
-        if opening and buffer.startswith("]", at):
-            return
+        if buffer.startswith("]" if is_open else "[", at):  # Files that were joined have an array each.
+            is_open, at = not is_open, at + 1
+            continue
         try:
             value, end = _DECODER.raw_decode(buffer, at)
         except (ValueError, RecursionError) as error:
@@ -129,7 +131,7 @@ def _json_values(buffer: str, rest: IO[str]) -> Iterator[Row]:
                 buffer, at, counted = buffer[at:] + more, 0, 0
                 continue
             if at == len(buffer):
-                if opening:
+                if is_open:
                     yield Row(line, None, "the file is cut short: its array is not closed")
                 return
             yield Row(line, buffer[at : at + 200], _invalid(error))
@@ -157,7 +159,11 @@ def _csv(lines: Iterator[str]) -> Iterator[Row]:
     def known(line: str, separator: str) -> int:
         return sum(column_name(cell) in KNOWN_COLUMNS for cell in line.split(separator)) * 100 + line.count(separator)
 
+    # Only a title may stand above it, and a title has fewer cells.
+    widths = [max(len([cell for cell in line.split(s) if cell.strip()]) for s in ",;\t|") for line in head]
     start = next((n for n, line in enumerate(head) if max(known(line, s) for s in ",;\t|") >= 100), None)
+    if start and max(widths[:start]) >= max(widths[start], 2):
+        start = None
     if start is None:
         if any(line.strip() for line in head):
             yield Row(1, head[0].strip(), f"no header names a known column ({', '.join(MAIN_COLUMNS)})")
@@ -167,6 +173,9 @@ def _csv(lines: Iterator[str]) -> Iterator[Row]:
     try:
         reader = csv.reader(itertools.chain(head[start:], lines), delimiter=separator, strict=True)
         header = [column_name(cell) for cell in next(reader)]
+        if twice := [name for name in header if name in KNOWN_COLUMNS and header.count(name) > 1]:
+            yield Row(start + 1, head[start].strip(), f"the header names {twice[0]} twice")
+            return
         while True:
             line = start + reader.line_num + 1
             try:

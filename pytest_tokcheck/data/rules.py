@@ -1,5 +1,6 @@
 """What is wrong with one row. Each rule names a kind of trouble; suites/data.py says what each kind means."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -35,6 +36,12 @@ class Rules:
         if self.is_chat:
             self._learn_format(model)
         self.ends = frozenset(ends)
+        self.markers = frozenset(model.markers)
+        self.known_roles = {"system", "user", "assistant", "tool", "developer"} | set(
+            re.findall(r"""['"](\w+)['"]""", str(model.template.sources) if self.is_chat else "")
+        )
+        # Decoded ids lack the whitespace that markers strip, and SentencePiece adds some, so they are compared without.
+        self.packed_header, self.packed_next_turn = _packed(self.header), _packed(self.next_turn)
         self.end_texts += [view.piece(n) for n in self.ends]
         self.closes_last_reply = not self.is_chat or model.ending.kind in ("token", "text")
         self.eos_stops = self.eos in model.stop_ids.ids
@@ -71,7 +78,11 @@ class Rules:
         for message in chat.messages:
             content, is_reply = _text_of(message.get("content")), message["role"] == "assistant"
             replies += is_reply
-            if content.strip() not in text and THINK_TAG.split(content)[-1].strip() not in text:
+            if message["role"] not in self.known_roles:
+                yield "role", quote(message["role"])
+            elif isinstance(message.get("content"), list) and "'type': " in text:
+                yield "python-value", excerpt(text, text.index("'type': "))
+            elif content.strip() not in text and not _is_written(THINK_TAG.split(content)[-1].strip(), text):
                 yield "dropped", f"{message['role']}: {excerpt(content)}"
             if marker := self._control_text(content):
                 yield "control-text", excerpt(content, content.index(marker))
@@ -84,12 +95,17 @@ class Rules:
                 yield from _of_calls(calls, text)
             elif is_reply and not content.strip():
                 yield "empty-reply", str(chat)
+        names = (tool.get("function", tool) if isinstance(tool, dict) else {} for tool in chat.tools or ())
+        if name := next(
+            (str(f["name"]) for f in names if isinstance(f, dict) and "name" in f and str(f["name"]) not in text), None
+        ):
+            yield "dropped", f"the tool {name}"
         if not replies:
             yield "no-reply", str(chat)
         elif (
             self.closes_last_reply
             and self.ends
-            and self.ends.isdisjoint(ids[-12:])
+            and self.markers.isdisjoint(ids[-12:])
             and chat.messages[-1]["role"] == "assistant"
         ):
             yield "template-end", self._end(ids)
@@ -102,13 +118,18 @@ class Rules:
         yield from self._of_length(len(ids) + len(self.adds_bos))
         if self.seq2seq:
             return
+        if row.has_empty_reply:
+            yield "empty-reply", excerpt(text, len(text))
         if self.is_chat and not formatted:
             yield "plain-pair" if row.is_pair else "format", excerpt(text)
         if formatted or not self.is_chat:
             yield from self._of_start(ids, self.adds_bos)
         if spelled := self._spelled(text, ids):
             yield spelled
-        elif formatted and (reply := self._open_reply(text, last=not row.is_pair)) is not None:
+        elif (
+            formatted
+            and (reply := self._open_reply(text, self.header, self.next_turn, last=not row.is_pair)) is not None
+        ):
             yield "no-end", excerpt(reply, len(reply))
         elif (row.is_pair or not self.is_chat) and not text.rstrip().endswith(tuple(self.end_texts)):
             found = _END_MARKER.search(text)
@@ -131,29 +152,43 @@ class Rules:
         yield from self._of_length(len(ids))
         # A trainer cuts at a round length, or at the model's.
         cut = len(ids) == self.limit or (not len(ids) % 128 and len(ids) == len(row.ids))
-        open_reply = (
-            self._open_reply(text, last=self.closes_last_reply)
-            if self.is_chat
-            else None
-            if not self.ends.isdisjoint(ids)
-            else text
-        )
+        packed = _packed(text)
+        open_reply = packed if self.ends.isdisjoint(ids) else None
+        if self.is_chat:
+            open_reply = self._open_reply(packed, self.packed_header, self.packed_next_turn, last=True)
         if spelled := self._spelled(text, ids):
             yield spelled
         elif labels.count(IGNORED) == len(labels):
             yield "no-label", self._end(ids)
-        elif self.is_chat and self.header not in text:
+        elif self.is_chat and self.packed_header not in packed:
             yield "cut" if cut else "format", excerpt(text)
         elif open_reply is not None:
             yield (
                 "cut" if cut else "no-end",
-                self._end(ids) if text.endswith(open_reply) else excerpt(open_reply, len(open_reply)),
+                self._end(ids) if packed.endswith(open_reply) else excerpt(open_reply, len(open_reply)),
             )
         elif (masked := self._masked_end(row.ids, labels)) is not None:
             yield (
                 "masked",
                 f"... {self.view.show(row.ids[masked - 1 : masked + 1])} with labels {labels[masked - 1 : masked + 1]}",
             )
+        elif (
+            self.is_chat
+            and self.closes_last_reply
+            and (last := self._last_end(row.ids)) is not None
+            and labels[last] == IGNORED
+            and text.rfind(self.view.piece(row.ids[last])) > text.rfind(self.header.strip())
+        ):
+            yield (
+                "masked",
+                f"... {self.view.show(row.ids[last - 1 : last + 1])} with labels {labels[last - 1 : last + 1]}",
+            )
+
+    def _last_end(self, ids: list[int]) -> int | None:
+        """Where the last turn is closed, before any padding with the same id."""
+        return next(
+            (at for at in range(len(ids) - 1, 0, -1) if ids[at] in self.ends and not self._follows_end(ids, at)), None
+        )
 
     def _end(self, ids: list[int]) -> str:
         return f"... {self.view.show(ids[-5:])}"
@@ -189,14 +224,14 @@ class Rules:
                 return "as-text", f"{excerpt(text, text.rindex(marker), 60)} ends in {self._end(ids)}"
         return None
 
-    def _open_reply(self, text: str, *, last: bool) -> str | None:
+    def _open_reply(self, text: str, header: str, next_turn: str, *, last: bool) -> str | None:
         """The first reply without a terminator."""
-        if not self.closes_last_reply or not self.header:
+        if not self.closes_last_reply or not header:
             return None
-        _, *replies = text.split(self.header)
+        _, *replies = text.split(header)
         for number, reply in enumerate(replies, start=1):
-            is_last = number == len(replies) and not (self.next_turn and self.next_turn in reply)
-            reply = reply.partition(self.next_turn)[0] if self.next_turn else reply
+            is_last = number == len(replies) and not (next_turn and next_turn in reply)
+            reply = reply.partition(next_turn)[0] if next_turn else reply
             # A template that always opens another reply leaves an empty one at the end.
             if not any(end in reply for end in self.end_texts) and not (
                 is_last and (not last or (number > 1 and not reply.strip()))
@@ -218,6 +253,15 @@ class Rules:
         """Padding with the terminator's id, after the line break that follows the real one."""
         before = (n for n in reversed(ids[max(0, at - 4) : at]) if self.view.decode([n]).strip())
         return next(before, None) in self.ends
+
+
+def _packed(text: str) -> str:
+    return "".join(text.split())
+
+
+def _is_written(content: str, text: str) -> bool:
+    """Some templates write a tool's result as a JSON string."""
+    return content in text or json.dumps(content, ensure_ascii=False)[1:-1] in text or json.dumps(content)[1:-1] in text
 
 
 def _context(model: Model) -> int | None:

@@ -49,4 +49,6 @@ class Djl(OpenAI):
             self.takes_stops = self.has_chat = False  # legacy
         if "outputs" in events[0]:
             return Completion([event["outputs"][0] for event in events])
-        return read_tokens(events)
+        completion = read_tokens(events)
+        # Async vLLM, which alone gives this count, sends only the first id of a chunk that holds several tokens.
+        return replace(completion, ids=None) if completion.prompt_count else completion

@@ -13,7 +13,8 @@ MAX_REPLY_BYTES = 8 * 2**20
 ATTEMPTS = 3
 # How servers state the prompt's length when they refuse it: TGI, vLLM and SGLang in their versions, llama.cpp.
 _STATED_COUNT = re.compile(
-    r"Given: (\d+)|(\d+) in the (?:messages|prompt)|(?:has|contains|passed) (\d+) input tokens"
+    r"Given: (\d+) `inputs`|tokens\. Given: (\d+)|(\d+) in the "
+    r"(?:messages|prompt)|(?:has|contains|passed) (\d+) input tokens"
     r"|(\d+) tokens from the input|(?:request|input) \((\d+) tokens\)"
 )
 

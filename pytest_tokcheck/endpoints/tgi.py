@@ -63,7 +63,10 @@ class Tgi(OpenAI):
             completion = self.complete(replace(request, stream=not self.transport.has_routes))
             tokens = self.transport.optional("/tokenize", {"inputs": request.prompt})
             if not tokens and not completion.prompt_count:
-                self.complete(replace(request, limit=_IMPOSSIBLE, stop=" "))
+                try:
+                    self.complete(replace(request, limit=_IMPOSSIBLE, stop=" "))
+                except Rejected as refusal:
+                    completion.prompt_count = refusal.stated_count
         if tokens and completion.prompt_count in (None, len(tokens)):
             completion.prompt_ids = [token["id"] for token in tokens]
         return completion

@@ -14,14 +14,14 @@ from pytest_tokcheck.reports import Report
 from pytest_tokcheck.reports.files import write_report
 from pytest_tokcheck.reports.text import sections
 from pytest_tokcheck.results import Result
-from pytest_tokcheck.runner import Runner
+from pytest_tokcheck.second_core import SharedRunner
 
 
 class TokcheckSession:
     def __init__(self, config: pytest.Config, options: Options) -> None:
         self.config = config
         self.options = options
-        self.runner = Runner(options)
+        self.runner = SharedRunner(options)
         self.runner.validate()
         self._results: dict[str, dict[str, Result]] = {source.name: {} for source in options.models}
         self._report: Report | None = None
@@ -53,6 +53,10 @@ class TokcheckSession:
         # Only one model is loaded at a time, so each one's items run together.
         order: dict[Source | None, int] = {source: n for n, source in enumerate(self.options.models)}
         items.sort(key=lambda item: order.get(_source_of(item), -1))
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if not hasattr(self.config, "workerinput") and not self.config.option.collectonly:
+            self.runner.share(item.name for item in session.items if isinstance(item, CheckItem))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
@@ -97,7 +101,7 @@ class TokcheckSession:
         return None
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        self.runner.release()
+        self.runner.close()
         if hasattr(self.config, "workerinput") or self.config.option.collectonly:
             return
         ids = self.runner.check_ids()

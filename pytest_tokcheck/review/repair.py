@@ -35,7 +35,10 @@ class Plan:
         return path.read_bytes().decode() if path.exists() else ""
 
     def patch(self) -> str:
-        return "".join(line for name, text in self.texts.items() for line in _patch(name, self.old_text(name), text))
+        """Its paths start at the current folder if the model lies in it, and else at the model's."""
+        place = self.folder.relative_to(Path.cwd()) if self.folder.is_relative_to(Path.cwd()) else Path()
+        patches = (_patch((place / name).as_posix(), self.old_text(name), text) for name, text in self.texts.items())
+        return "".join(itertools.chain.from_iterable(patches))
 
     def write(self) -> list[Path]:
         """Returns the saved originals. All are saved before any file changes."""

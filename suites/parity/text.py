@@ -111,9 +111,7 @@ def ids(model: Model, run: Run) -> Iterator[Finding]:
             groups.setdefault(cause, (text, start in ordinary))
         if groups.get("plain words", ("", False))[1]:  # If even those differ, that one cause explains all.
             groups = {"plain words": groups["plain words"]}
-        for cause, (text, is_ordinary) in (
-            groups.items() if "plain words" not in groups else [("plain words", groups["plain words"])]
-        ):
+        for cause, (text, is_ordinary) in groups.items():
             level: Level = (
                 "note"
                 if cause == _LEADING_SPACE and not is_ordinary

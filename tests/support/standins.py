@@ -181,9 +181,9 @@ def djl_async(engine, path, body):
     prompt_ids, parameters = engine.encode(body["inputs"]), body["parameters"]
     ids, at_limit = engine.generate(parameters["max_new_tokens"])
     chunks = list(reference.truncate(engine.texts(ids), parameters.get("stop", []))) or [""]
-    if body["stream"]:
+    if body["stream"]:  # A chunk can hold several tokens, and has only one id.
         details = {"finish_reason": "length" if at_limit else "stop", "input_length": len(prompt_ids)}
-        return _streamed([{"id": None, "text": chunk} for chunk in chunks], "".join(chunks), details, "lines")
+        return _streamed([{"id": ids[0], "text": chunk} for chunk in chunks], "".join(chunks), details, "lines")
     prefill = [{"id": n} for n in prompt_ids[1:]] if parameters.get("decoder_input_details") else []
     return Answer([{"generated_text": "".join(chunks), "details": {"finish_reason": None, "prefill": prefill}}])
 

@@ -139,3 +139,18 @@ _third_row(
     "Wexford",
     prepare=lambda m: m.change_template("message in messages", "message in messages if message.role != 'system'"),
 )
+_third_row(
+    "unknown_role",
+    "data.content",
+    "warn",
+    lambda *_: {"messages": [{"role": "User", "content": "Hi"}, CHAT[1]]},
+    "User",
+)
+_third_row("empty_cell_of_pandas", "data.rows", "fail", lambda *_: '{"instruction": "a", "output": NaN}', "empty")
+_third_row(
+    "labels_on_the_prompt_only",
+    "data.terminator",
+    "fail",
+    lambda m, text: {"input_ids": ids_of(m, text), "labels": ids_of(m, text)[:3] + [-100] * len(ids_of(m, text)[3:])},
+    "-100",
+)

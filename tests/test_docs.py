@@ -1,0 +1,63 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from pytest_tokcheck.runner import Runner
+from pytest_tokcheck.settings import load_options
+from support.models import SMOLLM
+from support.running import run_command, run_pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language, pages=PAGES):
+    return [
+        block for page in pages for block in re.findall(rf"(?ms)^ *```{language}\n(.*?)^ *```", page.read_text("utf-8"))
+    ]
+
+
+def test_the_python_examples(tmp_path):
+    (tmp_path / "test_examples.py").write_text("\n".join(blocks("python", [ROOT / "docs/api.md"])), encoding="utf-8")
+    run = run_pytest(tmp_path, f"--tokcheck-model={SMOLLM}", "-k", "test_examples", "--snapshot-update")
+    assert (run.status, "2 passed" in run.output) == (0, True), run.output
+
+
+@pytest.mark.parametrize("settings", blocks("toml"), ids=lambda block: block.split()[0])
+def test_the_settings_examples(tmp_path, monkeypatch, settings):
+    monkeypatch.setenv("MY_KEY", "key")
+    (tmp_path / "tokcheck.toml").write_text(settings, encoding="utf-8")
+    options = load_options({"model": ["."]}, tmp_path)
+    Runner(options).validate()
+    assert options != load_options({"model": ["."]}, tmp_path.parent)
+
+
+def test_the_console_example(tmp_path):
+    (example,) = blocks("console")
+    command, _, output = example.partition("\n")
+    assert run_command(tmp_path, *shlex.split(command)[2:]).output == output
+
+
+@pytest.mark.slow
+def test_the_guide_to_a_model_repo_and_the_readmes_warning(make):
+    model = make("stock-smollm")
+    (warning,) = (block for block in blocks("", [ROOT / "README.md"]) if "WARN files.views" in block)
+    assert (
+        warning[warning.index("transformers 5") :].partition("```")[0]
+        in run_pytest(model.path, "--tokcheck-model=.", "-k", "views").output
+    )
+    for step in blocks("sh", [ROOT / "docs/guide-model-repo.md"]):
+        program, *arguments = shlex.split(step)
+        assert (run_pytest if program == "pytest" else run_command)(model.path, *arguments).status == 0
+    assert "7 snapshots passed" in run_pytest(model.path).output
+
+
+def test_links():
+    links = [
+        (page, link) for page in PAGES for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text("utf-8"))
+    ]
+    assert [link for page, link in links if not (page.parent / link).exists()] == []

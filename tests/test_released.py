@@ -1,0 +1,32 @@
+"""What users stored in format 1 opens in every later release. The files in released/ are never recorded again."""
+
+import json
+import shutil
+from pathlib import Path
+
+from pytest_tokcheck.reports.files import read_report, to_json
+from support.running import problems, run_checks
+
+FORMAT_1 = Path(__file__).parent / "released" / "format-1"
+
+
+def test_the_snapshots_and_the_settings(make, tmp_path):
+    shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
+    results = run_checks(make("smollm"), "snapshot.*")
+    assert not problems(results, ("fail", "warn", "error"))
+    passed = {
+        f"{check.removeprefix('snapshot.')}.snap" for check, result in results.items() if result.outcome == "pass"
+    }
+    assert passed == {path.name for path in (FORMAT_1 / "snapshots" / "model").iterdir()}
+
+
+def test_the_report_is_read_whole():
+    def holds(now, stored):
+        if isinstance(stored, dict):
+            return all(holds(now[key], value) for key, value in stored.items())
+        return (
+            all(holds(*pair) for pair in zip(now, stored, strict=True)) if isinstance(stored, list) else now == stored
+        )
+
+    path = FORMAT_1 / "report.json"
+    assert holds(json.loads(to_json(read_report(path))), json.loads(path.read_text()))

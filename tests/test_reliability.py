@@ -1,0 +1,115 @@
+"""Hard conditions: a kill in the middle of a write, a full disk, an ASCII locale, and damaged snapshots."""
+
+import errno
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pytest_tokcheck.errors import Unusable
+from pytest_tokcheck.run import Front
+from pytest_tokcheck.second_core import SharedRunner
+from pytest_tokcheck.settings import load_options
+from pytest_tokcheck.snapshots.document import HEADER, Section, dump, parse
+from support.models import CHATML
+from support.running import run_check, run_checks, text_of
+
+KILLED_WHILE_WRITING = """
+import os, signal
+os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+from pytest_tokcheck.cli import main
+main()
+"""
+
+
+@pytest.fixture
+def template(tmp_path):
+    (tmp_path / "t.jinja").write_text(
+        CHATML.replace("assistant", "assistant 🦜") + "{{ messages[9].x.y if tools }}", encoding="utf-8"
+    )
+    assert run_check(tmp_path / "t.jinja", "snapshot.chats", snapshot_update=True).outcome == "pass"
+    return tmp_path / "t.jinja"
+
+
+def test_a_killed_update_leaves_the_old_snapshot(template, tmp_path):
+    before = (tmp_path / "snapshots/t/chats.snap").read_bytes()
+    template.write_text(CHATML)
+    done = subprocess.run(
+        [sys.executable, "-c", KILLED_WHILE_WRITING, "check", "t.jinja", "--snapshot-update"], cwd=tmp_path
+    )
+    assert done.returncode == -signal.SIGKILL
+    assert (tmp_path / "snapshots/t/chats.snap").read_bytes() == before
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_disk_that_takes_nothing_says_so_and_loses_nothing(template, tmp_path, monkeypatch, code):
+    def refuse(_):
+        raise OSError(code, os.strerror(code))
+
+    before = {path.name: path.read_bytes() for path in (tmp_path / "snapshots/t").iterdir()}
+    monkeypatch.setattr(os, "fsync", refuse)
+    result = run_check(template, "snapshot.chats", snapshot_update=True)
+    assert (result.outcome, os.strerror(code) in text_of(result)) == ("fail", True)
+    assert {path.name: path.read_bytes() for path in (tmp_path / "snapshots/t").iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["-m", "pytest", "--tokcheck-model=t.jinja", "--tokcheck-report=r.json"],
+        ["-c", "from pytest_tokcheck.cli import main; main()", "check", "t.jinja", "--report=r.json"],
+    ],
+    ids=["pytest", "command"],
+)
+def test_an_ascii_locale_and_a_crlf_checkout(template, tmp_path, command):
+    for path in (template, tmp_path / "snapshots/t/chats.snap"):
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    env = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    done = subprocess.run([sys.executable, *command], cwd=tmp_path, env=env, capture_output=True)
+    assert b"Traceback" not in done.stdout + done.stderr
+    outcomes = {
+        check["id"]: check["outcome"] for check in json.loads((tmp_path / "r.json").read_text())["models"][0]["checks"]
+    }
+    assert outcomes["snapshot.chats"] == "pass"
+    assert "error" not in outcomes.values()
+
+
+@settings(derandomize=True, database=None)
+@given(st.lists(st.sampled_from([HEADER, "## a", "> {", '> "x"', "> [1]", "text", "", "<<<<<<< a", "\ufeff", "#"])))
+def test_the_snapshot_parser_reads_or_names_the_damage(lines):
+    try:
+        sections = parse("\n".join([HEADER, *lines]), "f.snap")
+    except Unusable as damage:
+        assert damage.file == "f.snap"
+    else:
+        assert parse(dump(sections), "f.snap") == sections
+
+
+@settings(derandomize=True, database=None)
+@given(st.text())
+def test_any_input_survives_a_snapshot(text):
+    sections = [Section("title", [text, {text: [text]}], ["line"])]
+    assert parse(dump(sections), "f.snap") == sections
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_second_core_changes_no_result(make, killed):
+    model = make("smollm").edit("generation_config.json", eos_token_id=0)
+    runner = SharedRunner(load_options({"model": [str(model)], "profile": "quick"}, model.path.parent))
+    runner.share(runner.check_ids())
+    if runner._child is None:
+        pytest.skip("there is one core")
+    if killed:
+        runner._child.kill()
+    runner._child.wait()
+    shared = runner.run_all(runner.options.models[0], Front())
+    assert bool(runner._done) != killed
+    alone = run_checks(model, profile="quick").values()
+    assert [(r.id, r.outcome, r.reason, r.findings) for r in shared] == [
+        (r.id, r.outcome, r.reason, r.findings) for r in alone
+    ]
