@@ -110,7 +110,7 @@ def test_the_nightly_steps(repo, tmp_path):
     """Its install step is left out: it is the other one's, with gigabytes of CUDA."""
     statuses, log, summary = run_steps(repo.path, "tokcheck-nightly.yml", tmp_path / "runner")
     assert (statuses, "generate.required" in summary) == ([1, 0], True)
-    healthy_weights(repo)
+    assert run_pytest(healthy_weights(repo).path, "--snapshot-update", "-k", "snapshot").status == 0
     statuses, log, summary = run_steps(repo.path, "tokcheck-nightly.yml", tmp_path / "runner")
     assert statuses == [0, 0], log
     assert f"seed {log.partition('--tokcheck-seed=')[2].split()[0]}" in summary

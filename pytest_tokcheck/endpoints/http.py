@@ -43,7 +43,10 @@ class Http(Transport):
         # A short value, such as a version, is no secret, and hiding it would change the replies.
         self._secrets = sorted((secret for secret in secrets if len(secret) >= 6), key=len, reverse=True)
         # A redirect could carry the headers to another host.
-        self._client = httpx.Client(timeout=timeout, follow_redirects=False)
+        # llama.cpp closes a connection after a stream without saying so, so none is kept.
+        self._client = httpx.Client(
+            timeout=timeout, follow_redirects=False, limits=httpx.Limits(max_keepalive_connections=0)
+        )
 
     def close(self) -> None:
         self._client.close()

@@ -32,6 +32,18 @@ def _changed(view: View, cases: list[str]) -> list[str]:
     return [case for case, back in zip(cases, decoded, strict=True) if classify(view, case, back) == "lost"]
 
 
+def _lost_in(view: View, blocks: list[str]) -> Iterator[str]:
+    """Each character between brackets, a block at a time. Only where the brackets do not survive, one by one."""
+    bracketed = [f"({')('.join(block[1:-1])})" for block in blocks]
+    for block, back in zip(blocks, view.decode_all(view.encode_all(bracketed)), strict=True):
+        chars, parts = block[1:-1], back.strip(" ")[1:-1].split(")(")
+        if len(parts) == len(chars) and "(" not in chars:
+            pairs = ((f"({char})", f"({part})") for char, part in zip(chars, parts, strict=True) if char != part)
+            yield from (case for case, got in pairs if classify(view, case, got) == "lost")
+        else:
+            yield from _changed(view, [f"({char})" for char in chars])
+
+
 @check("tokens.code-points")
 def code_points(model: Model, run: Run) -> Iterator[Finding]:
     """Every character survives encoding and decoding, in both views.
@@ -51,10 +63,9 @@ def code_points(model: Model, run: Run) -> Iterator[Finding]:
     run.cases += len(characters)
     blocks = [f"({characters[start : start + _BLOCK]})" for start in range(0, len(characters), _BLOCK)]
     for view in reversed(model.views):
-        singles = [f"({char})" for block in _changed(view, blocks) for char in block[1:-1]]
         # A character that Python's Unicode tables do not know yet may be composed, rightly, by the library's.
         composes = "NFC" in view.step_types("normalizer")
-        lost = [case for case in _changed(view, singles) if not (composes and _is_unknown(view, case))]
+        lost = [case for case in _lost_in(view, _changed(view, blocks)) if not (composes and _is_unknown(view, case))]
         by_cause: dict[str, list[str]] = {}
         for first, last in runs(ord(case[1]) for case in lost):
             cases = [f"({chr(point)})" for point in range(first, last + 1)]
