@@ -12,7 +12,7 @@ from typing import Any
 __all__ = ["encode_chat", "stream_decode", "truncate"]
 
 _UNFINISHED = "\ufffd"
-_WINDOW = 6  # ids decoded together before the window moves on
+_WINDOW = 4  # ids decoded together before the window moves on
 _LONGEST_WAIT = 24  # ids, after which a run of U+FFFD is taken to be meant
 
 _Decode = Callable[[list[int]], str]
@@ -35,20 +35,23 @@ def stream_decode(tokenizer: Any, prompt_ids: Sequence[int], ids: Iterable[int])
     sent, settled = decode(window), len(window)  # `sent` is the text of window[:settled]
     for token_id in ids:
         window.append(int(token_id))
-        text, end = decode(window), len(window)
-        if text.endswith(_UNFINISHED):
+        text = decode(window)
+        end = len(window)
+        if _UNFINISHED in text and text.endswith(_UNFINISHED):  # The first test is far cheaper, and seldom true.
             if end - settled < _LONGEST_WAIT or not (end := _last_boundary(decode, window, text)):
                 continue
             text = decode(window[:end])
-        # An invalid byte can spoil the text before it, which is already sent.
-        chunk = text[len(sent) :] if text.startswith(sent) else decode(window[settled:end])
+        chunk = text.removeprefix(sent)
+        if chunk == text and sent:  # An invalid byte has spoilt the text before it, which is already sent.
+            chunk = decode(window[settled:end])
         if not chunk:
             if end - settled > 1 and decode(window[-1:]) == decode(window[-1:] * 2) == "":
                 window.pop()  # a hidden token: a long run of them must not grow the window
             continue
         yield chunk
         if end >= _WINDOW:
-            window, end = window[settled:], end - settled
+            del window[:settled]
+            end -= settled
             text = decode(window[:end])
         sent, settled = text, end
     text = decode(window)

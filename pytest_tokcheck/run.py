@@ -59,6 +59,16 @@ class Run:
             self.cases += 1
             yield item
 
+    def search_texts(self, goes_wrong: Callable[[str], object]) -> str | None:
+        from pytest_tokcheck.inputs.search import TEXTS
+
+        return self.search(TEXTS, goes_wrong)
+
+    def search_chats(self, goes_wrong: Callable[[list[dict[str, str]]], object]) -> list[dict[str, str]] | None:
+        from pytest_tokcheck.inputs.search import CHATS
+
+        return self.search(CHATS, goes_wrong)
+
     def search(self, strategy: "SearchStrategy[_T]", goes_wrong: Callable[[_T], object]) -> _T | None:
         """The smallest random input that goes wrong, if there is one."""
         from pytest_tokcheck.inputs.search import smallest

@@ -10,7 +10,7 @@ from pytest_tokcheck.inputs import chats, texts
 from pytest_tokcheck.inputs.chats import Chat
 from pytest_tokcheck.model import Model
 from pytest_tokcheck.model.flags import describe_edits, flag_edits
-from pytest_tokcheck.model.views import RAW, View, contrast_ids, merge_pairs, steps
+from pytest_tokcheck.model.views import RAW, View, contrast_ids, steps
 from pytest_tokcheck.options import Source
 from pytest_tokcheck.registry import check
 from pytest_tokcheck.results import Finding
@@ -97,8 +97,6 @@ def ids(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: copy the tokenizer's files from the base.
     """
-    from pytest_tokcheck import strategies
-
     base = _comparable(model)
 
     def answer(view: View, text: str) -> tuple[list[int], str]:
@@ -120,7 +118,7 @@ def ids(model: Model, run: Run) -> Iterator[Finding]:
         text = next(iter(harmful or wrong), None) or next(
             filter(differs, run.each((*texts.RARE, *_of_lost_merges(model, base)))), None
         )
-        text = text or run.search(strategies.texts(), differs)
+        text = text or run.search_texts(differs)
         if text is None and view is model.raw and base.raw:
             # The file took over what only the base's loader did.
             text = next((text for text in texts.ALL if answer(view, text) != answer(theirs, text)), None)
@@ -157,11 +155,10 @@ def ids(model: Model, run: Run) -> Iterator[Finding]:
 
 def _of_lost_merges(model: Model, base: Model) -> list[str]:
     """The words that the base's merges make where the two lists part."""
-    ours, theirs = (merge_pairs(each.algorithm_spec) for each in (model, base))
+    ours, theirs = model.merges, base.merges
     kept, at = set(ours), common_length(ours, theirs)
-    made = [
-        "".join(merge) for merge in [*theirs[at : at + 20], *(merge for merge in theirs if merge not in kept)][:200]
-    ]
+    suspects = [*theirs[at : at + 20], *(merge for merge in theirs if merge not in kept)]
+    made = [merge.replace(" ", "", 1) for merge in suspects[:200]]
     pieces = (base.view.piece(n) for token in made if (n := base.view.id_of(token)) is not None)
     return [f"a{piece}" if piece.startswith(" ") else piece for piece in pieces if piece.isprintable()]
 

@@ -142,8 +142,6 @@ def _backend(model: Model) -> object:
 def _judge(
     model: Model, run: Run, name: str, stream: Callable[[Reply], Iterable[str]], level: Level = "warn", file: str = ""
 ) -> Iterator[Finding]:
-    from pytest_tokcheck import strategies
-
     replies = Replies(model)
 
     def miss(text: str) -> _Miss | None:
@@ -160,7 +158,7 @@ def _judge(
         return None
 
     fixed = (_SENTENCE, "🦜", "🦜🦜", "𠀀", *run.options.texts, *texts.ALL, *[_LONG] * (level == "fail"))
-    text = next((text for text in run.each(fixed) if miss(text)), None) or run.search(strategies.texts(), miss)
+    text = next((text for text in run.each(fixed) if miss(text)), None) or run.search_texts(miss)
     if text is None or not (found := miss(text if text is _LONG else texts.shortened(text, miss)) or miss(text)):
         return
     harm, cause = _diagnose(found)

@@ -22,7 +22,8 @@ LAYERS = (
     "registry data peers endpoints",
     "snapshots",
     "suites runner",
-    "second_core reports review",
+    "helper",
+    "shared_runner reports review",
     "plugin cli",
 )
 RANK = {part: rank for rank, layer in enumerate(LAYERS) for part in layer.split()}

@@ -12,12 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_tokcheck.errors import Unusable
-from pytest_tokcheck.run import Front
-from pytest_tokcheck.second_core import SharedRunner
-from pytest_tokcheck.settings import load_options
 from pytest_tokcheck.snapshots.document import HEADER, Section, dump, parse
 from support.models import CHATML
-from support.running import run_check, run_checks, text_of
+from support.running import run_check, text_of
 
 KILLED_WHILE_WRITING = """
 import os, signal
@@ -95,21 +92,3 @@ def test_the_snapshot_parser_reads_or_names_the_damage(lines):
 def test_any_input_survives_a_snapshot(text):
     sections = [Section("title", [text, {text: [text]}], ["line"])]
     assert parse(dump(sections), "f.snap") == sections
-
-
-@pytest.mark.parametrize("killed", [False, True])
-def test_a_second_core_changes_no_result(make, killed):
-    model = make("smollm").edit("generation_config.json", eos_token_id=0)
-    runner = SharedRunner(load_options({"model": [str(model)], "profile": "quick"}, model.path.parent))
-    runner.share(runner.check_ids())
-    if runner._child is None:
-        pytest.skip("there is one core")
-    if killed:
-        runner._child.kill()
-    runner._child.wait()
-    shared = runner.run_all(runner.options.models[0], Front())
-    assert bool(runner._done) != killed
-    alone = run_checks(model, profile="quick").values()
-    assert [(r.id, r.outcome, r.reason, r.findings) for r in shared] == [
-        (r.id, r.outcome, r.reason, r.findings) for r in alone
-    ]

@@ -47,7 +47,7 @@ def stop_string_lengths(tokenizer: Any, stop: str, sequences: Sequence[Sequence[
     """After how many ids of each sequence `generate(stop_strings=...)` stops."""
     need("torch", "generate")
     import torch
-    from transformers import StopStringCriteria
+    from transformers.generation.stopping_criteria import StopStringCriteria
 
     matcher = StopStringCriteria(_FewTokens(tokenizer, {n for ids in sequences for n in ids}), [stop])
     return [

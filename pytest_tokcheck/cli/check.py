@@ -23,7 +23,7 @@ def check(models: tuple[str, ...], **given: Any) -> int:
     from pytest_tokcheck.reports import Report
     from pytest_tokcheck.reports.files import write_report
     from pytest_tokcheck.reports.text import describe, sections
-    from pytest_tokcheck.second_core import SharedRunner
+    from pytest_tokcheck.shared_runner import SharedRunner
 
     options = options_for(models, given)
     if not options.models:

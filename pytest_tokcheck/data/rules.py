@@ -95,7 +95,9 @@ class Rules:
                 yield from _of_calls(calls, text)
             elif is_reply and not content.strip():
                 yield "empty-reply", str(chat)
-        names = (tool.get("function", tool) if isinstance(tool, dict) else {} for tool in chat.tools or ())
+        names: Iterator[Any] = (
+            tool.get("function", tool) if isinstance(tool, dict) else {} for tool in chat.tools or ()
+        )
         if name := next(
             (str(f["name"]) for f in names if isinstance(f, dict) and "name" in f and str(f["name"]) not in text), None
         ):

@@ -134,6 +134,12 @@ class Model:
         return dict(whole.get("model", {}))
 
     @lazy
+    def merges(self) -> list[str]:
+        """Each as its two parts with a space between, as merges.txt and older tokenizer.json files have it."""
+        merges = self.algorithm_spec.get("merges") or []
+        return merges if not merges or isinstance(merges[0], str) else list(map(" ".join, merges))
+
+    @lazy
     def roles(self) -> dict[str, str]:
         """The special tokens by role, as a template sees them: bos_token and the like."""
         if self.is_bare_template:
@@ -259,9 +265,9 @@ class Model:
         if self.is_bare_template:
             raise Skip(_BARE_TEMPLATE)
         self.require_generative()
-        return Weights(
-            self.folder, self.base.folder if self.is_adapter else None, self.kind, self.options, self.view.size
-        )
+        if self.is_adapter:
+            return Weights(self.folder, self.kind, self.options, base=self.base.folder, tokens=self.view.size)
+        return Weights(self.folder, self.kind, self.options)
 
     @lazy
     def base(self) -> "Model":

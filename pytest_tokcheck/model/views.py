@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_tokcheck import display
+from pytest_tokcheck.errors import Skip
 from pytest_tokcheck.model.lazy import lazy
 
 LOADED = "AutoTokenizer"
 RAW = "tokenizer.json"
+MAX_IDS = 2**23
 FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
 
 # Byte-level BPE writes each byte as a character: the printable ones as themselves, the others from U+0100 on.
@@ -36,12 +38,6 @@ def steps(spec: Any) -> Iterator[dict[str, Any]]:
             yield from steps(part)
     elif isinstance(spec, dict):
         yield spec
-
-
-def merge_pairs(algorithm_spec: dict[str, Any]) -> list[tuple[str, ...]]:
-    """Older files write a merge as one string."""
-    merges = algorithm_spec.get("merges", ())
-    return [tuple(merge.split(" ", 1) if isinstance(merge, str) else merge) for merge in merges]
 
 
 class View:
@@ -82,12 +78,24 @@ class View:
 
     @lazy
     def vocabulary(self) -> dict[str, int]:
-        return dict(self._native.get_vocab())
+        vocabulary: dict[str, int] = self._native.get_vocab()
+        return vocabulary
+
+    @lazy
+    def tokens(self) -> list[str | None]:
+        """The vocabulary by id. Of two tokens with one id, always the same one stands here."""
+        table: list[str | None] = [None] * self.size
+        for token, token_id in self.vocabulary.items():
+            if (other := table[token_id]) is None or token > other:
+                table[token_id] = token
+        return table
 
     @lazy
     def size(self) -> int:
         """One more than the highest id."""
-        return max(self.vocabulary.values(), default=-1) + 1
+        if (highest := max(self.vocabulary.values(), default=-1)) >= MAX_IDS:
+            raise Skip(f"an id is beyond the limit of {MAX_IDS:,}: see tokens.vocabulary")
+        return highest + 1
 
     @lazy
     def added(self) -> dict[int, AddedToken]:
@@ -183,14 +191,12 @@ class LoadedView(View):
         return super().decode_all(batch) if self.backend else [self.decode(ids) for ids in batch]
 
     def token(self, token_id: int) -> str | None:
-        return super().token(token_id) if self.backend else self._tokens.get(token_id)
+        if self.backend:
+            return super().token(token_id)
+        return self.tokens[token_id] if 0 <= token_id < self.size else None
 
     def id_of(self, token: str) -> int | None:
         return super().id_of(token) if self.backend else self.vocabulary.get(token)
-
-    @lazy
-    def _tokens(self) -> dict[int, str]:
-        return {token_id: token for token, token_id in self.vocabulary.items()}
 
     @property
     def _native(self) -> Any:

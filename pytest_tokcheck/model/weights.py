@@ -26,8 +26,10 @@ def adapter_files(folder: Folder) -> list[str]:
 
 
 class Weights:
-    def __init__(self, folder: Folder, base: Folder | None, kind: Kind, options: Options, tokens: int) -> None:
-        """With `base`, `folder` is an adapter. `tokens` is the size of the vocabulary."""
+    def __init__(
+        self, folder: Folder, kind: Kind, options: Options, *, base: Folder | None = None, tokens: int = 0
+    ) -> None:
+        """With `base`, `folder` is an adapter, and `tokens` is the size of its vocabulary."""
         self._tokens = tokens
         self.full = base or folder
         self.adapter = folder if base else None

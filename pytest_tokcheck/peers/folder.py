@@ -7,7 +7,6 @@ from pathlib import Path
 from pytest_tokcheck.errors import Unusable
 from pytest_tokcheck.model import Model
 from pytest_tokcheck.model.template import Template
-from pytest_tokcheck.model.views import merge_pairs
 from pytest_tokcheck.options import Options, Source
 from pytest_tokcheck.peers.peer import Peer
 
@@ -25,7 +24,7 @@ class OtherFolder(Peer):
         # Runtimes for exports read the file itself.
         self._view = view = model.views[-1]
         self.tokens = {token_id: token for token, token_id in view.vocabulary.items()}
-        self.merges = merge_pairs(model.algorithm_spec) or None
+        self.merges = model.merges or None
         self.hidden = frozenset(token.id for token in view.added.values() if token.special)
         self.prefix, self.suffix = view.wrapping
         self.stop_ids = list(model.stop_ids.ids)

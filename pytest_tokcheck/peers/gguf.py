@@ -35,7 +35,7 @@ class Gguf(Peer):
         if not (tokens := value("ggml.tokens")):
             raise Unusable(path.name, "holds no tokenizer", "give the model's own file, or its first shard")
         self.tokens = dict(enumerate(tokens))
-        self.merges = [tuple(merge.split(" ", 1)) for merge in value("ggml.merges") or ()] or None
+        self.merges = value("ggml.merges") or None
         self.hidden = frozenset(
             n for n, kind in enumerate(value("ggml.token_type") or ()) if kind in (_UNKNOWN, _CONTROL)
         )

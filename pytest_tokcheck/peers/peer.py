@@ -15,7 +15,7 @@ class Peer:
     encodes: str | None = None  # else, why it cannot
 
     tokens: dict[int, str] | None = None
-    merges: list[tuple[str, ...]] | None = None
+    merges: list[str] | None = None
     hidden: frozenset[int] | None = None  # the ids that decoding leaves out
     prefix: list[int] | None = None  # what encoding puts before a prompt
     suffix: list[int] | None = None  # and after it

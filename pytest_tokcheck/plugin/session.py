@@ -14,7 +14,7 @@ from pytest_tokcheck.reports import Report
 from pytest_tokcheck.reports.files import write_report
 from pytest_tokcheck.reports.text import sections
 from pytest_tokcheck.results import Result
-from pytest_tokcheck.second_core import SharedRunner
+from pytest_tokcheck.shared_runner import SharedRunner
 
 
 class TokcheckSession:
@@ -55,8 +55,10 @@ class TokcheckSession:
         items.sort(key=lambda item: order.get(_source_of(item), -1))
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        if not hasattr(self.config, "workerinput") and not self.config.option.collectonly:
-            self.runner.share(item.name for item in session.items if isinstance(item, CheckItem))
+        if hasattr(self.config, "workerinput") or self.config.option.collectonly:
+            return
+        own_tests = any(_source_of(item) and not isinstance(item, CheckItem) for item in session.items)
+        self.runner.share((item.name for item in session.items if isinstance(item, CheckItem)), front_loads=own_tests)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:

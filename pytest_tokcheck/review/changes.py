@@ -11,7 +11,7 @@ from pytest_tokcheck.errors import Skip
 from pytest_tokcheck.inputs import texts
 from pytest_tokcheck.inputs.chats import Chat
 from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.views import FLAGS, View, contrast_ids, merge_pairs
+from pytest_tokcheck.model.views import FLAGS, View, contrast_ids
 from pytest_tokcheck.review import witnesses
 from pytest_tokcheck.snapshots.chats import CHATS
 from pytest_tokcheck.snapshots.digests import ENCODING, VOCABULARY
@@ -131,7 +131,7 @@ def _splitting(old: Model, new: Model) -> Iterator[Change]:
 
 def _merges(old: Model, new: Model) -> Iterator[Change]:
     before, after = old.views[-1], new.views[-1]
-    first, second = merge_pairs(old.algorithm_spec), merge_pairs(new.algorithm_spec)
+    first, second = old.merges, new.merges
     if first == second:
         retuned = _tuning(old) != _tuning(new) and before.vocabulary == after.vocabulary
         if retuned and (text := witnesses.shortest(before, after, witnesses.candidates(before, after))):
@@ -151,7 +151,7 @@ def _merges(old: Model, new: Model) -> Iterator[Change]:
         ]
         examples = [_example(before, after, text) for text in dict.fromkeys(shown) if text]
         if merges:
-            names = listing((quote(" ".join(merge)) for merge in merges), 3)
+            names = listing(map(quote, merges), 3)
             yield Change(
                 f"{count(len(merges), 'merge')} {kind}: {names}",
                 examples or [Example("no text was found that shows it", "", "")],

@@ -58,9 +58,9 @@ def _is_text(piece: str) -> bool:
     return bool(piece) and not any("\ud800" <= char <= "\udfff" for char in piece)
 
 
-def merge_candidates(old: View, new: View, merge: tuple[str, ...]) -> Iterator[Sequence[str]]:
+def merge_candidates(old: View, new: View, merge: str) -> Iterator[Sequence[str]]:
     """A merge shows in the token that it makes, or in a longer one, or where it competes with a neighbour."""
-    made = "".join(merge)
+    made = merge.replace(" ", "", 1)
     holders = [(view, n) for view in (old, new) for token, n in view.vocabulary.items() if made in token]
     pieces = sorted({view.piece(n) for view, n in holders}, key=lambda piece: (len(piece), piece))[:300]
     whole = [piece for piece in pieces if _is_text(piece)]

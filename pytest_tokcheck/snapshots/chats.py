@@ -11,7 +11,7 @@ from pytest_tokcheck.inputs.chats import Chat
 from pytest_tokcheck.model import Model
 from pytest_tokcheck.model.coverage import Coverage
 from pytest_tokcheck.model.views import View
-from pytest_tokcheck.snapshots.document import Section, digest
+from pytest_tokcheck.snapshots.document import Section, digest, digest_ids
 from pytest_tokcheck.snapshots.texts import token_lines
 from pytest_tokcheck.snapshots.topic import BadInput, Topic, in_each_view
 
@@ -56,7 +56,7 @@ def _inputs(model: Model) -> list[Section]:
 
 def _ids(text: str, pieces: bool, view: View) -> list[str]:
     ids = view.encode(text)
-    return token_lines(view, ids) if pieces else [f"{len(ids)} ids, digest {digest(map(str, ids))}"]
+    return token_lines(view, ids) if pieces else [f"{len(ids)} ids, digest {digest_ids(ids)}"]
 
 
 def _observe(model: Model, sections: list[Section]) -> list[Section]:

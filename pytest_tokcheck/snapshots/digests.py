@@ -2,17 +2,18 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import product
+from itertools import filterfalse, product
 from typing import Any
 from zlib import crc32
 
 from pytest_tokcheck.display import piece, quote
 from pytest_tokcheck.model import Model
 from pytest_tokcheck.model.views import View, steps
-from pytest_tokcheck.snapshots.document import Section, digest
+from pytest_tokcheck.snapshots.document import Section, digest, digest_ids
 from pytest_tokcheck.snapshots.topic import BadInput, Topic, has_tokenizer, in_each_view, only_input
 
 _MOST_BLOCKS = 1100
+_is_surrogate = range(0xD800, 0xE000).__contains__
 _REWRITES = "strings that the normalizer or the decoder replaces"
 _MOST_REWRITES = 100
 # One of each class that split patterns tell apart, and the pieces that their special cases name.
@@ -56,9 +57,7 @@ def _size_in(section: Section) -> int:
 
 
 def _tokens(size: int, view: View) -> list[str]:
-    tokens = [""] * view.size
-    for token, token_id in view.vocabulary.items():
-        tokens[token_id] = max(tokens[token_id], token)  # max: two tokens with one id must not flicker
+    tokens = [token or "" for token in view.tokens]
     starts = range(0, len(tokens), size)
     return [f"ids {n}-{min(n + size, len(tokens)) - 1} {digest(tokens[n : n + size])}" for n in starts]
 
@@ -76,8 +75,8 @@ def _merges(model: Model, size: int) -> list[str]:
     if isinstance(spec.get("vocab"), list):
         scores = [f"{score:.6g}" for _, score in spec["vocab"]]
         return [f"scores from id {n} {digest(scores[n : n + size])}" for n in range(0, len(scores), size)]
-    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in spec.get("merges", ())]
-    ends = [n + 1 for n, merge in enumerate(merges) if not crc32(merge.encode()) % size]
+    merges = model.merges
+    ends = [n for n, checksum in enumerate(map(crc32, map(str.encode, merges)), start=1) if not checksum % size]
     blocks = [merges[start:end] for start, end in zip([0, *ends], [*ends, len(merges)], strict=True) if start < end]
     return [f"{len(block)} merges from {quote(block[0])[:32].rstrip()} {digest(block)}" for block in blocks]
 
@@ -104,7 +103,7 @@ def _vocabulary_inputs(model: Model) -> list[Section]:
 
 
 def _digests(labels: list[str], texts: list[str], view: View) -> list[str]:
-    return [f"{label} {digest([str(ids)])}" for label, ids in zip(labels, view.encode_all(texts), strict=True)]
+    return [f"{label} {digest_ids(ids)}" for label, ids in zip(labels, view.encode_all(texts), strict=True)]
 
 
 def _code_point_blocks(section: Section) -> dict[str, str]:
@@ -114,7 +113,7 @@ def _code_point_blocks(section: Section) -> dict[str, str]:
         raise BadInput(section.title)
     blocks = (range(n, min(n + size, span["last"] + 1)) for n in range(span["first"], span["last"] + 1, size))
     # The spaces keep one unknown character from swallowing its neighbours.
-    return {f"U+{b[0]:04X}-{b[-1]:04X}": " ".join(chr(n) for n in b if not 0xD800 <= n <= 0xDFFF) for b in blocks}
+    return {f"U+{b[0]:04X}-{b[-1]:04X}": " ".join(map(chr, filterfalse(_is_surrogate, b))) for b in blocks}
 
 
 def _mixed_blocks(section: Section) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import difflib
 import json
 import re
+import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
@@ -25,6 +26,10 @@ class Section:
 
 def digest(parts: Iterable[str]) -> str:
     return sha256("\0".join(parts).encode(errors="surrogatepass")).hexdigest()[:10]
+
+
+def digest_ids(ids: Sequence[int]) -> str:
+    return sha256(struct.pack(f"<{len(ids)}I", *ids)).hexdigest()[:10]
 
 
 def dump(sections: Iterable[Section]) -> str:

@@ -137,7 +137,7 @@ def _merges(model: Model) -> Iterator[Finding]:
     folder = model.tokenizer_folder
     if not model.raw or "merges.txt" not in folder:
         return
-    ours = [merge if isinstance(merge, str) else " ".join(merge) for merge in model.algorithm_spec.get("merges", ())]
+    ours = model.merges
     with suppress(Unusable):
         spare = [line for line in folder.text("merges.txt").split("\n") if line and not line.startswith("#version")]
         # The first line is a header to the loaders, even where it is a merge.

@@ -29,8 +29,6 @@ def views(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: set `tokenizer_class` to `PreTrainedTokenizerFast`. The check tries that before it says so.
     """
-    from pytest_tokcheck import strategies
-
     loaded, raw = model.loaded, model.raw
     if raw is None:
         raise Skip(f"the folder has no {RAW}")
@@ -47,7 +45,7 @@ def views(model: Model, run: Run) -> Iterator[Finding]:
     prompt = model.template.attempt(chats.Chat(chats.TWO_TURNS)) if model.copies else None
     fixed = list(run.each((*texts.ORDINARY, *run.options.texts, *filter(None, [prompt]), *texts.RARE)))
     harmed = next(filter(lost, texts.ORDINARY), None)
-    text = harmed or next(filter(differs, fixed), None) or run.search(strategies.texts(), differs)
+    text = harmed or next(filter(differs, fixed), None) or run.search_texts(differs)
     if text is None:
         return
     text = text if len(text) < 12 else texts.shortened(text, lost if harmed else differs)

@@ -1,13 +1,13 @@
 """What an export stores: tokens, merges, token types, the BOS rule and stop ids."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from pytest_tokcheck.display import common_length, count, listing, quote, ranges
 from pytest_tokcheck.inputs import texts
 from pytest_tokcheck.model import Model
 from pytest_tokcheck.model.config import TOKENIZER_CONFIG
 from pytest_tokcheck.model.turns import MARKER_SHAPE
-from pytest_tokcheck.model.views import merge_pairs
+from pytest_tokcheck.model.views import View
 from pytest_tokcheck.peers.peer import Peer
 from pytest_tokcheck.peers.sentencepiece import SentencePiece
 from pytest_tokcheck.registry import check
@@ -39,72 +39,79 @@ def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: export the model again from these files.
     """
-    view, used = model.views[-1], {*model.markers, *model.stop_ids.ids}
     # files.agreement compares the folder's own SentencePiece file.
     for peer in peers_that(model, lambda p: p.tokens and not (p.own and isinstance(p, SentencePiece)), "its tokens"):
         assert peer.tokens
-        theirs = peer.tokens
-        run.cases += len(theirs)
-        # Exports write U+2581 in an added token as a space, and WordPiece's prefix as SentencePiece's.
-        spelled = (lambda t: t[2:] if t.startswith("##") else f" {t}") if view.algorithm == "WordPiece" else str
-        wrong = [
-            n
-            for token, n in view.vocabulary.items()
-            if theirs.get(n) != token
-            and (theirs.get(n) or "").replace("\u2581", " ") != spelled(token).replace("\u2581", " ")
-        ]
-        wrong = sorted(n for n in wrong if n in theirs or peer.reads_markers or n not in view.added)
+        run.cases += len(peer.tokens)
+        wrong = _other_ids(model.views[-1], peer, peer.tokens)
+        harmful = [n for n in wrong if _is_in_use(model, n)]
         if wrong:
-            harmful = [
-                n
-                for n in wrong
-                if n in used
-                or (
-                    n not in view.added
-                    and not MARKER_SHAPE.fullmatch(view.piece(n))
-                    and not view.piece(n).startswith("[")
-                )
-            ]
-            first = (harmful or wrong)[0]
-            yield _finding(
-                peer,
-                "fail" if harmful else "warn",
-                f"{peer.name} has {'other tokens' if harmful else 'other names'} for "
-                f"{count(len(wrong), 'id' if harmful else 'unused id')}: {ranges(wrong)}.",
-                f"{first} {quote(view.token(first))}",
-                f"{first} {quote(theirs[first]) if first in theirs else '(no token)'}",
-                "The weights then read other tokens than were sent."
-                if harmful
-                else "That matters only if a fine-tune puts one of them to use.",
-            )
-            if harmful:
-                continue
-        ours = merge_pairs(model.algorithm_spec)
-        if peer.merges and ours and peer.merges != ours:
-            at = common_length(ours, peer.merges)
-            yield _finding(
-                peer,
-                # Converters list the merges of one vocabulary in several ways. parity.ids shows whether text is harmed.
-                "fail" if len(peer.merges) < len(ours) * 0.9 and peer.encodes else "warn",
-                f"{peer.name} has other merges, from rank {at:,} on.",
-                f"{len(ours):,} merges; there {quote(ours[at : at + 1])}",
-                f"{len(peer.merges):,} merges; there {quote(peer.merges[at : at + 1])}",
-                "Words that need those merges are split otherwise.",
-            )
-        shown = [
-            n
-            for n in sorted(used)
-            if peer.hidden is not None and n in view.added and view.added[n].special and n not in peer.hidden
-        ]
-        if shown:
-            yield _finding(
-                peer,
-                "fail" if set(shown) & set(model.terminators) else "warn",
-                f"{peer.name} does not treat {listing(map(view.name_of, shown), 3)} as special.",
-                "a special token",
-                "an ordinary or user-defined token",
-                "Its token type is not that of a control token, so it leaks into replies.",
-            )
+            yield _other_tokens(model.views[-1], peer, peer.tokens, wrong, harmful)
+        if not harmful:
+            yield from _other_merges(model, peer)
+            yield from _shown_markers(model, peer)
+
+
+def _other_ids(view: View, peer: Peer, theirs: Mapping[int, str]) -> list[int]:
+    def spelled(token: str) -> str:
+        """Exports write U+2581 in an added token as a space, and WordPiece's prefix as SentencePiece's."""
+        if view.algorithm == "WordPiece":
+            token = token[2:] if token.startswith("##") else f" {token}"
+        return token.replace("\u2581", " ")
+
+    unlike = ((n, token) for token, n in view.vocabulary.items() if theirs.get(n) != token)
+    wrong = (n for n, token in unlike if theirs.get(n, "").replace("\u2581", " ") != spelled(token))
+    return sorted(n for n in wrong if n in theirs or peer.reads_markers or n not in view.added)
+
+
+def _is_in_use(model: Model, token_id: int) -> bool:
+    view = model.views[-1]
+    piece = view.piece(token_id)
+    is_text = not (token_id in view.added or MARKER_SHAPE.fullmatch(piece) or piece.startswith("["))
+    return is_text or token_id in model.markers or token_id in model.stop_ids.ids
+
+
+def _other_tokens(view: View, peer: Peer, theirs: Mapping[int, str], wrong: list[int], harmful: list[int]) -> Finding:
+    first = (harmful or wrong)[0]
+    return _finding(
+        peer,
+        "fail" if harmful else "warn",
+        f"{peer.name} has {'other tokens' if harmful else 'other names'} for "
+        f"{count(len(wrong), 'id' if harmful else 'unused id')}: {ranges(wrong)}.",
+        f"{first} {quote(view.token(first))}",
+        f"{first} {quote(theirs[first]) if first in theirs else '(no token)'}",
+        "The weights then read other tokens than were sent."
+        if harmful
+        else "That matters only if a fine-tune puts one of them to use.",
+    )
+
+
+def _other_merges(model: Model, peer: Peer) -> Iterator[Finding]:
+    if peer.merges and (ours := model.merges) and peer.merges != ours:
+        at = common_length(ours, peer.merges)
+        yield _finding(
+            peer,
+            # Converters list the merges of one vocabulary in several ways. parity.ids shows whether text is harmed.
+            "fail" if len(peer.merges) < len(ours) * 0.9 and peer.encodes else "warn",
+            f"{peer.name} has other merges, from rank {at:,} on.",
+            f"{len(ours):,} merges; there {quote(ours[at : at + 1])}",
+            f"{len(peer.merges):,} merges; there {quote(peer.merges[at : at + 1])}",
+            "Words that need those merges are split otherwise.",
+        )
+
+
+def _shown_markers(model: Model, peer: Peer) -> Iterator[Finding]:
+    view = model.views[-1]
+    special = {n for n in (*model.markers, *model.stop_ids.ids) if n in view.added and view.added[n].special}
+    if peer.hidden is not None and (shown := sorted(special - peer.hidden)):
+        yield _finding(
+            peer,
+            "fail" if set(shown) & set(model.terminators) else "warn",
+            f"{peer.name} does not treat {listing(map(view.name_of, shown), 3)} as special.",
+            "a special token",
+            "an ordinary or user-defined token",
+            "Its token type is not that of a control token, so it leaks into replies.",
+        )
 
 
 @check("parity.ends")

@@ -44,12 +44,15 @@ def strings(model: Model, run: Run) -> Iterator[Finding]:
     """`generate(stop_strings=...)` stops at the token that completes a stop string.
 
     transformers matches on a table of each token's text, which is not what every decoder writes. It tries your
-    `stop-strings` setting, those of generation_config.json, and some of its own.
+    `stop-strings` setting, those of generation_config.json, and some of its own. It has to import torch, so the `quick`
+    profile skips it.
 
     Example: under transformers 4, a stop string with an emoji that spans tokens is never found.
 
     Fix: cut the decoded text with `pytest_tokcheck.reference.truncate`.
     """
+    if run.options.profile == "quick":
+        raise Skip("the quick profile leaves it out")
     replies, view = Replies(model), model.loaded
     for stop in _stop_strings(model):
         cases = [view.encode("Say") + replies.whole(text).ids for text in _texts(stop)]

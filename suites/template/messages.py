@@ -103,8 +103,6 @@ def content(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: remove the filter from the template.
     """
-    from pytest_tokcheck import strategies
-
     template = model.template
     template.need(Chat(chats.ONE_TURN), "a plain chat")
     long = " ".join(f"Line {number} goes on." for number in range(run.options.by_profile(500, 4000, 40_000)))
@@ -129,7 +127,7 @@ def content(model: Model, run: Run) -> Iterator[Finding]:
     fixed = (chat for text in (*texts.ORDINARY, "{{ x }} {% y %} %s {0} \\n None", long) for chat in in_each_role(text))
     ordinary = next(filter(changed, run.each(fixed)), None)
     rare = (chat for text in texts.RARE for chat in in_each_role(text))
-    given = ordinary or next(filter(changed, run.each(rare)), None) or run.search(strategies.chats(), changed)
+    given = ordinary or next(filter(changed, run.each(rare)), None) or run.search_chats(changed)
     strays = list(_strays(template, run))
     if given and (found := changed(given)) and not any(stray.level == "fail" for stray in strays):
         message, written = found

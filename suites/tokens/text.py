@@ -29,7 +29,7 @@ def round_trip(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: restore the part of tokenizer.json that the finding names.
     """
-    from pytest_tokcheck import strategies
+    from pytest_tokcheck.inputs import search
 
     # The file comes first. What only the loader loses is the loader's fault, which files.views reports.
     for view in reversed(model.views):
@@ -53,7 +53,7 @@ def round_trip(model: Model, run: Run) -> Iterator[Finding]:
             return is_harmed(view, text) and not any(is_harmed(view, f"({char})") for char in text)
 
         text = next(filter(harmed_in_context, run.each(texts.RARE)), None)
-        text = text or run.search(strategies.texts() | strategies.whitespace(), harmed_in_context)
+        text = text or run.search(search.TEXTS_AND_SPACES, harmed_in_context)
         if text:
             yield _finding(model, view, "warn" if model.kind == "causal" else "note", text, "lost")
             return

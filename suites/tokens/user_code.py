@@ -28,8 +28,6 @@ def user_code(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: use `pytest_tokcheck.reference.encode_chat`.
     """
-    from pytest_tokcheck import strategies
-
     function, path = user_function(run.options, "encode_chat")
     view, template = model.loaded, model.template
     template.need(_SHORT, "a plain chat")
@@ -62,7 +60,7 @@ def user_code(model: Model, run: Run) -> Iterator[Finding]:
     if not rendered(list(_SHORT.messages)):
         raise Skip("the template needs more than plain messages, which is all that encode_chat is given")
     messages = next(filter(wrong, run.each(map(list, (*fixed, *run.options.chats)))), None)
-    messages = messages or run.search(strategies.chats(), wrong)
+    messages = messages or run.search_chats(wrong)
     if not messages or not (outcome := wrong(messages)):
         return
     right, got = outcome

@@ -187,6 +187,11 @@ def two_tokens_with_one_id(model):
     model.edit("tokenizer.json", lambda data: data["model"]["vocab"].update(zzqq=20001))
 
 
+@fault("tokens.vocabulary", "fail", "the id 4,000,000,000")
+def absurd_id(model):
+    model.edit("tokenizer.json", lambda data: data["model"]["vocab"].update(zzqq=4_000_000_000))
+
+
 @fault("tokens.merges", "fail", "merges are incomplete", families=("smollm", "mistral", "gpt2"))
 def merges_cut_short(model):
     model.edit("tokenizer.json", lambda data: data["model"].update(merges=data["model"]["merges"][:10_000]))

@@ -1,0 +1,88 @@
+"""A process that runs checks for a front.
+
+It is our own, so it may do what a plugin must not do to the user's: hide torch while transformers is imported, calm the
+garbage collector, and end without tidying up. Together these more than halve the time to load a tokenizer.
+"""
+
+import gc
+import os
+import pickle
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from pytest_tokcheck.backends.loader import quiet
+from pytest_tokcheck.options import Options
+from pytest_tokcheck.registry import LOAD_CHECK
+from pytest_tokcheck.results import Result
+from pytest_tokcheck.run import Front
+from pytest_tokcheck.runner import Runner
+
+Answer = tuple[Result, list[tuple[Path, str]]]  # with the snapshots that the check confirmed
+
+
+class Helper:
+    def __init__(self, options: Options) -> None:
+        # -P: nothing is imported from the current folder, which the user may not trust.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"OMP_NUM_THREADS": "1"},  # Idle threads of numpy and torch spin.
+        )
+        self._options = options
+
+    def run(self, check_id: str) -> Answer | None:
+        """None if the process has died."""
+        assert self._process.stdin and self._process.stdout
+        try:
+            pickle.dump((self._options, check_id), self._process.stdin)
+            self._process.stdin.flush()
+            answer: Answer = pickle.load(self._process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            return None
+        return answer
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> None:
+        """Only for the thread that calls `run`."""
+        with suppress(OSError), self._process:
+            self.kill()
+
+
+class _Recorder(Front):
+    def __init__(self) -> None:
+        self.matched: list[tuple[Path, str]] = []
+
+    def confirm(self, path: Path, text: str) -> None:
+        self.matched.append((path, text))
+
+
+def _serve() -> None:
+    pipe = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Whatever a library prints must stay out of the pipe.
+    gc.set_threshold(1_000_000)
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    with quiet():
+        from transformers import AutoTokenizer  # noqa: F401
+    # transformers now believes that there is no torch. A check that needs it can still import it.
+    del sys.modules["torch"]
+    with suppress(EOFError):  # The front has gone.
+        options, check_id = pickle.load(sys.stdin.buffer)
+        runner = Runner(options)
+        if check_id != LOAD_CHECK:  # So that no other check's time includes the loading.
+            runner.run(options.models[0], LOAD_CHECK, Front())
+        gc.freeze()
+        while True:
+            front = _Recorder()
+            pickle.dump((runner.run(options.models[0], check_id, front), front.matched), pipe)
+            pipe.flush()
+            _, check_id = pickle.load(sys.stdin.buffer)
+
+
+if __name__ == "__main__":
+    _serve()

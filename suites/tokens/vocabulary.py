@@ -1,0 +1,176 @@
+"""Every id of the vocabulary, and the merges that make them."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from pytest_tokcheck.display import count, listing, quote, ranges
+from pytest_tokcheck.errors import Skip, first_line
+from pytest_tokcheck.inputs import texts
+from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.losses import classify, loss
+from pytest_tokcheck.model.views import MAX_IDS, RAW, View
+from pytest_tokcheck.registry import check
+from pytest_tokcheck.results import Finding
+from pytest_tokcheck.run import Run
+
+
+@check("tokens.vocabulary")
+def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
+    """Every id has one token, and no id that the model can write makes decoding raise.
+
+    An embedding table is often larger than the vocabulary, and sampling can pick one of the spare ids.
+
+    Example: an edit gives two tokens the same id, so one of them decodes as the other.
+
+    Fix: restore the vocabulary; or drop ids beyond it before decoding.
+    """
+    for view in reversed(model.views):
+        run.cases += len(view.vocabulary)
+        if finding := _beyond_the_limit(view) or _shared_ids(view) or _gaps(view):
+            yield finding
+            return
+    yield from _undecodable(model)
+
+
+def _beyond_the_limit(view: View) -> Finding | None:
+    if (highest := max(view.vocabulary.values())) < MAX_IDS:
+        return None
+    return Finding(
+        "fail",
+        f"{view.name} has the id {highest:,}, and the limit is {MAX_IDS:,}.",
+        actual=view.show([highest]),
+        cause="No embedding table has that many rows, so the number is damaged.",
+        fix="restore the vocabulary from the original tokenizer",
+        file=RAW,
+    )
+
+
+def _shared_ids(view: View) -> Finding | None:
+    if len(set(view.vocabulary.values())) == len(view.vocabulary):
+        return None
+    shared = sorted(n for n, times in Counter(view.vocabulary.values()).items() if times > 1 and n not in view.added)
+    if not shared:
+        return None
+    everyday = {n for ids in view.encode_all(texts.ORDINARY) for n in ids}
+    return Finding(
+        "fail" if everyday & set(shared) else "warn",
+        f"{count(len(shared), 'id')} of {view.name} {'has' if len(shared) == 1 else 'have'} two tokens: "
+        f"{ranges(shared)}.",
+        input=f"id {shared[0]}",
+        expected="one token",
+        actual=listing(sorted(quote(token) for token, n in view.vocabulary.items() if n == shared[0])),
+        cause="The model cannot tell them apart, and one of them decodes as the other.",
+        fix="restore the vocabulary from the original tokenizer",
+        file=RAW,
+    )
+
+
+def _gaps(view: View) -> Finding | None:
+    if None not in view.tokens:
+        return None
+    last_ordinary = max((n for n in view.vocabulary.values() if n not in view.added), default=0)
+    gaps = [n for n in range(last_ordinary) if view.tokens[n] is None]
+    if not gaps:
+        return None
+    return Finding(
+        "warn",
+        f"{count(len(gaps), 'id')} inside the vocabulary {'has' if len(gaps) == 1 else 'have'} no token: "
+        f"{ranges(gaps)}.",
+        input=f"id {gaps[0]}",
+        expected="a token",
+        actual="nothing",
+        cause=f"{view.name} has gaps. Such an id decodes to nothing here, and crashes some runtimes and converters.",
+        fix="restore the missing tokens, or fill the gaps with placeholders",
+        file=RAW,
+    )
+
+
+def _undecodable(model: Model) -> Iterator[Finding]:
+    view, declared = model.view, model.config.number("vocab_size")
+    size = min(max(view.size, declared.value if declared else 0), MAX_IDS)
+    for start in range(0, size, 4096):
+        try:
+            view.decode(range(start, min(start + 4096, size)))
+        except Exception as error:
+            yield Finding(
+                "warn",
+                f"Decoding raises for an id from {start} to {min(start + 4096, size) - 1}.",
+                actual=first_line(error),
+                cause=f"The model can write {size:,} ids, and the tokenizer's class knows {view.size:,}.",
+                fix="drop ids beyond the vocabulary before decoding, or suppress them in generation",
+            )
+            return
+
+
+@check("tokens.merges")
+def merges(model: Model, run: Run) -> Iterator[Finding]:
+    """A BPE vocabulary's words can be reached by its merges.
+
+    When merges are lost, text still decodes perfectly, so nothing looks wrong. But it is cut into other, smaller
+    tokens than the model was trained on.
+
+    Example: merges.txt is cut short by a failed download, and common words become three or four tokens.
+
+    Fix: restore the merges from the original tokenizer.
+    """
+    view = model.views[-1]
+    if view.algorithm != "BPE":
+        raise Skip("the tokenizer is no BPE")
+    bpe = view.backend.model
+    if bpe.continuing_subword_prefix or bpe.end_of_word_suffix:
+        raise Skip("its tokens carry a prefix or a suffix")
+    words = [(n, t) for n, t in enumerate(view.tokens) if t and len(t) > 2 and t[1:].isascii() and t[1:].isalpha()]
+    words = [(n, word) for n, word in words if n not in view.added]
+    words = words[:: len(words) // run.options.by_profile(2000, 8000, 10**9) + 1]
+    run.cases += len(words)
+    cut = ((n, [part.id for part in bpe.tokenize(word)]) for n, word in words)
+    split = [(n, ids) for n, ids in cut if ids != [n]]
+    # Vocabularies that were extended or converted have a few words that no merge makes.
+    if len(split) * 20 > len(words):
+        token_id, ids = split[0]
+        yield Finding(
+            "fail" if len(split) * 5 > len(words) else "warn",
+            f"The merges do not make {len(split) / len(words):.0%} of the vocabulary's words.",
+            input=quote(view.piece(token_id)),
+            expected=view.show([token_id]),
+            actual=view.show(ids),
+            cause=f"The {len(model.merges):,} merges are incomplete or out of order, "
+            f"so text is cut into other tokens than in training.",
+            fix="restore the merges from the original tokenizer",
+            file=RAW if model.raw else "merges.txt",
+        )
+
+
+@check("tokens.added")
+def added(model: Model, run: Run) -> Iterator[Finding]:
+    """Each added token decodes to its own text.
+
+    A byte-level decoder reads every character of a token as a byte, so an added word with an accent comes out broken.
+
+    Example: after `add_tokens(["Größe"])`, the word decodes as "Gr\ufffd\ufffde".
+
+    Fix: remove the token, or add it in its byte-level spelling.
+    """
+    model.require_generative()
+    for view in model.views:
+        tokens = [token for token in view.added.values() if token.text.strip(" \t\r\n\u2581")]
+        run.cases += len(tokens)
+        garbled = {}
+        for token, back in zip(tokens, view.decode_all([[token.id] for token in tokens]), strict=True):
+            if classify(view, token.text.strip(), back.strip()) == "lost" and not token.text.startswith("<0x"):
+                garbled[token.text] = back
+        if garbled and loss(view, texts.ENGLISH[1]) != "lost":
+            text, back = next(iter(garbled.items()))
+            yield Finding(
+                "warn",
+                f"{count(len(garbled), 'added token')} {'decodes' if len(garbled) == 1 else 'decode'} to other text: "
+                f"{listing(garbled, 3)}.",
+                input=f"id {view.id_of(text)}",
+                expected=quote(text),
+                actual=quote(back),
+                cause=f"The decoder ({', '.join(view.step_types('decoder'))}) treats it as an "
+                f"ordinary token of the vocabulary.",
+                fix="remove the added token, or put it into the vocabulary in the decoder's own spelling",
+                file=RAW,
+            )
+            return

@@ -1,0 +1,72 @@
+"""Helper processes change how long a run takes, and nothing else. These runs start afresh, as a user's do."""
+
+import json
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from support.running import run_checks
+
+WATCHING = """
+import sys
+def pytest_unconfigure():
+    print("imported:", sorted({"torch", "transformers"} & sys.modules.keys()))
+"""
+KILLING = """
+import psutil
+def pytest_runtestloop():
+    helpers = psutil.Process().children()
+    print("killed:", bool(helpers))
+    for helper in helpers:
+        helper.kill()
+"""
+DYING = """
+import os, psutil
+def pytest_runtestloop():
+    open("pids", "w").write(" ".join(str(helper.pid) for helper in psutil.Process().children()))
+    os.kill(os.getpid(), 9)
+"""
+REGISTERING = """
+import transformers
+def refuse(*args, **kwargs):
+    raise ValueError("the user's own loader")
+transformers.AutoTokenizer.from_pretrained = refuse
+"""
+
+
+def run(model, conftest, *arguments):
+    (model.path.parent / "conftest.py").write_text(conftest)
+    command = [sys.executable, "-m", "pytest", "--tokcheck-model=model", "--tokcheck-report=report.json", *arguments]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    return subprocess.run(command, cwd=model.path.parent, env=environment, capture_output=True, text=True, timeout=200)
+
+
+@pytest.mark.parametrize(
+    ("conftest", "sign"), [(WATCHING, "imported: []"), (KILLING, "killed: True")], ids=["at work", "killed"]
+)
+def test_the_results_are_those_of_one_process(make, conftest, sign):
+    model = make("mistral")
+    run_checks(model, "snapshot.*", snapshot_update=True)
+    model.edit("generation_config.json", eos_token_id=0)
+    done = run(model, conftest)
+    assert (done.returncode, sign in done.stdout, "6 snapshots passed" in done.stdout) == (1, True, True), done.stdout
+    shared = json.loads((model.path.parent / "report.json").read_text())["models"][0]["checks"]
+    alone = json.loads(json.dumps([result.to_dict() for result in run_checks(model).values()]))
+    assert [check | {"seconds": 0} for check in shared] == [check | {"seconds": 0} for check in alone]
+    assert next(check["outcome"] for check in shared if check["id"] == "stop.strings") == "pass"
+
+
+def test_they_end_with_a_run_that_is_killed(make):
+    model = make("smollm")
+    run(model, DYING)
+    pids = list(map(int, (model.path.parent / "pids").read_text().split()))
+    _, alive = psutil.wait_procs([psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)], timeout=60)
+    assert pids
+    assert [helper for helper in alive if helper.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_what_a_conftest_does_to_transformers_counts(make):
+    assert "the user's own loader" in run(make("smollm"), REGISTERING).stdout
