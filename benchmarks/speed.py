@@ -5,6 +5,7 @@ Usage: python benchmarks/speed.py ROUNDS FOLDER...
 """
 
 import itertools
+import os
 import subprocess
 import sys
 import time
@@ -71,6 +72,7 @@ def streaming(model: str) -> None:
 
 
 if __name__ == "__main__":
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Users have compiled modules, after their first run.
     models = [str(Path(folder).resolve()) for folder in sys.argv[2:]]
     for each in models:
         runs(each, int(sys.argv[1]))

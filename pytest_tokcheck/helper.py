@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pytest_tokcheck.backends.loader import quiet
-from pytest_tokcheck.options import Options
+from pytest_tokcheck.options import Options, Source
 from pytest_tokcheck.registry import LOAD_CHECK
 from pytest_tokcheck.results import Result
 from pytest_tokcheck.run import Front
@@ -32,13 +32,20 @@ class Helper:
             stderr=subprocess.DEVNULL,
             env=os.environ | {"OMP_NUM_THREADS": "1"},  # Idle threads of numpy and torch spin.
         )
-        self._options = options
+        self._options: Options | None = options  # until they are sent
 
-    def run(self, check_id: str) -> Answer | None:
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def run(self, source: Source, check_id: str) -> Answer | None:
         """None if the process has died."""
         assert self._process.stdin and self._process.stdout
         try:
-            pickle.dump((self._options, check_id), self._process.stdin)
+            if self._options:
+                pickle.dump(self._options, self._process.stdin)
+                self._options = None
+            pickle.dump((source, check_id), self._process.stdin)
             self._process.stdin.flush()
             answer: Answer = pickle.load(self._process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
@@ -49,7 +56,7 @@ class Helper:
         self._process.kill()
 
     def close(self) -> None:
-        """Only for the thread that calls `run`."""
+        """Not while another thread is in `run`."""
         with suppress(OSError), self._process:
             self.kill()
 
@@ -71,17 +78,16 @@ def _serve() -> None:
         from transformers import AutoTokenizer  # noqa: F401
     # transformers now believes that there is no torch. A check that needs it can still import it.
     del sys.modules["torch"]
+    gc.freeze()
     with suppress(EOFError):  # The front has gone.
-        options, check_id = pickle.load(sys.stdin.buffer)
-        runner = Runner(options)
-        if check_id != LOAD_CHECK:  # So that no other check's time includes the loading.
-            runner.run(options.models[0], LOAD_CHECK, Front())
-        gc.freeze()
+        runner, loaded = Runner(pickle.load(sys.stdin.buffer)), None
         while True:
-            front = _Recorder()
-            pickle.dump((runner.run(options.models[0], check_id, front), front.matched), pipe)
+            source, check_id = pickle.load(sys.stdin.buffer)
+            if source != loaded and check_id != LOAD_CHECK:  # So that no other check's time includes the loading.
+                runner.run(source, LOAD_CHECK, Front())
+            loaded, front = source, _Recorder()
+            pickle.dump((runner.run(source, check_id, front), front.matched), pipe)
             pipe.flush()
-            _, check_id = pickle.load(sys.stdin.buffer)
 
 
 if __name__ == "__main__":

@@ -209,22 +209,32 @@ def _single(flag: Flag, value: Any, folder: Path, where: str) -> Any:
         raise reject(f"one of {', '.join(flag.choices)}")
     if flag.name == "device" and not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]+)?", value):
         raise reject("auto, cpu, cuda, cuda:N or mps")
+    if flag.name == "report" and (Path(value).suffix.lower() not in REPORT_ENDINGS or (folder / value).is_dir()):
+        raise reject(f"a file that ends in {' or '.join(REPORT_ENDINGS)}")
+    return _located(flag, value, folder, where)
+
+
+def _located(flag: Flag, value: str, folder: Path, where: str) -> Any:
+    """A value that names a file or a server, made independent of the current folder."""
     if flag.name == "against":
-        preset = value.removeprefix("keras:")
-        path = Path(os.path.normpath(folder / Path(preset).expanduser()))
-        if preset == value and not path.exists():
-            raise UsageError(f"{where}: there is no file or folder {path}.")
-        return path if preset == value else str(path) if path.is_dir() else preset
+        return _against(value, folder, where)
     if flag.name == "endpoint":
         return _endpoint(value, where)
     if flag.kind != "file":
         return value
-    path = folder / Path(value).expanduser()
-    if flag.name == "report":
-        if path.suffix.lower() not in REPORT_ENDINGS or path.is_dir():
-            raise reject(f"a file that ends in {' or '.join(REPORT_ENDINGS)}")
-    elif not path.is_file():
+    path = folder / os.path.expanduser(value)  # noqa: PTH111 (Path's raises on "~x")
+    if flag.name != "report" and not path.is_file():
         raise UsageError(f"{where}: there is no file {path}.")
+    return path
+
+
+def _against(value: str, folder: Path, where: str) -> Path | str:
+    preset = value.removeprefix("keras:")
+    path = Path(os.path.normpath(folder / os.path.expanduser(preset)))  # noqa: PTH111
+    if preset != value:
+        return str(path) if path.is_dir() else preset
+    if not path.exists():
+        raise UsageError(f"{where}: there is no file or folder {path}.")
     return path
 
 

@@ -98,59 +98,66 @@ def ids(model: Model, run: Run) -> Iterator[Finding]:
     Fix: copy the tokenizer's files from the base.
     """
     base = _comparable(model)
-
-    def answer(view: View, text: str) -> tuple[list[int], str]:
-        encoded = view.encode(text)
-        return encoded, view.decode(encoded)
-
-    # The base's own views may disagree. To match either is to match the base.
     for view in reversed(model.views):
         theirs = next((other for other in base.views if other.name == view.name), base.view)
-
-        def differs(text: str, view: View = view) -> bool:
-            return answer(view, text) not in [answer(other, text) for other in base.views]
-
-        def by_new_token(text: str, view: View = view, theirs: View = theirs) -> bool:
-            return any(theirs.id_of(view.token(n) or "") is None for n in view.encode(text))
-
-        wrong = list(filter(differs, run.each((*texts.ORDINARY, *run.options.texts))))
-        harmful = [text for text in wrong if not by_new_token(text)]
-        text = next(iter(harmful or wrong), None) or next(
-            filter(differs, run.each((*texts.RARE, *_of_lost_merges(model, base)))), None
-        )
-        text = text or run.search_texts(differs)
-        if text is None and view is model.raw and base.raw:
-            # The file took over what only the base's loader did.
-            text = next((text for text in texts.ALL if answer(view, text) != answer(theirs, text)), None)
-        if text is None:
-            continue
-        if harmful or not wrong:
-            text = (
-                texts.shortened(text, lambda short: differs(short) and not by_new_token(short))
-                if len(text) > 12
-                else text
-            )
-        (our_ids, our_text), (base_ids, base_text) = answer(view, text), answer(theirs, text)
-        if [view.token(n) for n in our_ids] == [theirs.token(n) for n in base_ids] and our_ids != base_ids:
-            return  # base.vocabulary reports renumbering
-        expected, actual = (
-            contrast(base_text, our_text) if our_ids == base_ids else contrast_ids(theirs, base_ids, view, our_ids)
-        )
-        yield Finding(
-            "fail" if harmful else "warn",
-            f"{'Ordinary' if harmful else 'Some'} text "
-            f"{'decodes otherwise' if our_ids == base_ids else 'gets other ids'} than in the base.",
-            input=excerpt(text),
-            expected=expected,
-            actual=actual,
-            labels=("input", "base", "this model"),
-            cause=f"In {view.name}, "
-            f"{'it uses a token that the base lacks' if by_new_token(text) else _changed_part(view, theirs)}.",
-            fix=_RESTORE,
-            file=RAW,
-        )
-        return
+        if found := _differing_text(model, base, view, theirs, run):
+            yield from _other_ids(view, theirs, *found)
+            return
     yield from _wrapping(model, base)
+
+
+def _answer(view: View, text: str) -> tuple[list[int], str]:
+    encoded = view.encode(text)
+    return encoded, view.decode(encoded)
+
+
+def _uses_new_token(view: View, theirs: View, text: str) -> bool:
+    return any(theirs.id_of(view.token(n) or "") is None for n in view.encode(text))
+
+
+def _differing_text(model: Model, base: Model, view: View, theirs: View, run: Run) -> tuple[str, bool] | None:
+    """A text on which the two differ, and whether ordinary text is harmed."""
+
+    def differs(text: str) -> bool:
+        """The base's own views may disagree. To match either is to match the base."""
+        return _answer(view, text) not in [_answer(other, text) for other in base.views]
+
+    def harmed(text: str) -> bool:
+        return differs(text) and not _uses_new_token(view, theirs, text)
+
+    def short(text: str) -> str:
+        return texts.shortened(text, harmed) if len(text) > 12 else text
+
+    if wrong := list(filter(differs, run.each((*texts.ORDINARY, *run.options.texts)))):
+        harmful = next(filter(harmed, wrong), None)
+        return (short(harmful), True) if harmful else (wrong[0], False)
+    rare = run.each((*texts.RARE, *_of_lost_merges(model, base)))
+    text = next(filter(differs, rare), None) or run.search_texts(differs)
+    if text is None and view is model.raw and base.raw:
+        # The file took over what only the base's loader did.
+        text = next((text for text in texts.ALL if _answer(view, text) != _answer(theirs, text)), None)
+    return None if text is None else (short(text), False)
+
+
+def _other_ids(view: View, theirs: View, text: str, harmful: bool) -> Iterator[Finding]:
+    (our_ids, our_text), (base_ids, base_text) = _answer(view, text), _answer(theirs, text)
+    same_ids = our_ids == base_ids
+    if not same_ids and list(map(view.token, our_ids)) == list(map(theirs.token, base_ids)):
+        return  # base.vocabulary reports renumbering
+    expected, actual = contrast(base_text, our_text) if same_ids else contrast_ids(theirs, base_ids, view, our_ids)
+    why = "it uses a token that the base lacks" if _uses_new_token(view, theirs, text) else _changed_part(view, theirs)
+    yield Finding(
+        "fail" if harmful else "warn",
+        f"{'Ordinary' if harmful else 'Some'} text {'decodes otherwise' if same_ids else 'gets other ids'} "
+        "than in the base.",
+        input=excerpt(text),
+        expected=expected,
+        actual=actual,
+        labels=("input", "base", "this model"),
+        cause=f"In {view.name}, {why}.",
+        fix=_RESTORE,
+        file=RAW,
+    )
 
 
 def _of_lost_merges(model: Model, base: Model) -> list[str]:
@@ -207,8 +214,14 @@ def lost(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: copy what is missing from the base.
     """
-    base, view = _comparable(model), model.view
+    base = _comparable(model)
     run.cases += 1
+    yield from _lost_templates(model, base)
+    yield from _lost_stop_ids(model, base)
+    yield from _lost_flags(model, base, run)
+
+
+def _lost_templates(model: Model, base: Model) -> Iterator[Finding]:
     if base.copies and not model.copies and model.kind != "encoder":
         yield Finding(
             "warn" if model.is_adapter else "fail",
@@ -226,6 +239,10 @@ def lost(model: Model, run: Run) -> Iterator[Finding]:
             cause="Only the default template was saved.",
             fix=f"copy the named templates from {base.source.label}",
         )
+
+
+def _lost_stop_ids(model: Model, base: Model) -> Iterator[Finding]:
+    view = model.view
     same_format = model.format_text == base.format_text or not model.copies
     sources = "".join(model.template.sources.values()) if model.copies else ""
     gone = [n for n in base.stop_ids.ids if n not in model.stop_ids.ids and view.piece(n) == base.view.piece(n)]
@@ -248,6 +265,9 @@ def lost(model: Model, run: Run) -> Iterator[Finding]:
             file=edit.file,
             edits=(edit,),
         )
+
+
+def _lost_flags(model: Model, base: Model, run: Run) -> Iterator[Finding]:
     for each in model.views:
         special = [t for t in base.view.added.values() if t.special and each.id_of(t.text) == t.id]
         plain = [t for t in run.each(special) if t.id not in each.added or not each.added[t.id].special]

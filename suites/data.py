@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pytest_tokcheck.data.audit import Audit, Tally, audit_of
-from pytest_tokcheck.data.rules import TRL_LENGTH
+from pytest_tokcheck.data.norms import TRL_LENGTH
 from pytest_tokcheck.display import count, listing, quote
 from pytest_tokcheck.errors import Skip
 from pytest_tokcheck.model import Model
@@ -54,11 +54,8 @@ def terminator(model: Model, run: Run) -> Iterator[Finding]:
     Fix: end each reply in the terminator's id, and mask padding by position, not by id.
     """
     audit = _usable(model, run)
-    rules = audit.rules
-    end = (
-        listing(rules.end_texts[-1:] if not model.terminators else map(model.view.piece, model.terminators))
-        or "a stop id"
-    )
+    pad, eos_stops = model.role_id("pad_token"), model.role_id("eos_token") in model.stop_ids.ids
+    end = listing(map(model.view.piece, model.terminators)) or listing(audit.norms.end_texts[-1:]) or "a stop id"
     all_lack = "no-eos" in audit.troubles and audit.troubles["no-eos"].count == audit.usable
     appends = f"TRL appends the tokenizer's EOS, {model.roles.get('eos_token')}"
     meanings: _Meanings = {
@@ -100,17 +97,17 @@ def terminator(model: Model, run: Run) -> Iterator[Finding]:
             "see the stop suite",
         ),
         "trainer-ends": (
-            "note" if rules.eos_stops else "warn",
+            "note" if eos_stops else "warn",
             "leave the terminator to the trainer",
-            f"{appends}{'' if rules.eos_stops else ', which is no stop id'}. transformers' Trainer appends nothing.",
+            f"{appends}{'' if eos_stops else ', which is no stop id'}. transformers' Trainer appends nothing.",
             f"unless your trainer appends it, as TRL does, end each completion in {end}",
         ),
     }
     yield from _findings(run, audit, meanings)
-    if rules.pad in rules.ends and audit.with_labels < audit.usable:
+    if pad is not None and pad in audit.norms.ends and audit.with_labels < audit.usable:
         yield Finding(
             "warn",
-            f"The pad token is the terminator, {model.view.name_of(rules.pad)}, and the rows have no labels yet.",
+            f"The pad token is the terminator, {model.view.name_of(pad)}, and the rows have no labels yet.",
             actual="the label -100 on every terminator",
             labels=("", "", "a collator that masks by id gives"),
             cause="transformers' DataCollatorForLanguageModeling masks every pad id. "
@@ -131,7 +128,7 @@ def chat_format(model: Model, run: Run) -> Iterator[Finding]:
     Fix: give the rows as `messages`, or render them with this model's template.
     """
     audit = _usable(model, run)
-    lacks = f"They lack {quote(audit.rules.header)}, which the template writes before each reply."
+    lacks = f"They lack {quote(audit.norms.header)}, which the template writes before each reply."
     meanings: _Meanings = {
         "format": (
             "fail",
@@ -188,7 +185,7 @@ def length(model: Model, run: Run) -> Iterator[Finding]:
     meanings: _Meanings = {
         "too-long": (
             "warn",
-            f"are longer than {audit.rules.limit or 0:,} tokens",
+            f"are longer than {audit.norms.limit or 0:,} tokens",
             "Truncation cuts off the end of the reply, and its terminator.",
             fix,
         ),

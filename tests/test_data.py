@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer, DataCollatorForLanguageModeling
 
 from pytest_tokcheck.data import readers
+from pytest_tokcheck.data.norms import TRL_LENGTH
 from pytest_tokcheck.data.readers import RowFile
-from pytest_tokcheck.data.rules import TRL_LENGTH
 from pytest_tokcheck.inputs import chats
 from support.running import problems, run_check, run_checks, text_of
 from support.scripted import ids_of

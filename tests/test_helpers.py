@@ -59,6 +59,16 @@ def test_the_results_are_those_of_one_process(make, conftest, sign):
     assert next(check["outcome"] for check in shared if check["id"] == "stop.strings") == "pass"
 
 
+def test_they_go_on_from_model_to_model(make):
+    make("mistral", "other").write("tokenizer.json", "{")
+    make("smollm", "third").edit("generation_config.json", eos_token_id=0)
+    model = make("smollm")
+    done = run(model, WATCHING, "--tokcheck-model=other", "--tokcheck-model=third", "--tokcheck-profile=quick")
+    models = json.loads((model.path.parent / "report.json").read_text())["models"]
+    failed = [[check["id"] for check in each["checks"] if check["outcome"] in ("fail", "error")] for each in models]
+    assert (failed, "imported: []" in done.stdout) == ([[], ["files.load"], ["stop.turn-end"]], True), done.stdout
+
+
 def test_they_end_with_a_run_that_is_killed(make):
     model = make("smollm")
     run(model, DYING)

@@ -30,7 +30,7 @@ def check(models: tuple[str, ...], **given: Any) -> int:
         raise UsageError("name a model, such as: tokcheck check .")
     runner = SharedRunner(options)
     runner.validate()
-    runner.share(runner.check_ids())
+    runner.share(dict.fromkeys(options.models, runner.check_ids()))
     click.get_current_context().call_on_close(runner.close)
     results = {}
     for source in options.models:

@@ -8,9 +8,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from pytest_tokcheck.backends.jinja import RenderError
+from pytest_tokcheck.data.chat_rows import ChatRules
 from pytest_tokcheck.data.forms import BadRow, Ids, Text, read_form
+from pytest_tokcheck.data.id_rows import IGNORED, judge_ids
+from pytest_tokcheck.data.norms import Norms, Trouble
 from pytest_tokcheck.data.readers import Row, RowFile
-from pytest_tokcheck.data.rules import IGNORED, Rules, Trouble
+from pytest_tokcheck.data.text_rows import judge_text
 from pytest_tokcheck.display import excerpt, quote
 from pytest_tokcheck.errors import Skip
 from pytest_tokcheck.inputs.chats import Chat
@@ -32,7 +35,7 @@ class Tally:
 
 @dataclass
 class Audit:
-    rules: Rules
+    norms: Norms
     rows: int = 0
     usable: int = 0
     with_labels: int = 0
@@ -67,7 +70,8 @@ def _run(model: Model, front: Front) -> Audit:
     if model.options.data is None:
         raise Skip("fine-tuning rows: pass --tokcheck-data FILE")
     model.require_generative()
-    audit, file = Audit(Rules(model)), RowFile(model.options.data)
+    audit, file = Audit(Norms(model)), RowFile(model.options.data)
+    chat_rules = ChatRules(model, audit.norms)
     rows = enumerate(file, start=1)
     # The tokenizer works on one batch, outside the interpreter's lock, while the next is read and rendered.
     with ThreadPoolExecutor(1) as pool:
@@ -75,7 +79,7 @@ def _run(model: Model, front: Front) -> Audit:
         while (batch := _prepare(model, audit, rows)) or waiting:
             submitted = (batch, pool.submit(_tokenize, model, batch)) if batch else None
             if waiting:
-                _judge(audit, waiting[0], waiting[1].result())
+                _judge(audit, chat_rules, waiting[0], waiting[1].result())
             waiting = submitted
             front.advance(f"auditing {file.path.name}", file.fraction if waiting else 1)
     return audit
@@ -83,7 +87,7 @@ def _run(model: Model, front: Front) -> Audit:
 
 def _prepare(model: Model, audit: Audit, rows: Iterable[tuple[int, Row]]) -> list[_Prepared]:
     batch: list[_Prepared] = []
-    length, has_template = 0, audit.rules.is_chat
+    length, has_template = 0, audit.norms.is_chat
     for number, row in rows:
         audit.rows = number
         try:
@@ -145,16 +149,15 @@ def _tokenize(model: Model, batch: list[_Prepared]) -> list[Any]:
     return [next(encoded if isinstance(content, str) else decoded) for *_, content in batch]
 
 
-def _judge(audit: Audit, batch: list[_Prepared], outputs: list[Any]) -> None:
-    rules = audit.rules
+def _judge(audit: Audit, chat_rules: ChatRules, batch: list[_Prepared], outputs: list[Any]) -> None:
     audit.usable += len(batch)
     for (number, line, form, content), output in zip(batch, outputs, strict=True):
         if isinstance(form, Chat):
-            troubles = rules.of_chat(form, content, output)
+            troubles = chat_rules.judge(form, content, output)
         elif isinstance(form, Text):
-            troubles = rules.of_text(form, output)
+            troubles = judge_text(audit.norms, form, output)
         else:
-            troubles = rules.of_ids(form, content, output)
+            troubles = judge_ids(audit.norms, form, content, output)
             audit.with_labels += form.labels is not None
         for trouble in troubles:
             audit.note(audit.troubles, trouble, number, line)

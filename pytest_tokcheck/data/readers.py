@@ -20,6 +20,7 @@ from pytest_tokcheck.errors import first_line
 
 MAX_ROW_LENGTH = 64 * 2**20  # characters
 _CHUNK = 2**16
+_SEPARATORS = ",;\t|"
 _DECODER = json.JSONDecoder()
 
 
@@ -152,23 +153,27 @@ def _json_values(buffer: str, rest: IO[str]) -> Iterator[Row]:
             at = end
 
 
-def _csv(lines: Iterator[str]) -> Iterator[Row]:
-    """The header is the first line with a known column, and the separator is the one that shows most of them."""
-    head = list(itertools.islice(lines, 12))
+def _header_score(line: str, separator: str) -> tuple[int, int]:
+    return sum(column_name(cell) in KNOWN_COLUMNS for cell in line.split(separator)), line.count(separator)
 
-    def known(line: str, separator: str) -> int:
-        return sum(column_name(cell) in KNOWN_COLUMNS for cell in line.split(separator)) * 100 + line.count(separator)
 
+def _find_header(head: list[str]) -> tuple[int, str] | None:
+    """The first line with a known column, and the separator that shows most of them."""
+    start = next((n for n, line in enumerate(head) if any(_header_score(line, s)[0] for s in _SEPARATORS)), None)
     # Only a title may stand above it, and a title has fewer cells.
-    widths = [max(len([cell for cell in line.split(s) if cell.strip()]) for s in ",;\t|") for line in head]
-    start = next((n for n, line in enumerate(head) if max(known(line, s) for s in ",;\t|") >= 100), None)
-    if start and max(widths[:start]) >= max(widths[start], 2):
-        start = None
-    if start is None:
+    widths = [max(len([cell for cell in line.split(s) if cell.strip()]) for s in _SEPARATORS) for line in head]
+    if start is None or (start and max(widths[:start]) >= max(widths[start], 2)):
+        return None
+    return start, max(_SEPARATORS, key=lambda separator: _header_score(head[start], separator))
+
+
+def _csv(lines: Iterator[str]) -> Iterator[Row]:
+    head = list(itertools.islice(lines, 12))
+    if not (found := _find_header(head)):
         if any(line.strip() for line in head):
             yield Row(1, head[0].strip(), f"no header names a known column ({', '.join(MAIN_COLUMNS)})")
         return
-    separator = max(",;\t|", key=lambda s: known(head[start], s))
+    start, separator = found
     limit = csv.field_size_limit(MAX_ROW_LENGTH)
     try:
         reader = csv.reader(itertools.chain(head[start:], lines), delimiter=separator, strict=True)

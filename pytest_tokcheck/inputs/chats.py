@@ -16,6 +16,11 @@ class Chat:
     tools: Sequence[Mapping[str, Any]] | None = None
     arguments: Mapping[str, Any] = field(default_factory=dict)
 
+    @classmethod
+    def of(cls, messages: Sequence[Message]) -> "Chat":
+        """It asks for a reply unless it ends in one."""
+        return cls(messages, prompt=messages[-1]["role"] != "assistant")
+
     def __str__(self) -> str:
         turns = [f"{message['role']}: {_said(message)}" for message in self.messages]
         extras = [f"{name}={quote(value)}" for name, value in self.arguments.items()]

@@ -58,7 +58,11 @@ class TokcheckSession:
         if hasattr(self.config, "workerinput") or self.config.option.collectonly:
             return
         own_tests = any(_source_of(item) and not isinstance(item, CheckItem) for item in session.items)
-        self.runner.share((item.name for item in session.items if isinstance(item, CheckItem)), front_loads=own_tests)
+        selected: dict[Source, list[str]] = {}
+        for item in session.items:
+            if isinstance(item, CheckItem):
+                selected.setdefault(item.source, []).append(item.name)
+        self.runner.share(selected, front_loads=own_tests)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:

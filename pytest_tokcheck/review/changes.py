@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import product
 
 from pytest_tokcheck.backends.jinja import RenderError
 from pytest_tokcheck.display import contrast, count, excerpt, listing, quote, ranges
@@ -48,6 +49,7 @@ def compare(old: Model, new: Model) -> list[Change]:
         removed,
         *first,
         *_splitting(old, new),
+        *_decoding(old, new),
         *_chats(old, new),
         _flags(old, new),
         *special.values(),
@@ -100,6 +102,10 @@ def _example(old: View, new: View, text: str) -> Example:
     return Example(excerpt(text), *contrast_ids(old, old.encode(text), new, new.encode(text)))
 
 
+def _view_pairs(old: Model, new: Model) -> list[tuple[View, View]]:
+    return list(dict.fromkeys([(old.views[-1], new.views[-1]), (old.view, new.view)]))
+
+
 def _splitting(old: Model, new: Model) -> Iterator[Change]:
     before, after = old.views[-1], new.views[-1]
     found = False
@@ -114,19 +120,19 @@ def _splitting(old: Model, new: Model) -> Iterator[Change]:
         for change in _merges(old, new):
             found = True
             yield change
-    for first, second in {(before, after): None, (old.view, new.view): None} if not found else ():
+    for first, second in () if found else _view_pairs(old, new):
         if text := witnesses.shortest(first, second, [texts.ALL]):
             yield Change(f"{second.name} splits text otherwise", [_example(first, second, text)])
-            break
-    for first, second in {(before, after): None, (old.view, new.view): None}:
-        for text in texts.ALL:
-            ids = first.encode(text)
-            if ids == second.encode(text) and first.decode(ids) != second.decode(ids):
-                yield Change(
-                    f"{second.name} decodes otherwise",
-                    [Example(first.show_near(ids), *contrast(first.decode(ids), second.decode(ids)))],
-                )
-                return
+            return
+
+
+def _decoding(old: Model, new: Model) -> Iterator[Change]:
+    for (first, second), text in product(_view_pairs(old, new), texts.ALL):
+        ids = first.encode(text)
+        if ids == second.encode(text) and first.decode(ids) != second.decode(ids):
+            example = Example(first.show_near(ids), *contrast(first.decode(ids), second.decode(ids)))
+            yield Change(f"{second.name} decodes otherwise", [example])
+            return
 
 
 def _merges(old: Model, new: Model) -> Iterator[Change]:

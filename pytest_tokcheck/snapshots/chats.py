@@ -21,10 +21,7 @@ _MOST_TEXT = 110_000  # bytes of rendered text in a file; after that, a chat's t
 
 
 def _own_chats(model: Model) -> dict[str, Chat]:
-    return {
-        f"your chat {digest([quote(messages)])[:6]}": Chat(messages, prompt=messages[-1]["role"] != "assistant")
-        for messages in model.options.chats
-    }
+    return {f"your chat {digest([quote(messages)])[:6]}": Chat.of(messages) for messages in model.options.chats}
 
 
 def _section(title: str, chat: Chat, pieces: bool) -> Section:

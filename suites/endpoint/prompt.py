@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from itertools import chain
+from typing import NamedTuple
 
 from pytest_tokcheck.display import count, excerpt
 from pytest_tokcheck.endpoints.protocol import Completion, Rejected
@@ -46,6 +48,46 @@ class _Probe:
         return self.seen.prompt_ids == ids if self.seen.prompt_ids else self.length == len(ids)
 
 
+class _Diagnosis(NamedTuple):
+    harm: str
+    cause: str
+    fix: str
+    level: Level = "fail"
+
+
+_Guess = tuple[_Diagnosis, Callable[[View, _Probe], list[int]]]  # with the ids that the server would then have
+
+_OWN_TEMPLATE = "give it the model's own chat template"
+_NO_BOS = _Diagnosis(
+    "leaves out the BOS", "It strips it, or its template writes none.", f"{_OWN_TEMPLATE} and BOS rule"
+)
+_EXTRA_EOS = _Diagnosis(
+    "appends EOS to the prompt", "It encodes with add_eos_token on.", "turn that off in its copy of the tokenizer"
+)
+_MARKERS_AS_TEXT = _Diagnosis(
+    "reads markers as text",
+    "It does not parse special tokens in the prompt, or its vocabulary lacks them.",
+    "turn that parsing on, or export the model again",
+)
+_NO_SYSTEM = _Diagnosis("loses the system message", "Its template drops the system role.", _OWN_TEMPLATE)
+_NO_DEFAULT_SYSTEM = _Diagnosis(
+    "loses the default system message",
+    "It has another template, without the one that this model's writes.",
+    _OWN_TEMPLATE,
+)
+_CUT_SHORT = _Diagnosis(
+    "cuts the prompt short",
+    "It truncates without an error.",
+    "raise its context or input length; remove truncation from its tokenizer.json",
+)
+_OTHER_TOKENIZER = _Diagnosis(
+    "splits text otherwise",
+    "It has another tokenizer than these files.",
+    "deploy this tokenizer, or export the model again",
+)
+_OTHER_TEMPLATE = _Diagnosis("builds another prompt", "It has another chat template than these files.", _OWN_TEMPLATE)
+
+
 @check("endpoint.chat-prompt")
 @on_server
 def chat_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
@@ -84,25 +126,25 @@ def raw_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
 def _probes(model: Model, server: Server, raw: bool) -> Iterator[_Probe]:
     for turns in _CHATS if model.copies else (_SHORT, *_CHATS[-2:]):
         text = server.render(turns) if model.copies else turns[0][1]
+        if not text:
+            continue
         try:
-            seen = server.inspect(text if raw else turns) if text else None
+            seen = server.inspect(text if raw else turns)
         except Rejected:
             if turns[0][1] is _LONG:  # A small context is no fault.
                 continue
             raise
-        if text and seen:
-            if not seen.prompt_ids and not seen.prompt_count:
-                raise Skip("the server shows neither the prompt's ids nor their count")
-            # The server's day may be another.
-            days = (
-                [server.render(turns, datetime.now() + timedelta(days)) for days in (-1, 1)]
-                if model.copies and not raw
-                else []
-            )
-            probes = [
-                _Probe(turns, t, model.view.encode(t, special=not model.copies), seen) for t in (text, *days) if t
-            ]
-            yield next((probe for probe in probes if probe.agrees(probe.ids)), probes[0])
+        if not seen.prompt_ids and not seen.prompt_count:
+            raise Skip("the server shows neither the prompt's ids nor their count")
+        # The server's day may be another.
+        days = [server.render(turns, datetime.now() + timedelta(n)) for n in (-1, 1)] if not raw else []
+        probes = [_Probe(turns, t, _right_ids(model, model.view, t), seen) for t in (text, *days) if t]
+        yield next((probe for probe in probes if probe.agrees(probe.ids)), probes[0])
+
+
+def _right_ids(model: Model, view: View, text: str) -> list[int]:
+    """A rendered chat holds its special tokens. Plain text gets them from the tokenizer."""
+    return view.encode(text, special=not model.copies)
 
 
 def _compare(model: Model, run: Run, server: Server, *, raw: bool) -> Iterator[Finding]:
@@ -110,98 +152,60 @@ def _compare(model: Model, run: Run, server: Server, *, raw: bool) -> Iterator[F
     wrong = [probe for probe in probes if not probe.agrees(probe.ids)]
     if not wrong:
         return
-    file = model.raw
-    if file and all(probe.agrees(file.encode(probe.text, special=not model.copies)) for probe in probes):
+    if model.raw and all(probe.agrees(_right_ids(model, model.raw, probe.text)) for probe in probes):
+        summary = f"The server agrees with {RAW}, and transformers does not."
         cause = "transformers rebuilds the tokenizer, and the server follows the file."
-        yield _finding(
-            model,
-            wrong[0],
-            "note",
-            f"The server agrees with {RAW}, and transformers does not.",
-            cause,
-            "see files.views",
-        )
+        yield _finding(model, wrong[0], "note", summary, cause, "see files.views")
         return
-    explained = next(
-        (
-            (harm, cause, fix)
-            for harm, cause, fix, ids_of in _explanations(model, server)
-            for each in model.views
-            if all(p.agrees(ids_of(each, p)) for p in probes)
-        ),
-        None,
+    fitting = (
+        diagnosis
+        for diagnosis, ids_of in chain(_encoding_faults(model, server, raw), _template_faults(model, server))
+        if any(all(probe.agrees(ids_of(view, probe)) for probe in probes) for view in model.views)
     )
-    harm, cause, fix = explained or _unexplained(model, probes, wrong, raw)
-    by_design = raw and harm.startswith("adds") and "BOS" in harm and bool(model.copies)
-    if by_design:
-        cause, fix = (
-            "The raw route encodes with special tokens on, and a rendered chat has all that belong there.",
-            server.endpoint.raw_advice,
-        )
-    local = len(wrong[0].ids)
-    summary = f"The {'raw' if raw else 'chat'} route {harm}: {count(wrong[0].length, 'token')} against {local:,}."
-    yield _finding(model, wrong[0], "warn" if by_design else "fail", summary, cause, fix)
+    harm, cause, fix, level = next(fitting, None) or _unexplained(model, probes, wrong, raw)
+    lengths = f"{count(wrong[0].length, 'token')} against {len(wrong[0].ids):,}"
+    yield _finding(model, wrong[0], level, f"The {'raw' if raw else 'chat'} route {harm}: {lengths}.", cause, fix)
 
 
-def _explanations(model: Model, server: Server) -> Iterator[tuple[str, str, str, Callable[[View, _Probe], list[int]]]]:
-    """What the server might be doing, each with the ids that it would then have."""
-    base = not model.copies
-    bos = model.view.wrapping[0][:1] or [n for n in [model.role_id("bos_token")] if n is not None]
-    starts_so = model.view.encode(server.raw_prompt("Hi"), special=base)[:1] == bos
-
+def _encoding_faults(model: Model, server: Server, raw: bool) -> Iterator[_Guess]:
     def right(view: View, probe: _Probe) -> list[int]:
-        return view.encode(probe.text, special=base)
+        return _right_ids(model, view, probe.text)
 
-    if bos:
+    if bos := model.view.wrapping[0][:1] or [n for n in [model.role_id("bos_token")] if n is not None]:
         name = model.view.name_of(bos[0])
-        cause = "It encodes the rendered chat with special tokens on."
-        fix = "make it encode chats with add_special_tokens=False; in a GGUF, turn add_bos_token off"
-        yield f"adds {'a second' if starts_so else 'a'} BOS, {name}", cause, fix, lambda v, p: bos + right(v, p)
-    if bos and starts_so:
-        yield (
-            f"leaves out the BOS, {name}",
-            "It strips it, or its template writes none.",
-            "give it the model's own template and BOS rule",
-            lambda v, p: right(v, p)[1:],
-        )
+        starts_so = _right_ids(model, model.view, server.raw_prompt("Hi"))[:1] == bos
+        harm = f"adds {'a second' if starts_so else 'a'} BOS, {name}"
+        if raw and model.copies:
+            cause = "The raw route encodes with special tokens on, and a rendered chat has all that belong there."
+            added = _Diagnosis(harm, cause, server.endpoint.raw_advice, "warn")
+        else:
+            fix = "make it encode chats with add_special_tokens=False; in a GGUF, turn add_bos_token off"
+            added = _Diagnosis(harm, "It encodes the rendered chat with special tokens on.", fix)
+        yield added, lambda view, probe: bos + right(view, probe)
+        if starts_so:
+            yield _NO_BOS._replace(harm=f"{_NO_BOS.harm}, {name}"), lambda view, probe: right(view, probe)[1:]
     if end := model.terminators[:1]:
-        yield (
-            "appends EOS to the prompt",
-            "It encodes with add_eos_token on.",
-            "turn that off in its copy of the tokenizer",
-            lambda v, p: right(v, p) + end,
-        )
-    yield (
-        "reads markers as text",
-        "It does not parse special tokens in the prompt, or its vocabulary lacks them.",
-        "turn that parsing on, or export the model again",
-        lambda v, p: _as_text(v, p.text),
-    )
-    if base:
+        yield _EXTRA_EOS, lambda view, probe: right(view, probe) + end
+    yield _MARKERS_AS_TEXT, lambda view, probe: _as_text(view, probe.text)
+
+
+def _template_faults(model: Model, server: Server) -> Iterator[_Guess]:
+    if not model.copies:
         return
-    own = "give it the model's own chat template"
 
     def without_system(view: View, probe: _Probe) -> list[int]:
         return view.encode(server.render(tuple(turn for turn in probe.turns if turn[0] != "system")) or "")
 
-    yield "loses the system message", "Its template drops the system role.", own, without_system
+    yield _NO_SYSTEM, without_system
     # What a user's turn opens with, by which the template's own first turn can be cut off.
-    opener = (
-        (between(model.template.attempt(chats.Chat(chats.TWO_TURNS)), chats.ANSWER, chats.FOLLOW_UP) or "")
-        .partition(model.ending.spelling or "\0")[2]
-        .lstrip()
-    )
+    after_reply = between(model.template.attempt(chats.Chat(chats.TWO_TURNS)), chats.ANSWER, chats.FOLLOW_UP) or ""
+    opener = after_reply.partition(model.ending.spelling or "\0")[2].lstrip()
 
     def without_default(view: View, probe: _Probe) -> list[int]:
         keep = probe.turns[0][0] == "system" or not opener or opener not in probe.text
         return view.encode(probe.text if keep else probe.text[probe.text.index(opener) :])
 
-    yield (
-        "loses the default system message",
-        "It has another template, without the one that this model's writes.",
-        own,
-        without_default,
-    )
+    yield _NO_DEFAULT_SYSTEM, without_default
 
 
 def _as_text(view: View, text: str) -> list[int]:
@@ -214,30 +218,14 @@ def _as_text(view: View, text: str) -> list[int]:
         view.backend.encode_special_tokens = False
 
 
-def _unexplained(model: Model, probes: list[_Probe], wrong: list[_Probe], raw: bool) -> tuple[str, str, str]:
+def _unexplained(model: Model, probes: list[_Probe], wrong: list[_Probe], raw: bool) -> _Diagnosis:
+    all_shorter = all(probe.length < len(probe.ids) for probe in wrong)
+    if all_shorter and len({probe.length for probe in wrong}) == 1 and wrong[-1].turns[0][1] is _LONG:
+        return _CUT_SHORT
     first = wrong[0]
-    if (
-        all(probe.length < len(probe.ids) for probe in wrong)
-        and len({p.length for p in wrong}) == 1
-        and wrong[-1].turns[0][1] is _LONG
-    ):
-        return (
-            "cuts the prompt short",
-            "It truncates without an error.",
-            "raise its context or input length; remove truncation from its tokenizer.json",
-        )
     same_text = first.seen.prompt_ids and model.view.decode(first.seen.prompt_ids) == model.view.decode(first.ids)
-    if raw or same_text or (probes[0] not in wrong and all(len(probe.turns) == 1 for probe in wrong)):
-        return (
-            "splits text otherwise",
-            "It has another tokenizer than these files.",
-            "deploy this tokenizer, or export the model again",
-        )
-    return (
-        "builds another prompt",
-        "It has another chat template than these files.",
-        "give it the model's own chat template",
-    )
+    only_hard_texts = probes[0] not in wrong and all(len(probe.turns) == 1 for probe in wrong)
+    return _OTHER_TOKENIZER if raw or same_text or only_hard_texts else _OTHER_TEMPLATE
 
 
 def _finding(model: Model, probe: _Probe, level: Level, summary: str, cause: str, fix: str) -> Finding:

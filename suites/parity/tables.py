@@ -124,58 +124,61 @@ def ends(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: set the export's BOS rule and end tokens to those of this model.
     """
-    view, ends_of_replies = model.view, model.terminators if model.kind != "encoder" else []
-    for peer in run.each(
-        peers_that(model, lambda p: p.stop_ids is not None or p.training_end is not None, "its end tokens")
-    ):
-        flag = model.config.read(TOKENIZER_CONFIG).get("add_bos_token")
-        # llama.cpp's converter follows the flag where it contradicts the post-processor.
-        prefixes = [
-            *(each.wrapping[0] for each in model.views),
-            *([[model.role_id("bos_token")] * flag] if isinstance(flag, bool) else []),
-        ]
-        for end, theirs, ours in (
-            ("before", peer.prefix, prefixes),
-            ("after", peer.suffix, [each.wrapping[1] for each in model.views]),
-        ):
-            if theirs is not None and theirs not in ours and model.kind != "encoder":
-                rule = "BOS" if end == "before" else "EOS"
-                shown = view.show(view.wrapping[end == "after"])
-                yield _finding(
-                    peer,
-                    "fail",
-                    f"{peer.name} has another {rule} rule.",
-                    f"{end} a text: {shown}",
-                    f"{end} a text: {view.show(theirs)}",
-                    f"Its add_{rule.lower()}_token, or that token's id, differs, so prompts gain or lose a token.",
-                )
-        stops_there = peer.stop_ids is None or not ends_of_replies or ends_of_replies[0] in peer.stop_ids
-        by_line = bool(ends_of_replies) and view.piece(ends_of_replies[0]) in (peer.stop_strings or ())
-        if not stops_there and not by_line and ends_of_replies[0] in model.stop_ids.ids:
-            # A converter takes the tokenizer's EOS, and llama.cpp then knows the usual terminators by their text.
-            faithful = peer.name.endswith(".gguf") and model.role_id("eos_token") in (peer.stop_ids or ())
-            name = view.name_of(ends_of_replies[0])
-            yield _finding(
-                peer,
-                "warn" if faithful else "fail",
-                f"{peer.name} lacks the stop id {name}.",
-                view.show(model.stop_ids.ids),
-                view.show(peer.stop_ids or ()),
-                "Replies end in that token, so a runtime that goes by the stop ids runs on.",
-                f"make {name} its EOS or end-of-turn token",
-            )
-        if peer.training_end is not None and ends_of_replies and peer.training_end not in ends_of_replies:
-            name = view.name_of(ends_of_replies[0])
+    generates = model.kind != "encoder"
+    terminators = model.terminators if generates else []
+    peers = peers_that(model, lambda p: p.stop_ids is not None or p.training_end is not None, "its end tokens")
+    for peer in run.each(peers):
+        stops_there = peer.stop_ids is None or not terminators or terminators[0] in peer.stop_ids
+        if generates:
+            yield from _wrapping(model, peer)
+        if not stops_there:
+            yield from _missing_stop_id(model, peer, terminators[0])
+        if peer.training_end is not None and terminators and peer.training_end not in terminators:
             yield _finding(
                 peer,
                 "fail",
                 f"{peer.name} ends a sequence with another token.",
-                view.show(ends_of_replies),
-                view.show([peer.training_end]),
+                model.view.show(terminators),
+                model.view.show([peer.training_end]),
                 "Its preprocessor appends that end token, so a fine-tune learns the wrong way to stop.",
-                f"set its end token to {name}, or pass add_end_token=False and append it yourself",
+                f"set its end token to {model.view.name_of(terminators[0])}, "
+                "or pass add_end_token=False and append it yourself",
             )
         yield from _stop_lines(model, peer, stops_there)
+
+
+def _wrapping(model: Model, peer: Peer) -> Iterator[Finding]:
+    prefixes, suffixes = ([view.wrapping[end] for view in model.views] for end in (0, 1))
+    flag, bos = model.config.read(TOKENIZER_CONFIG).get("add_bos_token"), model.role_id("bos_token")
+    if isinstance(flag, bool):  # llama.cpp's converter follows the flag where it contradicts the post-processor.
+        prefixes.append([bos] if flag and bos is not None else [])
+    for rule, end, theirs, ours in (("BOS", "before", peer.prefix, prefixes), ("EOS", "after", peer.suffix, suffixes)):
+        if theirs is not None and theirs not in ours:
+            yield _finding(
+                peer,
+                "fail",
+                f"{peer.name} has another {rule} rule.",
+                f"{end} a text: {model.view.show(ours[0])}",
+                f"{end} a text: {model.view.show(theirs)}",
+                f"Its add_{rule.lower()}_token, or that token's id, differs, so prompts gain or lose a token.",
+            )
+
+
+def _missing_stop_id(model: Model, peer: Peer, terminator: int) -> Iterator[Finding]:
+    view = model.view
+    if view.piece(terminator) in (peer.stop_strings or ()) or terminator not in model.stop_ids.ids:
+        return
+    # A converter takes the tokenizer's EOS, and llama.cpp then knows the usual terminators by their text.
+    faithful = peer.name.endswith(".gguf") and model.role_id("eos_token") in (peer.stop_ids or ())
+    yield _finding(
+        peer,
+        "warn" if faithful else "fail",
+        f"{peer.name} lacks the stop id {view.name_of(terminator)}.",
+        view.show(model.stop_ids.ids),
+        view.show(peer.stop_ids or ()),
+        "Replies end in that token, so a runtime that goes by the stop ids runs on.",
+        f"make {view.name_of(terminator)} its EOS or end-of-turn token",
+    )
 
 
 def _stop_lines(model: Model, peer: Peer, stops_there: bool) -> Iterator[Finding]:

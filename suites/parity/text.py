@@ -95,35 +95,14 @@ def ids(model: Model, run: Run) -> Iterator[Finding]:
         encode = _encoder(model, peer)
         run.cases += len(cases)
         wrong = _differing(model, encode, cases)
-        everyday = [text for text in wrong if text in ordinary]
-        starts = [
-            *everyday,
-            *sorted((text for text in wrong if text not in ordinary), key=len)[:: len(wrong) // 40 + 1],
-        ]
-        groups: dict[str, tuple[str, bool]] = {}
-        for start, text in zip(starts, _shortest(model, encode, starts), strict=True):
-            cause = next(name for name, pattern in _CAUSES.items() if re.search(pattern, text))
-            cause = (
-                _LEADING_SPACE
-                if text[0] in " \u2581" and start not in ordinary and not _differing(model, encode, [f"a{text}"])
-                else cause
-            )
-            groups.setdefault(cause, (text, start in ordinary))
-        if groups.get("plain words", ("", False))[1]:  # If even those differ, that one cause explains all.
-            groups = {"plain words": groups["plain words"]}
-        for cause, (text, is_ordinary) in groups.items():
-            level: Level = (
-                "note"
-                if cause == _LEADING_SPACE and not is_ordinary
-                else "fail"
-                if is_ordinary and not peer.own
-                else "warn"
-            )
+        extent = f"{len(wrong):,} of {count(len(cases), 'text')} differ."
+        for cause, (text, is_ordinary) in _by_cause(model, encode, wrong, ordinary).items():
+            level: Level = "note" if cause == _LEADING_SPACE else "warn"
+            if is_ordinary:
+                level = "warn" if peer.own else "fail"
             if level == "fail" or cause not in reported:
                 reported.add(cause)
-                yield _difference(
-                    model, peer, peers, level, cause, text, f"{len(wrong):,} of {count(len(cases), 'text')} differ."
-                )
+                yield _difference(model, peer, peers, level, cause, text, extent)
     if len(model.views) == 2 and not reported:
         pairs = zip(cases, *(view.encode_all(cases) for view in model.views), strict=True)
         if odd := next((text for text, loaded, raw in pairs if loaded != raw), None):
@@ -133,6 +112,21 @@ def ids(model: Model, run: Run) -> Iterator[Finding]:
                 cause="The model's two views differ.",
                 fix="see files.views",
             )
+
+
+def _by_cause(model: Model, encode: _Encode, wrong: list[str], ordinary: Sequence[str]) -> dict[str, tuple[str, bool]]:
+    """For each cause its shortest text, and whether ordinary text shows it."""
+    rare = sorted((text for text in wrong if text not in ordinary), key=len)
+    starts = [*(text for text in wrong if text in ordinary), *rare[:: len(wrong) // 40 + 1]]
+    groups: dict[str, tuple[str, bool]] = {}
+    for start, text in zip(starts, _shortest(model, encode, starts), strict=True):
+        if text[0] in " \u2581" and start not in ordinary and not _differing(model, encode, [f"a{text}"]):
+            cause = _LEADING_SPACE
+        else:
+            cause = next(name for name, pattern in _CAUSES.items() if re.search(pattern, text))
+        groups.setdefault(cause, (text, start in ordinary))
+    plain = groups.get("plain words")
+    return {"plain words": plain} if plain and plain[1] else groups  # If even those differ, that explains all.
 
 
 def _sides(model: Model, peers: list[Peer], text: str) -> str:

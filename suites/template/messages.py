@@ -109,7 +109,7 @@ def content(model: Model, run: Run) -> Iterator[Finding]:
 
     def changed(given: Sequence[Message]) -> tuple[Message, str] | None:
         wrapped = [{**m, "content": f"{_OPEN}{n}:{m['content']}{_CLOSE}"} for n, m in enumerate(given)]
-        prompt = template.attempt(Chat(wrapped, prompt=given[-1]["role"] != "assistant")) or ""
+        prompt = template.attempt(Chat.of(wrapped)) or ""
         for number, message in enumerate(wrapped):
             at = prompt.lower().find(f"{_OPEN}{number}:".lower())
             if at >= 0 and message["content"] not in prompt:  # template.messages reports a dropped one

@@ -14,6 +14,8 @@ from pytest_tokcheck.results import Finding, Level
 from pytest_tokcheck.run import Run
 
 _SYSTEM = chats.system(chats.INSTRUCTION)
+_ONE_QUESTION = Chat(chats.ONE_TURN)
+_TURN_END = re.compile(r"^<.*(im_end|eot|turn).*>$", re.IGNORECASE)
 
 
 @check("template.renders")
@@ -41,39 +43,17 @@ def renders(model: Model, run: Run) -> Iterator[Finding]:
             file=template.file,
         )
         return
-    cases = [
-        Chat(chats.ONE_TURN),
-        Chat(chats.TWO_TURNS),
-        Chat((_SYSTEM, *chats.ONE_TURN)),
-        Chat((_SYSTEM, *chats.TWO_TURNS)),
-        Chat(chats.ANSWERED, prompt=False),
-        Chat(chats.history(20)),
-        *(Chat(messages, prompt=messages[-1]["role"] != "assistant") for messages in run.options.chats),
-    ]
-    for number, chat in enumerate(run.each(cases)):
-        try:
-            template.render(chat)
-        except Refused as refusal:
-            if number == 0 or number >= 6:
-                yield _crash(template, chat, refusal, "fail" if number == 0 else "warn")
-                return
-        except Broken as error:
-            yield _crash(template, chat, error, "fail")
-            return
-    for chat in run.each((Chat(chats.ONE_TURN, tools=chats.TOOLS), Chat(chats.TOOL_ROUND, tools=chats.TOOLS))):
-        try:
-            template.render(chat)
-        except RenderError as error:
-            if isinstance(error, Runaway) or not _parses(template, template.name_for(chat)):
-                yield _crash(template, chat, error, "fail")
-                return
-    if len(prompts := sorted({template.render(cases[0]) for _ in range(24)})) > 1:
+    if finding := _first_crash(template, run) or _crash_with_tools(template, run):
+        yield finding
+        return
+    if len(prompts := sorted({template.render(_ONE_QUESTION) for _ in range(24)})) > 1:
+        once, again = contrast(*prompts[:2])
         yield Finding(
             "fail",
             "The same chat renders differently from call to call.",
-            input=str(cases[0]),
-            expected=contrast(*prompts[:2])[0],
-            actual=contrast(*prompts[:2])[1],
+            input=str(_ONE_QUESTION),
+            expected=once,
+            actual=again,
             labels=("chat", "once", "again"),
             cause=f"{template} draws at random, or writes an object's address.",
             fix=f"in {template}, remove the random filter",
@@ -83,11 +63,43 @@ def renders(model: Model, run: Run) -> Iterator[Finding]:
         yield Finding(
             "warn",
             f"The template crashes unless it is given {listing(missing)}.",
-            input=str(cases[0]),
+            input=str(_ONE_QUESTION),
             cause=f"{template} uses these variables without a default, and servers do not pass them.",
             fix="give each a default in the template; or, for these checks, set template-arguments",
             file=template.file,
         )
+
+
+def _first_crash(template: Template, run: Run) -> Finding | None:
+    refusable = (
+        Chat(chats.TWO_TURNS),
+        Chat((_SYSTEM, *chats.ONE_TURN)),
+        Chat((_SYSTEM, *chats.TWO_TURNS)),
+        Chat(chats.ANSWERED, prompt=False),
+        Chat(chats.history(20)),
+    )
+    cases: list[tuple[Chat, Level | None]] = [(_ONE_QUESTION, "fail"), *((chat, None) for chat in refusable)]
+    cases += [(Chat.of(messages), "warn") for messages in run.options.chats]
+    for chat, if_refused in run.each(cases):
+        try:
+            template.render(chat)
+        except Refused as refusal:
+            if if_refused:
+                return _crash(template, chat, refusal, if_refused)
+        except Broken as error:
+            return _crash(template, chat, error, "fail")
+    return None
+
+
+def _crash_with_tools(template: Template, run: Run) -> Finding | None:
+    """Only a runaway, or a syntax error in the template for tools. template.tools reports the other crashes."""
+    for chat in run.each((Chat(chats.ONE_TURN, tools=chats.TOOLS), Chat(chats.TOOL_ROUND, tools=chats.TOOLS))):
+        try:
+            template.render(chat)
+        except RenderError as error:
+            if isinstance(error, Runaway) or not _parses(template, template.name_for(chat)):
+                return _crash(template, chat, error, "fail")
+    return None
 
 
 def _parses(template: Template, name: str) -> bool:
@@ -122,9 +134,6 @@ def _missing(model: Model) -> Finding | None:
         f"Neither chat_template.jinja nor tokenizer_config.json has a template.",
         fix="copy chat_template.jinja from the model that this came from",
     )
-
-
-_TURN_END = re.compile(r"^<.*(im_end|eot|turn).*>$", re.IGNORECASE)
 
 
 def _crash(template: Template, chat: Chat, error: RenderError, level: Level) -> Finding:

@@ -277,7 +277,7 @@ def coverage(model: Model, run: Run) -> Iterator[Finding]:
     template.need(Chat(chats.ONE_TURN), "a plain chat")
     measured = model.explored[1]
     for messages in run.options.chats:
-        measured.render(Chat(messages, prompt=messages[-1]["role"] != "assistant"))
+        measured.render(Chat.of(messages))
     total, unreached = len(list(measured.branches())), measured.unreached()
     run.cases += len(model.explored[0])
     if unreached:

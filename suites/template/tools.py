@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, islice
 
 from pytest_tokcheck.backends.jinja import Broken, Refused, RenderError
 from pytest_tokcheck.display import contrast, excerpt, quote
@@ -20,6 +22,9 @@ _OFFERED = Chat(chats.ONE_TURN, tools=chats.TOOLS)
 _ROUND = Chat(chats.TOOL_ROUND, tools=chats.TOOLS)
 _CALLED = Chat(chats.CALLED, prompt=False, tools=chats.TOOLS)
 _ESCAPED_HTML = re.compile(r"&#34;|&quot;|&amp;|&#39;")
+_UNESCAPE = "remove the escape or safe filter"
+_USE_JSON = "write them with tojson"
+_NO_ASCII = "remove ensure_ascii from tojson"
 
 
 def _mentions(template: Template, word: str) -> bool:
@@ -32,20 +37,27 @@ def _offers_tools(template: Template) -> bool:
     return changes and _mentions(template, "tools")
 
 
-def _finding(
-    template: Template, level: Level, summary: str, chat: Chat, wanted: str, text: str, near: str, fix: str
-) -> Finding:
-    return Finding(
-        level,
-        summary,
-        input=str(chat),
-        expected=wanted,
-        actual=excerpt(text, text.rfind(near) if near in text else len(text), 200),
-        labels=("chat", "expected", "prompt"),
-        cause=f"{template} raises no error, so the model works from something else than was sent.",
-        fix=f"in {template}, {fix}",
-        file=template.file,
-    )
+@dataclass(frozen=True)
+class _Prompt:
+    """What a template made of a chat, as the evidence of a finding."""
+
+    template: Template
+    chat: Chat
+    text: str
+
+    def finding(self, level: Level, summary: str, *, wanted: str, fix: str, near: str = "") -> Finding:
+        at = self.text.rfind(near) if near in self.text else len(self.text)
+        return Finding(
+            level,
+            summary,
+            input=str(self.chat),
+            expected=wanted,
+            actual=excerpt(self.text, at, 200),
+            labels=("chat", "expected", "prompt"),
+            cause=f"{self.template} raises no error, so the model works from something else than was sent.",
+            fix=f"in {self.template}, {fix}",
+            file=self.template.file,
+        )
 
 
 @check("template.tools")
@@ -73,50 +85,34 @@ def tools(model: Model, run: Run) -> Iterator[Finding]:
         raise Skip("the template refuses tools") from None
     if not _offers_tools(template):
         raise Skip("the template ignores tools")
-    system = chats.system(chats.INSTRUCTION)
+    yield from islice(chain(_missing_parts(template, run), _escaped_definitions(template)), 1)
+
+
+def _missing_parts(template: Template, run: Run) -> Iterator[Finding]:
     words = {
         "tool": ("tide_table", "ferry_times"),
         "parameter": ("harbour", "days_ahead", "jetty"),
         "description": ("crossings",),
     }
-    for chat in run.each(
-        (_OFFERED, replace(_OFFERED, messages=(system, *chats.ONE_TURN)), replace(_OFFERED, messages=chats.TWO_TURNS))
-    ):
-        text = template.attempt(chat)
-        for what, word in ((kind, word) for kind in words for word in words[kind] if text and word not in text):
-            summary = f"The prompt lacks the {what} {quote(word)}."
-            yield _finding(
-                template, "fail", summary, chat, quote(word), text or "", "tide_table", "write every tool in full"
-            )
-            return
+    for messages in run.each((chats.ONE_TURN, (chats.system(chats.INSTRUCTION), *chats.ONE_TURN), chats.TWO_TURNS)):
+        chat = replace(_OFFERED, messages=messages)
+        if text := template.attempt(chat):
+            prompt, fix = _Prompt(template, chat, text), "write every tool in full"
+            for what, word in ((kind, quote(word)) for kind in words for word in words[kind] if word not in text):
+                yield prompt.finding(
+                    "fail", f"The prompt lacks the {what} {word}.", wanted=word, near="tide_table", fix=fix
+                )
+
+
+def _escaped_definitions(template: Template) -> Iterator[Finding]:
     text = template.render(_OFFERED)
+    warn = partial(_Prompt(template, _OFFERED, text).finding, "warn")
     if _ESCAPED_HTML.search(text):
-        yield _finding(
-            template,
-            "warn",
-            "Tool definitions are HTML-escaped.",
-            _OFFERED,
-            "JSON",
-            text,
-            "&",
-            "remove the escape or safe filter",
-        )
+        yield warn("Tool definitions are HTML-escaped.", wanted="JSON", near="&", fix=_UNESCAPE)
     elif "'type': " in text and "'harbour'" in text:
-        yield _finding(
-            template,
-            "warn",
-            "Tool definitions are written as Python values.",
-            _OFFERED,
-            "JSON",
-            text,
-            "'harbour'",
-            "write them with tojson",
-        )
+        yield warn("Tool definitions are written as Python values.", wanted="JSON", near="'harbour'", fix=_USE_JSON)
     elif "\\u00e1" in text:
-        summary = "Non-ASCII text in tool definitions is escaped."
-        yield _finding(
-            template, "warn", summary, _OFFERED, '"Málaga"', text, "\\u00e1", "remove ensure_ascii from tojson"
-        )
+        yield warn("Non-ASCII text in tool definitions is escaped.", wanted='"Málaga"', near="\\u00e1", fix=_NO_ASCII)
 
 
 @check("template.tool-calls")
@@ -145,7 +141,7 @@ def tool_calls(model: Model, run: Run) -> Iterator[Finding]:
         yield _crash(template, "fail" if writes_calls else "warn", _ROUND, error, "a tool call and its result")
         return
     run.cases += 4
-    findings = [*_losses(template, text), *_arguments(template)]
+    findings = [*_losses(template, text), *_incomplete_call(template, text), *_arguments(template)]
     yield from sorted(findings, key=lambda finding: ("fail", "warn", "note").index(finding.level))[:1]
 
 
@@ -168,103 +164,55 @@ def _losses(template: Template, text: str) -> Iterator[Finding]:
         ("warn", "An earlier turn's tool result", later, chats.TIDE_RESULT),
         ("warn", "A reply's text beside its tool call", beside, chats.ANSWER),
     ]
+    fix = "write it, or refuse the chat with raise_exception"
+    if "Fremantle" not in text and "tide_table" in _turn_of_the_call(text) and _mentions(template, "tool_calls"):
+        summary = "A tool call's arguments never reach the prompt."
+        yield _Prompt(template, _ROUND, text).finding("fail", summary, wanted='"Fremantle"', fix=fix)
     for level, what, chat, word in wanted:
-        rendered = template.attempt(chat)
-        if rendered is not None and word not in rendered:
-            turn = rendered.rpartition(chats.QUESTION)[2]
-            if (
-                word == "Fremantle"
-                and chat is _ROUND
-                and "tide_table" in turn.partition(chats.TIDE_RESULT)[0]
-                and _mentions(template, "tool_calls")
-            ):
-                level, what = "fail", "A tool call's arguments"
-            yield _finding(
-                template,
-                level,
-                f"{what} never {'reach' if what.endswith('arguments') else 'reaches'} the prompt.",
-                chat,
-                quote(word),
-                rendered,
-                "\0",
-                "write it, or refuse the chat with raise_exception",
-            )
-    turn = text.rpartition(chats.QUESTION)[2].partition(chats.TIDE_RESULT)[0]
+        if (rendered := template.attempt(chat)) is not None and word not in rendered:
+            prompt = _Prompt(template, chat, rendered)
+            yield prompt.finding(level, f"{what} never reaches the prompt.", wanted=quote(word), fix=fix)
+
+
+def _turn_of_the_call(text: str) -> str:
+    return text.rpartition(chats.QUESTION)[2].partition(chats.TIDE_RESULT)[0]
+
+
+def _incomplete_call(template: Template, text: str) -> Iterator[Finding]:
     written = between(template.attempt(_CALLED), chats.QUESTION) or ""
     for tag in re.findall(r"<(\w+)>", written.partition("Fremantle")[0]) if "Fremantle" in written else ():
-        if f"</{tag}>" not in written and re.search("tool|call|function", tag):
-            summary = f"A tool call opens <{tag}> and never closes it."
-            yield _finding(template, "warn", summary, _CALLED, f"</{tag}>", written, "Fremantle", f"write </{tag}>")
-    if "Fremantle" in turn and (
-        word := next((word for word in ("tide_table", "days_ahead", "73") if word not in turn), "")
-    ):
-        yield _finding(
-            template,
-            "fail",
-            f"A tool call lacks {quote(word)}.",
-            _ROUND,
-            quote(word),
-            text,
-            "Fremantle",
-            "write the name and every argument",
-        )
+        if (closer := f"</{tag}>") not in written and re.search("tool|call|function", tag):
+            prompt, summary = _Prompt(template, _CALLED, written), f"A tool call opens <{tag}> and never closes it."
+            yield prompt.finding("warn", summary, wanted=closer, near="Fremantle", fix=f"write {closer}")
+    turn = _turn_of_the_call(text)
+    missing = [quote(word) for word in ("tide_table", "days_ahead", "73") if word not in turn]
+    if missing and "Fremantle" in turn:
+        prompt, fix = _Prompt(template, _ROUND, text), "write the name and every argument"
+        yield prompt.finding("fail", f"A tool call lacks {missing[0]}.", wanted=missing[0], near="Fremantle", fix=fix)
 
 
 def _arguments(template: Template) -> Iterator[Finding]:
     call = chats.calling(chats.call("tide_table", {"harbour": "Tromsø & Bodø", "days_ahead": 73}))
-    chat = replace(_CALLED, messages=(*chats.ONE_TURN, call))
-
-    def written(message: chats.Message) -> str:
-        return (template.attempt(replace(chat, messages=(*chats.ONE_TURN, message))) or "").rpartition(chats.QUESTION)[
-            2
-        ]
-
-    text, from_string = written(call), written(with_string_arguments(call))
-    string_works = '"harbour": "Troms' in from_string
+    chat, with_string = (replace(_CALLED, messages=(*chats.ONE_TURN, m)) for m in (call, with_string_arguments(call)))
+    text, from_string = ((template.attempt(each) or "").rpartition(chats.QUESTION)[2] for each in (chat, with_string))
     if "Troms" not in text:
         return
+    finding = partial(_Prompt(template, chat, text).finding, near="Troms", wanted='{"harbour": "Tromsø & Bodø", ...}')
     if '\\"harbour\\"' in text:
-        yield _finding(
-            template,
-            "fail",
-            "A call's arguments are encoded twice.",
-            chat,
-            '{"harbour": ...}',
-            text,
-            "harbour",
-            "apply tojson once",
-        )
+        yield finding("fail", "A call's arguments are encoded twice.", fix="apply tojson once")
     elif _ESCAPED_HTML.search(text):
-        level: Level = "fail" if "&amp;" in text else "warn"  # or only the text around the arguments is
-        yield _finding(
-            template,
-            level,
-            "A tool call is HTML-escaped.",
-            chat,
-            '"Tromsø & Bodø"',
-            text,
-            "Troms",
-            "remove the escape or safe filter",
-        )
+        # Without "&amp;", only the text around the arguments is.
+        yield finding("fail" if "&amp;" in text else "warn", "A tool call is HTML-escaped.", fix=_UNESCAPE)
     elif "{'harbour': " in text:
         # A template that wants a string, as the OpenAI API has it, looks the same as one that has lost its tojson.
-        string_works &= not re.search(r"arguments\W* is (not )?(string|mapping)", str(template.sources))
-        summary = "A call's arguments are written as a Python value" + (
-            ", unless they are given as a string." if string_works else "."
-        )
-        yield _finding(
-            template,
-            "warn" if string_works else "fail",
-            summary,
-            chat,
-            '{"harbour": ...}',
-            text,
-            "harbour",
-            "write them with tojson",
-        )
+        takes_both = re.search(r"arguments\W* is (not )?(string|mapping)", str(template.sources))
+        summary = "A call's arguments are written as a Python value"
+        if '"harbour": "Troms' in from_string and not takes_both:
+            yield finding("warn", f"{summary}, unless they are given as a string.", fix=_USE_JSON)
+        else:
+            yield finding("fail", f"{summary}.", fix=_USE_JSON)
     elif "Troms\\u00f8" in text:
-        summary = "Non-ASCII text in a call's arguments is escaped."
-        yield _finding(template, "warn", summary, chat, '"Tromsø"', text, "Troms", "remove ensure_ascii from tojson")
+        yield finding("warn", "Non-ASCII text in a call's arguments is escaped.", fix=_NO_ASCII)
     elif template.dialect.string_arguments:
         yield Finding(
             "note",

@@ -86,8 +86,14 @@ def generation_prompt(model: Model, run: Run) -> Iterator[Finding]:
     Fix: end the template with `{% if add_generation_prompt %}`, the header, and `{% endif %}`.
     """
     template = model.template
-    gap, header = _between(template, _NEXT, QUESTION, ANSWER), _header(template)
-    tail = _between(template, _PROMPT, QUESTION)
+    gap, tail = _between(template, _NEXT, QUESTION, ANSWER), _between(template, _PROMPT, QUESTION)
+    run.cases += 4
+    failures = [*_header_in_the_loop(template, gap), *_missing_header(template, gap)]
+    yield from failures[:1] or (*_short_header(template, gap, tail), *_dangling_header(template, gap, tail))
+
+
+def _header_in_the_loop(template: Template, gap: str) -> Iterator[Finding]:
+    """`gap` is what stands between a question and its reply."""
     closed = between(template.attempt(Chat(chats.TWO_TURNS, prompt=False)), QUESTION, ANSWER)
     if closed is not None and len(_ASSISTANT.findall(gap)) > len(_ASSISTANT.findall(closed)) > 0:
         yield Finding(
@@ -101,9 +107,12 @@ def generation_prompt(model: Model, run: Run) -> Iterator[Finding]:
             fix=f"in {template}, move that test behind the loop",
             file=template.file,
         )
-        return
+
+
+def _missing_header(template: Template, gap: str) -> Iterator[Finding]:
+    header = _header(template)
     with_system = Chat((chats.system(chats.INSTRUCTION), *chats.ONE_TURN))
-    for chat, last in run.each(((_PROMPT, QUESTION), (_NEXT, FOLLOW_UP), (with_system, QUESTION))):
+    for chat, last in ((_PROMPT, QUESTION), (_NEXT, FOLLOW_UP), (with_system, QUESTION)):
         end = between(template.attempt(chat), last)
         if end is not None and header not in end and not _names_role(end, gap):
             yield Finding(
@@ -118,7 +127,10 @@ def generation_prompt(model: Model, run: Run) -> Iterator[Finding]:
                 fix=f"end {template} with that header, inside {{% if add_generation_prompt %}}",
                 file=template.file,
             )
-            return
+
+
+def _short_header(template: Template, gap: str, tail: str) -> Iterator[Finding]:
+    """`tail` is what follows the question in a prompt."""
     if gap.startswith(tail) and "\n" in gap[len(tail) :] and not gap[len(tail) :].strip():
         yield Finding(
             "warn",
@@ -131,8 +143,10 @@ def generation_prompt(model: Model, run: Run) -> Iterator[Finding]:
             fix=f"in {template}, write the same header in both places",
             file=template.file,
         )
+
+
+def _dangling_header(template: Template, gap: str, tail: str) -> Iterator[Finding]:
     after = between(template.attempt(_ANSWERED), ANSWER)
-    run.cases += 1
     if (
         after
         and _ASSISTANT.search(after)
