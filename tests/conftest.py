@@ -1,3 +1,4 @@
+import importlib
 import os
 import shutil
 import subprocess
@@ -17,6 +18,8 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ENDPOINT_URL="http://127
 
 
 def pytest_runtest_setup(item):
+    if item.path.is_relative_to(ROOT / "tests"):
+        importlib.import_module("support.preload")
     if item.get_closest_marker("slow") and not os.environ.get("TOKCHECK_SLOW"):
         pytest.skip("slow: set TOKCHECK_SLOW=1")
     if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():

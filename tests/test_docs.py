@@ -45,11 +45,8 @@ def test_the_console_example(tmp_path):
 @pytest.mark.slow
 def test_the_guide_to_a_model_repo_and_the_readmes_warning(make):
     model = make("stock-smollm")
-    (warning,) = (block for block in blocks("", [ROOT / "README.md"]) if "WARN files.views" in block)
-    assert (
-        warning[warning.index("transformers 5") :].partition("```")[0]
-        in run_pytest(model.path, "--tokcheck-model=.", "-k", "views").output
-    )
+    warning = re.search(r"(?s)WARN files.views[^\n]*\n(.*?)```", (ROOT / "README.md").read_text("utf-8"))[1]
+    assert warning in run_pytest(model.path, "--tokcheck-model=.", "-k", "views").output
     for step in blocks("sh", [ROOT / "docs/guide-model-repo.md"]):
         program, *arguments = shlex.split(step)
         assert (run_pytest if program == "pytest" else run_command)(model.path, *arguments).status == 0

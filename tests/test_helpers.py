@@ -1,14 +1,13 @@
 """Helper processes change how long a run takes, and nothing else. These runs start afresh, as a user's do."""
 
 import json
-import os
 import subprocess
 import sys
 
 import psutil
 import pytest
 
-from support.running import run_checks
+from support.running import run_checks, users_environment
 
 WATCHING = """
 import sys
@@ -40,12 +39,15 @@ transformers.AutoTokenizer.from_pretrained = refuse
 def run(model, conftest, *arguments):
     (model.path.parent / "conftest.py").write_text(conftest)
     command = [sys.executable, "-m", "pytest", "--tokcheck-model=model", "--tokcheck-report=report.json", *arguments]
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    return subprocess.run(command, cwd=model.path.parent, env=environment, capture_output=True, text=True, timeout=200)
+    return subprocess.run(
+        command, cwd=model.path.parent, env=users_environment(), capture_output=True, text=True, timeout=200
+    )
 
 
 @pytest.mark.parametrize(
-    ("conftest", "sign"), [(WATCHING, "imported: []"), (KILLING, "killed: True")], ids=["at work", "killed"]
+    ("conftest", "sign"),
+    [(WATCHING, "imported: []"), pytest.param(KILLING, "killed: True", marks=pytest.mark.slow)],
+    ids=["at work", "killed"],
 )
 def test_the_results_are_those_of_one_process(make, conftest, sign):
     model = make("mistral")

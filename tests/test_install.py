@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from support.running import users_environment
+
 ROOT = Path(__file__).parent.parent
 
 
 def run(*command, cwd=None):
-    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=users_environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

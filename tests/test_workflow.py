@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from support.running import run_command, run_pytest
+from support.running import run_command, run_pytest, users_environment
 from zoo.weights import healthy_weights
 
 ROOT = Path(__file__).parent.parent
@@ -43,7 +43,7 @@ def run_steps(folder, workflow, temp, *, install=False):
             path = os.pathsep.join(
                 [*files["GITHUB_PATH"].read_text().split(), str(Path(sys.executable).parent), os.environ["PATH"]]
             )
-            env = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
+            env = users_environment() | {"PIP_COMPILE": "false"}
             env |= {**files, "RUNNER_TEMP": temp, "PATH": path, "TOKCHECK_SOURCE": install or ""}
             done = subprocess.run(
                 ["bash", "-e", "-c", step["run"]], cwd=folder, env=env, capture_output=True, text=True

@@ -16,7 +16,13 @@ from zoo.weights import adapt, healthy_weights
 CASES = [(fault, family) for fault in all_faults() for family in fault.families]
 
 
-@pytest.mark.parametrize(("fault", "family"), CASES, ids=[f"{f.check}-{f.name}-{family}" for f, family in CASES])
+def case(fault, family):
+    """A fault's further tokenizers are left to CI."""
+    marks = [] if family == fault.families[0] else [pytest.mark.slow]
+    return pytest.param(fault, family, id=f"{fault.check}-{fault.name}-{family}", marks=marks)
+
+
+@pytest.mark.parametrize(("fault", "family"), [case(*each) for each in CASES])
 def test_the_fault_is_caught_and_its_cause_named(make, fault, family):
     model = make(family)
     options = fault.put_in(model)

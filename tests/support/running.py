@@ -16,9 +16,9 @@ from pytest_tokcheck.settings import load_options
 
 # Each run is forked from a process that has imported the libraries, which saves it five seconds.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(
-    ["transformers.models.auto.tokenization_auto", "transformers.models.llama.modeling_llama", "hypothesis"]
-)
+_processes.set_forkserver_preload(["support.preload"])
+# Python 3.11 does not hand its module path to that process.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent.parent), os.getenv("PYTHONPATH")]))
 
 
 def run_checks(model, pattern="*", *, home=None, **flags):
@@ -68,10 +68,13 @@ def run_command(folder, *arguments, env=None):
     return _fork("tokcheck", folder, arguments, env)
 
 
+def users_environment():
+    """Without the variables of the pytest that runs these tests: syrupy takes them for a worker's, and keeps quiet."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+
+
 def _fork(program, folder, arguments, env):
-    environment = (
-        {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")} | {"COLUMNS": "160"} | (env or {})
-    )
+    environment = users_environment() | {"COLUMNS": "160"} | (env or {})
     with tempfile.NamedTemporaryFile() as log:
         process = _processes.Process(
             target=_main, args=(program, folder, list(map(str, arguments)), environment, log.name)
