@@ -3,12 +3,12 @@
 Usage: python benchmarks/fleet_memory.py [COUNT]
 """
 
-import os
-import subprocess
 import sys
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+from speed import measure
 
 from pytest_tokcheck.model.folder import open_folder
 from pytest_tokcheck.sources import parse_source
@@ -23,11 +23,7 @@ MODELS = (
 
 def peak_mib(folder: Path, names: list[str]) -> float:
     (folder / "tokcheck.toml").write_text(f'model = {names}\ngenerate = "never"\nbase = "none"\nprofile = "quick"')
-    process = subprocess.Popen([sys.executable, "-m", "pytest"], cwd=folder, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"pytest failed on {names[:4]}")
-    return usage.ru_maxrss / 1024
+    return measure([sys.executable, "-m", "pytest"], str(folder))[1] / 2**20
 
 
 def main() -> None:

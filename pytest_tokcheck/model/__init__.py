@@ -79,6 +79,8 @@ class Model:
         with suppress(Skip):
             self.copies  # noqa: B018 (before the loader, whose error would not name the file)
             for view in self.views:
+                if len(self.options.models) > 1:
+                    view.stop_caching()
                 try:
                     ids = view.encode(_PROBE)
                 except Exception as error:

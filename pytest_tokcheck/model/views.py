@@ -57,6 +57,11 @@ class View:
             if dropout := getattr(backend.model, "dropout", None):
                 self.dropout, backend.model.dropout = dropout, None
 
+    def stop_caching(self) -> None:
+        """The library's threads keep a model's cached words for ever, some megabytes for each model."""
+        if resize := self.backend and getattr(self.backend.model, "_resize_cache", None):
+            resize(0)
+
     def encode(self, text: str, *, special: bool = False) -> list[int]:
         return list(self.backend.encode(text, add_special_tokens=special).ids)
 
