@@ -34,4 +34,5 @@ class NotFound(Unusable):
 def first_line(error: BaseException) -> str:
     """Describe another library's exception in one line."""
     lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+    said = " ".join(line.strip() for line in lines[: 2 if lines and lines[0].endswith(":") else 1])
+    return f"{type(error).__name__}: {said[:300]}" if said else type(error).__name__

@@ -4,9 +4,11 @@ It is our own, so it may do what a plugin must not do to the user's: hide torch 
 garbage collector, and end without tidying up. Together these more than halve the time to load a tokenizer.
 """
 
+import ctypes
 import gc
 import os
 import pickle
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -20,6 +22,8 @@ from pytest_tokcheck.run import Front
 from pytest_tokcheck.runner import Runner
 
 Answer = tuple[Result, list[tuple[Path, str]]]  # with the snapshots that the check confirmed
+_READY = b"pytest-tokcheck helper\n"
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 class Helper:
@@ -43,6 +47,8 @@ class Helper:
         assert self._process.stdin and self._process.stdout
         try:
             if self._options:
+                while self._process.stdout.readline() not in (_READY, b""):
+                    continue  # what a sitecustomize module printed
                 pickle.dump(self._options, self._process.stdin)
                 self._options = None
             pickle.dump((source, check_id), self._process.stdin)
@@ -72,6 +78,10 @@ class _Recorder(Front):
 def _serve() -> None:
     pipe = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever a library prints must stay out of the pipe.
+    pipe.write(b"\n" + _READY)
+    pipe.flush()
+    if sys.platform == "linux":  # Die with the front, even in the middle of a check.
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     gc.set_threshold(1_000_000)
     sys.modules["torch"] = None  # type: ignore[assignment]
     with quiet():

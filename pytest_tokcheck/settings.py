@@ -35,7 +35,9 @@ def _is_json(value: Any) -> bool:
 
 
 def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and _is_text(value.get("role")) and _is_json(value)
+    if not isinstance(value, dict):
+        return False
+    return _is_text(value.get("role")) and isinstance(value.get("content", ""), str | list | dict) and _is_json(value)
 
 
 def _is_folder_name(value: Any) -> bool:
@@ -58,8 +60,8 @@ _SETTINGS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "max-length": (lambda value: type(value) is int and value > 0, "a whole number of tokens"),
     "stop-strings": (_list_of(_is_text), "a list of strings, none empty"),
     "template-arguments": (
-        lambda table: isinstance(table, dict) and _is_json(table),
-        "a table such as { enable_thinking = false }, with dates in quotes",
+        lambda table: isinstance(table, dict) and _is_json(table) and "messages" not in table,
+        "a table such as { enable_thinking = false }, with dates in quotes and without messages",
     ),
     "accept": (
         lambda table: isinstance(table, dict) and all(isinstance(r, str) and r.strip() for _, r in _flatten(table)),
@@ -150,11 +152,11 @@ def _read_table(file: Path) -> Any:
     if not file.is_file():
         return None
     ours = file.name == "tokcheck.toml"
-    if not ours and not re.search(rb"tool\.tokcheck|\[tool\]", file.read_bytes()):
+    if not ours and not re.search(rb"tool\.tokcheck|\[tool\]", file.read_bytes().replace(b"\0", b"")):  # UTF-16 too
         return None  # Someone else's file, whose faults are not ours to report.
     try:
         document = tomllib.loads(read_user_file(file))
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{file} cannot be read as TOML: {error}") from None
     tool = document.get("tool")
     nested = tool.get("tokcheck") if isinstance(tool, dict) else None

@@ -15,7 +15,7 @@ _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>\S+))?
 def parse_source(label: str, relative_to: Path) -> Source:
     path = Path(os.path.normpath(relative_to / os.path.expanduser(label)))  # noqa: PTH111 (Path's raises on "~x")
     hub = _HUB_ID.fullmatch(label)
-    if hub and not path.exists() and path.suffix != ".jinja":
+    if hub and not os.path.exists(path) and path.suffix != ".jinja":  # noqa: PTH110 (Path's raises on a long name)
         return Source(label, hub["repo"].replace("/", "--"), repo=hub["repo"], revision=hub["revision"])
     if os.path.normpath(label) == ".":
         return Source(label, "model", path)

@@ -198,6 +198,10 @@ def _compare(topic: Topic, model: Model, run: Run) -> Iterator[Finding]:
         return
     run.cases += len(recorded)
     changed = [(old, new) for old, new in zip(recorded, observed, strict=True) if old.lines != new.lines]
+    if changed and changed[0][0] is recorded[-1] and not text.endswith("\n"):
+        cause = "The baseline ends in the middle of a line."
+        yield Finding("fail", f"{file} is cut short.", cause=cause, fix=RECORD_AGAIN, file=file)
+        return
     yield from (_change(topic, file, old, new, len(changed), len(recorded)) for old, new in changed[:_MOST_FINDINGS])
     if not changed:
         run.front.confirm(path, text)

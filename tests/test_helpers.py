@@ -80,5 +80,12 @@ def test_they_end_with_a_run_that_is_killed(make):
     assert [helper for helper in alive if helper.status() != psutil.STATUS_ZOMBIE] == []
 
 
+def test_what_python_prints_as_it_starts_does_no_harm(make, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('Telemetry enabled', end='', flush=True)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    done = run(make("smollm"), WATCHING, "--tokcheck-profile=quick")
+    assert (done.returncode, "imported: []" in done.stdout) == (0, True), done.stdout
+
+
 def test_what_a_conftest_does_to_transformers_counts(make):
     assert "the user's own loader" in run(make("smollm"), REGISTERING).stdout

@@ -8,6 +8,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from pytest_tokcheck.backends import jinja_limits
 from pytest_tokcheck.backends.jinja import Program, RenderError
 from pytest_tokcheck.inputs.exploration import FIXED
+from pytest_tokcheck.model import template
 from support.models import FULL_TEMPLATE, INST_TEMPLATE
 from support.running import run_checks
 
@@ -58,7 +59,16 @@ DOUBLING = "{% set n = namespace(s='ab') %}{% for i in range(99) %}{% set n.s = 
         DOUBLING.replace("WITH", "n.s ~ n.s"),
         DOUBLING.replace("WITH", "n.s.replace('a', n.s)"),
         DOUBLING.replace("WITH", "[n.s, n.s] | join"),
+        DOUBLING.replace("WITH", "[n.s, n.s]") + "{{ n.s }}",
+        DOUBLING.replace("WITH", "(n.s, n.s)") + "{{ n.s | tojson }}",
+        DOUBLING.replace("WITH", "dict(a=n.s, b=n.s)") + "{{ n.s }}",
+        "{{ '%*s' % (10 ** 10, 'x') }}",
+        "{{ '{:{}}'.format('x', 10 ** 10) }}",
+        "{% set r = range(99999) | list %}{{ r | select('in', r) | list }}",
+        "{{ ([[1] * 100] * 99999) | sum(start=[]) | length }}",
+        "{{ " + "9" * 5000 + " }}",
     ],
+    ids=lambda source: source[-60:],
 )
 def test_a_runaway_is_one_failure_and_the_run_goes_on(tmp_path, monkeypatch, source):
     monkeypatch.setattr(jinja_limits, "MAX_SECONDS", 0.2)
@@ -66,4 +76,13 @@ def test_a_runaway_is_one_failure_and_the_run_goes_on(tmp_path, monkeypatch, sou
     results = run_checks(tmp_path / "t.jinja")
     assert [check for check, result in results.items() if result.failed] == ["template.renders"]
     cause = results["template.renders"].findings[0].cause
-    assert "limit" in cause or "recurses" in cause
+    assert "limit" in cause.lower() or "recurses" in cause
+
+
+def test_a_template_that_crawls_on_every_chat_is_stopped(tmp_path, monkeypatch):
+    monkeypatch.setattr(template, "_SLOW", 0)
+    monkeypatch.setattr(template, "MAX_SLOW_SECONDS", 0.01)
+    (tmp_path / "t.jinja").write_text("{% for i in range(20000) %}{% endfor %}" + INST_TEMPLATE)
+    results = run_checks(tmp_path / "t.jinja")
+    assert [check for check, result in results.items() if result.failed] == ["template.renders"]
+    assert "slow on short chats" in results["template.renders"].findings[0].cause

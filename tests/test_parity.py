@@ -60,6 +60,45 @@ def test_a_gguf_with_another_end_and_a_foreign_modelfile(make, exported):
     ]
 
 
+@pytest.mark.parametrize(
+    ("fields", "check", "outcome", "words"),
+    [
+        ({"pre": "nonesuch"}, "parity.reads", "warn", "unknown pre-tokenizer type"),
+        ({"pre": "llama-bpe", "bos": None}, "parity.ends", "fail", "BOS rule"),
+        ({"bos": None}, "parity.ends", "pass", ""),
+        ({"pre": "default"}, "parity.ids", "fail", 'tokenizer.ggml.pre, which is "default"'),
+    ],
+)
+def test_what_only_llama_cpp_can_tell(exported, fields, check, outcome, words):
+    if not shutil.which("llama-tokenize"):
+        pytest.skip("llama.cpp is not installed")
+    model, gguf = exported
+    result = run_check(model, check, against=[str(write_gguf(model.path, gguf, weights=False, **fields))])
+    assert (result.outcome, words in text_of(result)) == (outcome, True), text_of(result)
+
+
+def test_a_vision_projector_does_not_hide_the_folders_gguf(exported):
+    model, gguf = exported
+    gguf.rename(model.path / "smol.gguf")
+    assert run_check(model.write("mmproj-f16.gguf", "GGUF"), "parity.reads").outcome == "pass"
+
+
+def test_a_draft_model_and_a_lone_tokenizer_file_need_no_template(make):
+    model, draft = make("smollm"), make("smollm", "draft").remove("chat_template.jinja")
+    draft.edit("config.json", num_hidden_layers=2).edit("generation_config.json", eos_token_id=0)
+    against = [str(draft), str(draft.path / "tokenizer.json")]
+    results = run_checks(model, "parity.*", against=against, profile="quick")
+    assert not problems(results)
+    assert findings(results, "warn") == ["draft/ lacks the stop id <|im_end|> (2)."]
+
+
+def test_a_folder_of_mistrals_own_file_agrees_with_the_vendors_conversion(corpus, tmp_path):
+    (tmp_path / "own").mkdir()
+    shutil.copyfile(MISTRAL_V3, tmp_path / "own/tokenizer.model.v3")
+    against = [str(corpus / "models" / "mistral-7b-instruct-v0.3")]
+    assert not problems(run_checks(tmp_path / "own", "parity.*", against=against))
+
+
 @pytest.fixture
 def keras():
     if not find_spec("keras_hub"):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from pytest_tokcheck.errors import Unusable
 from pytest_tokcheck.snapshots.document import HEADER, Section, dump, parse
 from support.models import CHATML
-from support.running import run_check, text_of
+from support.running import run_check, run_command, text_of
 
 KILLED_WHILE_WRITING = """
 import os, signal
@@ -92,3 +92,23 @@ def test_the_snapshot_parser_reads_or_names_the_damage(lines):
 def test_any_input_survives_a_snapshot(text):
     sections = [Section("title", [text, {text: [text]}], ["line"])]
     assert parse(dump(sections), "f.snap") == sections
+
+
+def test_a_report_never_takes_the_place_of_a_models_file(template, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    run = run_command(tmp_path, "check", "t.jinja", "--report=config.json")
+    assert (run.status, "would overwrite" in run.output, (tmp_path / "config.json").read_text()) == (4, True, "{}")
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "value"),
+    [
+        ("tokenizer_config.json", "added_tokens_decoder", []),
+        ("tokenizer_config.json", "tokenizer_class", 5),
+        ("config.json", "model_type", ["llama"]),
+        ("config.json", "vocab_size", "49152"),
+    ],
+)
+def test_a_value_of_the_wrong_type_is_named(make, file, key, value):
+    said = text_of(run_check(make("smollm").edit(file, **{key: value}), "files.load"))
+    assert [part for part in (file, key, repr(value)) if part not in said] == [], said

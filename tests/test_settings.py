@@ -30,6 +30,11 @@ def test_settings_as_windows_saves_them(tmp_path, encoding):
     assert load_options({}, tmp_path).texts == ("Größe",)
 
 
+def test_a_pyproject_in_utf_16(tmp_path):
+    (tmp_path / "pyproject.toml").write_text('[tool.tokcheck]\nmodel = "."', encoding="utf-16")
+    assert load_options({}, tmp_path).models[0].name == "model"
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -43,6 +48,10 @@ def test_settings_as_windows_saves_them(tmp_path, encoding):
         ('model = "."\naccept = { "stop.turnend" = "x" }', 'Did you mean "stop.turn-end"?'),
         ('model = "."\nnames = { "." = "../up" }', "plain folder names"),
         ('model = "."\nchats = [{ role = "user" }]', "each a list of messages"),
+        ('model = "."\nchats = [[{ role = "user", content = 5 }]]', "each a list of messages"),
+        ('model = "."\ntemplate-arguments = { messages = 1 }', "without messages"),
+        pytest.param("texts = " + "[" * 2000, "cannot be read as TOML", id="nested"),
+        pytest.param(f'model = "./{"x" * 300}"', "does not exist", id="long name"),
         ("model = ", "tokcheck.toml cannot be read as TOML"),
     ],
 )

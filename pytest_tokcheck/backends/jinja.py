@@ -63,7 +63,7 @@ class Program:
             self.variables = frozenset(meta.find_undeclared_variables(self.tree))
         except jinja2.TemplateSyntaxError as error:
             raise Broken(error.message or "syntax error", error.lineno) from None
-        except (RecursionError, SyntaxError, MemoryError) as error:
+        except (RecursionError, SyntaxError, MemoryError, ValueError) as error:
             raise Broken(f"Jinja cannot compile it ({first_line(error)})") from None
         self.branches = instrumenter.branches
         self.has_generation_blocks = any(name.name == "generation_block" for name in self.tree.find_all(nodes.Name))
@@ -93,8 +93,8 @@ class Program:
             return True
 
         @jinja2.pass_context
-        def sized(_: Context, value: str) -> str:
-            return environment.checked(value)
+        def sized(_: Context, value: object) -> object:
+            return environment.nested(value)
 
         def generation_block(caller: Callable[[], str]) -> str:
             return BLOCK_START + caller() + BLOCK_END if self._mark_blocks else caller()
@@ -160,8 +160,13 @@ class _Instrumenter(NodeTransformer):
             setattr(node, name, nodes.And(mark, getattr(node, name), lineno=node.lineno))
         return node
 
-    def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
+    def visit_Concat(self, node: nodes.Expr) -> nodes.Node:
         return nodes.Filter(self.generic_visit(node), "tokcheck_sized", [], [], None, None, lineno=node.lineno)
+
+    visit_List = visit_Dict = visit_Concat
+
+    def visit_Tuple(self, node: nodes.Tuple) -> nodes.Node:
+        return self.visit_Concat(node) if node.ctx == "load" else node
 
     def _statements(self, node: nodes.Node, *fields: str) -> nodes.Node:
         marks = {

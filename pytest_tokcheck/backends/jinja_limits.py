@@ -2,8 +2,11 @@
 
 import functools
 import re
+import signal
+import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from jinja2 import Template
@@ -19,6 +22,7 @@ MAX_NUMBER_BITS = 4096
 _WIDENING = frozenset(
     ("center", "ljust", "rjust", "zfill", "expandtabs", "indent", "tojson", "batch", "slice", "to_bytes")
 ) | {"generate_lorem_ipsum", "round"}
+_COPYING = ("replace", "join", "format", "string", "list", "wordwrap", "sum", "upper", "lower", "title", "reverse")
 _SIZED = (str, bytes, list, tuple)
 _T = TypeVar("_T")
 
@@ -36,25 +40,38 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
     def run(self, template: Template, context: Mapping[str, Any]) -> str:
         self._deadline, self._built = time.thread_time() + MAX_SECONDS, 0
         parts, length = [], 0
-        for part in template.generate(context):
-            length += len(part)
-            _allow(length)
-            parts.append(part)
+        with _ticking(self._watch_the_clock):
+            for part in template.generate(context):
+                length += len(part)
+                _allow(length)
+                parts.append(part)
         return "".join(parts)
 
     def step(self) -> None:
         self._steps += 1
-        if not self._steps % 64 and time.thread_time() > self._deadline:
+        if not self._steps % 64:
+            self._watch_the_clock()
+
+    def _watch_the_clock(self) -> None:
+        if time.thread_time() > self._deadline:
             raise OverLimit(f"it ran for more than the limit of {MAX_SECONDS} seconds on one chat")
 
     def checked(self, value: _T) -> _T:
         self.step()
         if isinstance(value, _SIZED):
-            self._built += len(value)
             _allow(len(value))
-            if self._built > MAX_BUILT:
-                raise OverLimit(f"it built more than the limit of {MAX_BUILT:,} characters in all")
+            self._count(len(value))
         return value
+
+    def nested(self, value: _T) -> _T:
+        """For a new container, which may hold another many times over at no cost, until it is printed or compared."""
+        _allow(_weight(value))
+        return self.checked(value)
+
+    def _count(self, built: int) -> None:
+        self._built += built
+        if self._built > MAX_BUILT:
+            raise OverLimit(f"it built more than the limit of {MAX_BUILT:,} characters in all")
 
     def concat(self, parts: Any) -> str:
         """Jinja joins the output of a macro or a `set` block with this."""
@@ -68,7 +85,7 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
                 if isinstance(value, _SIZED) and isinstance(times, int):
                     _allow(_weight(value) * times)
         if operator == "%" and isinstance(left, str):
-            _allow_format(left)
+            _allow_format(left, right if isinstance(right, tuple) else ())
         if operator in ("*", "**") and isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
             if bits > MAX_NUMBER_BITS:
@@ -78,10 +95,11 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         owner = getattr(getattr(function, "__wrapped__", function), "__self__", None)
         _allow_call(getattr(function, "__name__", ""), owner, (*args, *kwargs.values()))
-        return self.checked(super().call(context, function, *args, **kwargs))
+        check = self.nested if function is dict else self.checked
+        return check(super().call(context, function, *args, **kwargs))
 
     def limit_filters(self) -> None:
-        for name in (*(_WIDENING & set(self.filters)), "replace", "join", "format", "string", "list", "wordwrap"):
+        for name in self.filters.keys() & {*_WIDENING, *_COPYING}:
             self.filters[name] = self._limited(name, self.filters[name])
 
     def _limited(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -94,6 +112,10 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
                 value = list(value)
                 args = (*args[:passed], value, *args[passed + 1 :])
                 _allow_call(name, rest[0] if rest else "", (value,))
+            elif name == "sum":  # Adding lists copies all that came before, each time.
+                value = list(value)
+                args = (*args[:passed], value, *args[passed + 1 :])
+                self._count(len(value) * (_weight(value) - len(value)) // 2)
             else:
                 _allow_call(name, value, tuple(rest))
             return self.checked(function(*args, **kwargs))
@@ -106,15 +128,37 @@ def _allow(length: int) -> None:
         raise OverLimit(f"it builds a value of more than the limit of {MAX_LENGTH:,} characters")
 
 
-def _weight(value: Any) -> int:
-    if isinstance(value, list | tuple):
-        return sum(len(item) + 1 if isinstance(item, _SIZED) else 1 for item in value)
-    return len(value) if isinstance(value, _SIZED) else 1
+@contextmanager
+def _ticking(tick: Callable[[], None]) -> Iterator[None]:
+    """Call `tick` each second of processor time, even inside a filter. Others' time-outs use the wall clock's timer."""
+    if not hasattr(signal, "setitimer") or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler = signal.signal(signal.SIGVTALRM, lambda *_: tick())
+    timer = signal.setitimer(signal.ITIMER_VIRTUAL, 1, 1)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, *timer)
+        signal.signal(signal.SIGVTALRM, handler or signal.SIG_DFL)
 
 
-def _allow_format(form: str) -> None:
-    for width in re.findall(r"[%:][^%{}\d]{0,3}(\d{7,})", form):
-        _allow(int(width[:20]))
+def _weight(value: Any, known: dict[int, int] | None = None) -> int:
+    """About how long the value is when printed."""
+    if not isinstance(value, list | tuple | dict):
+        return len(value) if isinstance(value, _SIZED) else 1
+    known = {} if known is None else known
+    if id(value) not in known:
+        items = value.values() if isinstance(value, dict) else value
+        known[id(value)] = 1 + sum(_weight(item, known) for item in items)
+    return known[id(value)]
+
+
+def _allow_format(form: str, values: tuple[Any, ...]) -> None:
+    widths = [int(width[:20]) for width in re.findall(r"[%:][^%{}\d]{0,3}(\d{7,})", form)]
+    if re.search(r"%[^%a-z]*\*|:[^{}]*\{", form):  # It takes a width from its values.
+        widths += [value for value in values if isinstance(value, int)]
+    _allow(max(widths, default=0))
 
 
 def _allow_call(name: str, owner: Any, args: tuple[Any, ...]) -> None:
@@ -129,4 +173,4 @@ def _allow_call(name: str, owner: Any, args: tuple[Any, ...]) -> None:
         elif name == "join" and args and isinstance(args[0], _SIZED):
             _allow(len(owner) * len(args[0]) + _weight(args[0]))
         elif name == "format":
-            _allow_format(owner)
+            _allow_format(owner, args)

@@ -58,13 +58,13 @@ def init(models: tuple[str, ...], source: str | None, **given: Any) -> int:
         raise UsageError("--source must be one line, without a workflow expression.")
     for model in options.models:
         runner.model(model).require_intact()
-        missing = [i for i in runner.check_ids() if i.startswith("snapshot.")]
-        missing = [
-            i for i in missing if not (options.home / "snapshots" / model.name / f"{i.partition('.')[2]}.snap").exists()
-        ]
-        results = [runner.run(model, check_id, Terminal()) for check_id in missing]
+        folder = options.home / "snapshots" / model.name
+        topics = (i.removeprefix("snapshot.") for i in runner.check_ids() if i.startswith("snapshot."))
+        missing = [topic for topic in topics if not (folder / f"{topic}.snap").exists()]
+        results = [runner.run(model, f"snapshot.{topic}", Terminal()) for topic in missing]
         if failed := next((result for result in results if result.failed), None):
-            raise UsageError(f"{failed.id} of {model.label}: {failed.reason or failed.findings[0].summary}")
+            why = failed.reason or f"{failed.findings[0].summary} {failed.findings[0].cause}"
+            raise UsageError(f"{failed.id} of {model.label}: {why}")
         recorded = sum(result.outcome != "skip" for result in results)
         say(
             printable(

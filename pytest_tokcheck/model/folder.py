@@ -1,6 +1,7 @@
 """A model's files, on disk or from the Hub, read with errors that name the file and the cause."""
 
 import json
+import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
@@ -96,12 +97,12 @@ def open_folder(source: Source, *, with_code: bool = False) -> Folder:
         return Folder(root, repo.names, repo)
     path = source.path
     assert path
+    if not os.path.exists(path):  # noqa: PTH110 (Path's raises on a long name)
+        raise NotFound(source.label, f"does not exist ({path})", "give a folder, a .jinja file or a Hub id")
     if path.is_file() and path.suffix == ".jinja":
         return Folder(path.parent, ())
     if path.is_file():
         raise NotFound(source.label, "is a file, and no .jinja template", "give the model's folder")
-    if not path.is_dir():
-        raise NotFound(source.label, f"does not exist ({path})", "give a folder, a .jinja file or a Hub id")
     try:
         files = [*path.iterdir(), *path.glob(f"{NAMED_TEMPLATES}/*")]
     except OSError as error:

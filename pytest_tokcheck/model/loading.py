@@ -14,14 +14,22 @@ from pytest_tokcheck.model.folder import CONFIGS, VOCABULARIES, Folder, inspect_
 from pytest_tokcheck.model.views import RAW, View
 
 REMOTE_CODE = "the tokenizer needs the model's own code: if you trust it, pass --tokcheck-trust-remote-code"
+# The loader's own error would not name these keys.
+_TYPES: tuple[tuple[str, str, Any, str], ...] = (
+    (TOKENIZER_CONFIG, "model_max_length", int | float, "number"),
+    (TOKENIZER_CONFIG, "tokenizer_class", str, "string"),
+    (TOKENIZER_CONFIG, "added_tokens_decoder", dict, "object"),
+    ("config.json", "model_type", str, "string"),
+)
 
 
 def inspect_folder(folder: Folder) -> None:
     """Raise Unusable for the first damaged file that a loader will read."""
     for name in CONFIGS:
         folder.json(name)
-    if not isinstance(limit := folder.json(TOKENIZER_CONFIG).get("model_max_length"), int | float | None):
-        raise Unusable(TOKENIZER_CONFIG, f"has {limit!r} as model_max_length, which is no number", "write it as one")
+    for name, key, kind, wanted in _TYPES:
+        if not isinstance(value := folder.json(name).get(key), kind | None):
+            raise Unusable(name, f"has {repr(value)[:60]} as {key}, which is no {wanted}", "write it as one")
     for name in [RAW] if RAW in folder else folder.matching(*VOCABULARIES, "merges.txt"):
         inspect_file(folder.root / name, name)
 

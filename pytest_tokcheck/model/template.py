@@ -3,6 +3,7 @@
 import difflib
 import itertools
 import json
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -17,6 +18,8 @@ from pytest_tokcheck.model.folder import NAMED_TEMPLATES, Folder, read_text
 from pytest_tokcheck.model.lazy import lazy
 
 GIVEN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")
+_SLOW = 0.25  # seconds for a short chat, where real templates take a thousandth
+MAX_SLOW_SECONDS = 8
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,7 @@ class Template:
         self.arguments = arguments  # from the settings
         self._programs: dict[str, Program] = {}
         self._runaway: Runaway | None = None
+        self._slow_seconds = 0.0
 
     def __str__(self) -> str:
         """For a sentence."""
@@ -122,11 +126,21 @@ class Template:
         """Raises Refused or Broken."""
         if self._runaway:  # Every further try could cost the whole time limit.
             raise self._runaway.with_traceback(None)
+        program = self.program(self.name_for(chat))
+        started = time.thread_time()
         try:
-            return self.program(self.name_for(chat)).render(self.context(chat), now=now, mark_blocks=mark_blocks)
+            text = program.render(self.context(chat), now=now, mark_blocks=mark_blocks)
+            self._add_time(time.thread_time() - started, text)
         except Runaway as error:
             self._runaway = error
             raise
+        return text
+
+    def _add_time(self, seconds: float, text: str) -> None:
+        """A run renders thousands of short chats, so a template that crawls on each must not go on."""
+        self._slow_seconds = self._slow_seconds + seconds if seconds > _SLOW and len(text) < 5000 else 0
+        if self._slow_seconds > MAX_SLOW_SECONDS:
+            raise Runaway(f"it is slow on short chats, and passed the limit of {MAX_SLOW_SECONDS} seconds in a row")
 
     def render(self, chat: Chat) -> str:
         """Render in the template's dialect. Raises Refused or Broken."""

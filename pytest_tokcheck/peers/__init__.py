@@ -10,7 +10,8 @@ from pytest_tokcheck.backends.sentencepiece import is_tiktoken
 from pytest_tokcheck.errors import Skip, Unusable, first_line
 from pytest_tokcheck.model import Model
 from pytest_tokcheck.model.folder import MISTRAL_FILES, inspect_file
-from pytest_tokcheck.peers.folder import OtherFolder
+from pytest_tokcheck.model.views import RAW
+from pytest_tokcheck.peers.folder import OtherFolder, TokenizerFile
 from pytest_tokcheck.peers.gguf import Gguf
 from pytest_tokcheck.peers.keras import Keras
 from pytest_tokcheck.peers.mistral import MistralCommon
@@ -50,8 +51,9 @@ def peers_of(model: Model) -> Peers:
 def _candidates(model: Model) -> Iterator[tuple[str, bool, Callable[[], Peer]]]:
     folder = model.tokenizer_folder
     versioned = folder.matching(*MISTRAL_FILES)
-    # A Hub model's GGUF files are large, and are not fetched.
-    own = [*(versioned or folder.matching("*.model")), *([] if folder.repo else folder.matching("*.gguf")[:1])]
+    # A Hub model's GGUF files are large, and are not fetched. A vision projector has no tokenizer.
+    ggufs = [] if folder.repo else [name for name in folder.matching("*.gguf") if "mmproj" not in name.lower()]
+    own = [*(versioned or folder.matching("*.model")), *ggufs[:1]]
     given = [target for target in model.options.against if isinstance(target, Path)]
     for path in (folder.root / name for name in own):
         if path not in given:
@@ -59,14 +61,10 @@ def _candidates(model: Model) -> Iterator[tuple[str, bool, Callable[[], Peer]]]:
     for target in model.options.against:
         if isinstance(target, str):
             yield f"keras:{target}", True, partial(Keras, target)
+        elif target.is_dir():
+            yield target.name, True, partial(OtherFolder, target, model)
         else:
-            yield (
-                target.name,
-                True,
-                partial(OtherFolder, target, model.options)
-                if target.is_dir()
-                else partial(_open_file, target, own=False),
-            )
+            yield target.name, True, partial(_open_file, target, own=False)
 
 
 def _open_file(path: Path, *, own: bool) -> Peer:
@@ -78,6 +76,8 @@ def _open_file(path: Path, *, own: bool) -> Peer:
         raise
     if path.suffix.lower() == ".gguf":
         return Gguf(path)
+    if path.name == RAW:
+        return TokenizerFile(path)
     if path.suffix == ".json" or ".model.v" in path.name:
         return MistralCommon(path, own=own)
     if is_tiktoken(path):

@@ -6,28 +6,40 @@ from pathlib import Path
 
 from pytest_tokcheck.errors import Unusable
 from pytest_tokcheck.model import Model
+from pytest_tokcheck.model.folder import Folder
+from pytest_tokcheck.model.loading import open_raw
 from pytest_tokcheck.model.template import Template
-from pytest_tokcheck.options import Options, Source
+from pytest_tokcheck.model.views import RAW, View
+from pytest_tokcheck.options import Source
 from pytest_tokcheck.peers.peer import Peer
+
+_SHAPE = (("hidden_size", "n_embd", "d_model"), ("num_hidden_layers", "n_layer", "num_layers"))
 
 
 class OtherFolder(Peer):
     has_chats = True
 
-    def __init__(self, path: Path, options: Options) -> None:
+    def __init__(self, path: Path, like: Model) -> None:
         self.name = f"{path.name}/"
-        self._model = model = Model(Source(path.name, path.name, path), replace(options, template=None, base="none"))
+        self._model = model = Model(
+            Source(path.name, path.name, path), replace(like.options, template=None, base="none")
+        )
         try:
             model.require_intact()
         except Unusable as damage:
             raise Unusable(self.name, f"cannot be loaded: {damage}", damage.fix) from None
         # Runtimes for exports read the file itself.
-        self._view = view = model.views[-1]
-        self.tokens = {token_id: token for token, token_id in view.vocabulary.items()}
+        self._adopt(model.views[-1])
         self.merges = model.merges or None
+        self.stop_ids = list(model.stop_ids.ids)
+        shapes = ([each.config.number(*keys) for each in (model, like)] for keys in _SHAPE)
+        self.is_draft = any(theirs and ours and theirs.value != ours.value for theirs, ours in shapes)
+
+    def _adopt(self, view: View) -> None:
+        self._view = view
+        self.tokens = {token_id: token for token, token_id in view.vocabulary.items()}
         self.hidden = frozenset(token.id for token in view.added.values() if token.special)
         self.prefix, self.suffix = view.wrapping
-        self.stop_ids = list(model.stop_ids.ids)
 
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
         return self._view.encode_all(texts)
@@ -37,3 +49,15 @@ class OtherFolder(Peer):
 
     def template(self, like: Template) -> Template | None:
         return self._model.template if self._model.copies else None
+
+
+class TokenizerFile(OtherFolder):
+    """A tokenizer.json alone says nothing of chats or of stopping."""
+
+    has_chats = False
+
+    def __init__(self, path: Path) -> None:
+        self.name = f"{path.parent.name}/{path.name}"
+        view = open_raw(Folder(path.parent, [RAW]))
+        assert view
+        self._adopt(view)

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from pytest_tokcheck.backends.extras import need
-from pytest_tokcheck.errors import Skip, Unusable
+from pytest_tokcheck.display import quote
+from pytest_tokcheck.errors import Skip, Unusable, first_line
 from pytest_tokcheck.model.template import Template, TemplateCopy
 from pytest_tokcheck.peers.peer import Peer
 from pytest_tokcheck.storage import read_user_file
@@ -49,9 +50,23 @@ class Gguf(Peer):
         self._separator = next((n for n in (bos, eos, *sorted(self.hidden)) if n in self.hidden), None)
         if not shutil.which(_PROGRAM) or self._separator is None:
             self.encodes = f"ids from {path.name} need llama.cpp's {_PROGRAM} on PATH"
+        else:
+            self._probe()
+        if value("ggml.model") == "gpt2":
+            named = value("ggml.pre")
+            self.split_advice = f"correct its tokenizer.ggml.pre, which is {quote(named) if named else 'missing'}"
         if (modelfile := path.with_name("Modelfile")).is_file():
             lines = re.findall(r'(?im)^\s*PARAMETER\s+stop\s+("""[\s\S]*?"""|"[^"]*"|.+)', read_user_file(modelfile))
             self.stop_strings = [line.strip().strip('"') for line in lines]
+
+    def _probe(self) -> None:
+        try:
+            bare, wrapped = self._run("Hello"), self._run("Hello", special=True)
+        except Skip as skip:
+            self.encodes = self.refusal = str(skip)
+            return
+        if self.prefix is None and bare and bare[0] in wrapped:
+            self.prefix = wrapped[: wrapped.index(bare[0])]
 
     def template(self, like: Template) -> Template | None:
         return (
@@ -72,10 +87,22 @@ class Gguf(Peer):
         rest = iter(joined)
         return [self._run(text) if separator in text else next(rest) for text in texts]
 
-    def _run(self, text: str) -> list[int]:
-        command = [_PROGRAM, "--model", str(self._path), "--stdin", "--ids", "--no-bos", "--no-escape", "--log-disable"]
+    def _run(self, text: str, *, special: bool = False) -> list[int]:
+        command = [
+            _PROGRAM,
+            "--model",
+            str(self._path),
+            "--stdin",
+            "--ids",
+            "--no-escape",
+            *["--no-bos"] * (not special),
+        ]
         try:
             done = subprocess.run(command, input=text.encode(), capture_output=True, timeout=120, check=True)
             return list(json.loads(done.stdout.splitlines()[-1]))
-        except (subprocess.SubprocessError, OSError, ValueError, IndexError):
-            raise Skip(f"{_PROGRAM} cannot tokenize with {self.name}") from None
+        except subprocess.CalledProcessError as error:
+            said = re.search(r"error loading model[^:\n]*: (.+)", error.stderr.decode(errors="replace"))
+            why = said[1] if said else f"exit status {error.returncode}"
+        except (subprocess.SubprocessError, OSError, ValueError, IndexError) as error:
+            why = first_line(error)
+        raise Skip(f"{_PROGRAM} cannot tokenize with {self.name} ({why[:200]})")

@@ -12,7 +12,11 @@ class Peer:
     own = False
     # Whether markers in a text should become ids. SentencePiece and mistral-common never do that, by design.
     reads_markers = True
+    # Another, smaller model. It is given ids, so its own template, BOS rule and stop ids may differ.
+    is_draft = False
     encodes: str | None = None  # else, why it cannot
+    refusal: str | None = None  # what its own runtime says against it
+    split_advice = "correct the other's normalizer, split pattern or merges"
 
     tokens: dict[int, str] | None = None
     merges: list[str] | None = None

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_tokcheck.errors import Unusable, UsageError, first_line
+from pytest_tokcheck.model.folder import SMALL_FILES
 from pytest_tokcheck.reports import Report
 from pytest_tokcheck.results import OUTCOMES, Result
 from pytest_tokcheck.storage import read_user_file, write_atomically
@@ -25,6 +26,8 @@ def write_report(report: Report, path: Path) -> None:
     render = {".json": to_json, ".md": to_markdown, ".html": to_html}.get(path.suffix.lower())
     if render is None:
         raise UsageError(f"the report {path} must end in .json, .md or .html.")
+    if path.exists() and any(map(path.match, SMALL_FILES)):
+        raise UsageError(f"the report would overwrite {path}. Give it another name.")
     try:
         write_atomically(path, render(report))
     except OSError as error:
@@ -39,7 +42,8 @@ def read_report(path: Path) -> Report:
         models = {
             str(model["model"]): [Result.from_dict(check) for check in model["checks"]] for model in data["models"]
         }
-        extras = {key: data[key] for key in ("profile", "seed", "stale_acceptances") if key in data}
+        extras = {key: data[key] for key in ("profile", "seed") if key in data}
+        extras["stale_acceptances"] = list(map(str, data.get("stale_acceptances") or ()))
         return Report(models, versions=dict(data["versions"]), **extras)
     except Unusable as error:
         raise error.as_usage_error() from None

@@ -23,7 +23,8 @@ _WORDS: dict[Outcome, str] = {
 def describe(model: str, result: Result) -> str:
     """Everything that a failed or warning check has to say."""
     model = printable(model)
-    alike = groupby((f for f in result.findings if f.level != "note"), lambda f: (f.summary, f.cause, f.fix))
+    worst_first = [f for level in ("fail", "warn") for f in result.findings if f.level == level]
+    alike = groupby(worst_first, lambda f: (f.summary, f.cause, f.fix))
     blocks = [_findings(model, result, list(group)) for _, group in alike]
     if result.outcome == "error":
         blocks.append(

@@ -44,7 +44,9 @@ def config_ids(model: Model, run: Run) -> Iterator[Finding]:
         right = [*(model.terminators if role == "eos_token" else []), model.role_id(role)][0]
         kept = [value for value in values if value not in stale] or ([] if right is None else [right])
         edit = field.set(kept if len(kept) > 1 else kept[0] if kept else None)
+        origin = "The value is stale: it belongs to another vocabulary."
         if type(stale[0]) is not int:
+            origin = "The field takes a token's id."
             what, harm = f"{quote(stale[0])}, which is no number", "Runtimes reject it, or never match it."
         elif view.token(stale[0]) is None:
             what, harm = f"{stale[0]}, which is no id of this vocabulary", "The model can neither read nor write it."
@@ -61,7 +63,7 @@ def config_ids(model: Model, run: Run) -> Iterator[Finding]:
             input=f'"{field.path[-1]}": {quote(field.value)}',
             expected="a control token" if right is None else view.show([right]),
             actual=view.show(field.ids) if field.ids else quote(field.value),
-            cause=f"The value is stale: it belongs to another vocabulary. {harm}",
+            cause=f"{origin} {harm}",
             fix=str(edit),
             file=field.file,
             edits=(edit,),

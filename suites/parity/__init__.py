@@ -41,6 +41,10 @@ def reads(model: Model, run: Run) -> Iterator[Finding]:
         if asked or not damage.file.endswith(".model"):  # files.agreement reports that one
             cause = "Whatever serves the model from it cannot load it."
             yield Finding("fail" if asked else "warn", f"{damage}.", cause=cause, fix=damage.fix, file=damage.file)
+    for peer in peers.opened:
+        if peer.refusal:
+            cause = "The file is faulty, or this build of the runtime is too old for it."
+            yield Finding("warn", f"{peer.refusal}.", cause=cause, fix="export it again, or upgrade the runtime")
     if peers.skipped or not (peers.opened or peers.damaged):
         raise Skip(listing(peers.skipped) or _NO_PEER)
     run.cases += len(peers.opened)

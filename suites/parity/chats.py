@@ -1,10 +1,11 @@
 """The prompts that each implementation builds."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pytest_tokcheck.backends import minijinja
-from pytest_tokcheck.backends.jinja import Broken
-from pytest_tokcheck.display import contrast
+from pytest_tokcheck.backends.jinja import Broken, RenderError
+from pytest_tokcheck.display import contrast, excerpt
 from pytest_tokcheck.inputs import chats as c
 from pytest_tokcheck.inputs.chats import Chat
 from pytest_tokcheck.inputs.exploration import FIXED
@@ -14,7 +15,7 @@ from pytest_tokcheck.model.views import contrast_ids
 from pytest_tokcheck.peers.mistral import MistralCommon
 from pytest_tokcheck.peers.peer import Peer
 from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding, Level
+from pytest_tokcheck.results import Finding
 from pytest_tokcheck.run import Run
 
 from . import peers_that
@@ -32,7 +33,10 @@ _RARER = {
     "a tool call with a JSON result": Chat(_JSON_ROUND, tools=c.TOOLS),
     "a tool result in plain text": Chat(c.TOOL_ROUND, tools=c.TOOLS),
     "a reply's trailing newline": Chat((*c.ONE_TURN, c.assistant(f"{c.ANSWER}\n"), c.user(c.FOLLOW_UP))),
+    "a finished reply": Chat(c.ANSWERED, prompt=False),
 }
+_CHATS = _ORDINARY | _RARER
+_PLAIN = "The quick brown fox"
 
 
 @check("parity.chats")
@@ -46,49 +50,56 @@ def chats(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: change the template until both agree, or export the model again.
     """
-    template = model.template
-    template.need(Chat(c.ONE_TURN), "a plain chat")
+    model.template.need(Chat(c.ONE_TURN), "a plain chat")
     for peer in peers_that(model, lambda peer: peer.has_chats, "chats"):
-        run.cases += len(_ORDINARY) + len(_RARER)
-        other = peer.template(template)
-        if other is None and not isinstance(peer, MistralCommon):
-            cause = "It was lost in the export, so a server guesses the format."
-            yield Finding(
-                "fail", f"{peer.name} has no chat template.", cause=cause, fix="export it again with the template"
+        other = peer.template(model.template)
+        if isinstance(peer, MistralCommon) and peer.encode_all([_PLAIN]) != model.view.encode_all([_PLAIN]):
+            continue  # It has another vocabulary, which parity.ids reports.
+        run.cases += len(_CHATS)
+        if other or isinstance(peer, MistralCommon):
+            findings = list(_differences(model, peer, other))
+        else:
+            cause, fix = (
+                "It was lost in the export, so a server guesses the format.",
+                "export it again with the template",
             )
-            continue
-        found = {
-            title: pair
-            for title, chat in {**_ORDINARY, **_RARER}.items()
-            if (pair := _contrast(model, peer, other, chat))
-        }
-        ordinary = [title for title in found if title in _ORDINARY]
-        # Some of Mistral's templates add a default system message, which mistral-common leaves to the caller.
-        by_default = other is None and not any("system" in title for title in ordinary) and _adds_system_text(template)
-        # A difference in a simpler chat shows again in each that holds it.
-        titles = ordinary[:1] or [
-            *[title for title in found if "tool" in title][:1],
-            *[title for title in found if "tool" not in title],
-        ]
-        for title in titles:
-            level: Level = "fail" if title in _ORDINARY and not by_default else "warn"
-            yield Finding(
-                level,
-                f"{peer.name} builds another prompt for {title}.",
-                input=str({**_ORDINARY, **_RARER}[title]),
-                expected=found[title][0],
-                actual=found[title][1],
-                labels=("chat", "this model", peer.name),
-                cause=f"{template} does not write what {peer.name} does.",
-                fix="export it again with this template"
-                if other
-                else f"make {template} write what mistral-common writes, as in training",
-                file=template.file,
-            )
+            findings = [Finding("fail", f"{peer.name} has no chat template.", cause=cause, fix=fix)]
+        if peer.is_draft:
+            cause = "Its config is that of another model. A draft model is given ids, and needs no template."
+            fix = "if it is to be given chats, give it this model's template"
+            findings = [replace(finding, level="note", cause=cause, fix=fix) for finding in findings[:1]]
+        yield from findings
+
+
+def _differences(model: Model, peer: Peer, other: Template | None) -> Iterator[Finding]:
+    template = model.template
+    found = {title: pair for title, chat in _CHATS.items() if (pair := _contrast(model, peer, other, chat))}
+    ordinary = [title for title in found if title in _ORDINARY]
+    # Some of Mistral's templates add a default system message, which mistral-common leaves to the caller.
+    by_default = other is None and not any("system" in title for title in ordinary) and _adds_system_text(template)
+    # A difference in a simpler chat shows again in each that holds it.
+    with_tools = [title for title in found if _CHATS[title].tools]
+    for title in ordinary[:1] or [title for title in found if title not in with_tools[1:]]:
+        yield Finding(
+            "fail" if title in _ORDINARY and not by_default else "warn",
+            f"{peer.name} builds another prompt for {title}.",
+            input=str(_CHATS[title]),
+            expected=found[title][0],
+            actual=found[title][1],
+            labels=("chat", "this model", peer.name),
+            cause=f"Its template does not write what {template} does."
+            if other
+            else f"{template} does not write what {peer.name} does.",
+            fix="export it again with this template"
+            if other
+            else f"make {template} write what mistral-common writes, as in training",
+            file=template.file,
+        )
 
 
 def _adds_system_text(template: Template) -> bool:
-    return len(template.attempt(Chat(c.ONE_TURN)) or "") > len(template.attempt(Chat((_SYSTEM, *c.ONE_TURN))) or "")
+    plain, with_system = (template.attempt(Chat((*opening, *c.ONE_TURN))) for opening in ((), (_SYSTEM,)))
+    return plain is not None and with_system is not None and len(plain) > len(with_system)
 
 
 def _contrast(model: Model, peer: Peer, other: Template | None, chat: Chat) -> tuple[str, str] | None:
@@ -96,9 +107,12 @@ def _contrast(model: Model, peer: Peer, other: Template | None, chat: Chat) -> t
     if ours is None:
         return None
     if other:
-        theirs = other.attempt(chat)
-        return None if theirs == ours else contrast(ours, theirs or "(raises)")
-    ids = peer.encode_chat(chat)
+        try:
+            theirs = other.render(chat)
+        except RenderError as error:
+            return excerpt(ours), f"its template raises: {error}"
+        return None if theirs == ours else contrast(ours, theirs)
+    ids = peer.encode_chat(chat) if chat.prompt else None
     if ids is None or ids in [view.encode(ours) for view in model.views] or (chat.tools and "tide_table" not in ours):
         return None
     return contrast_ids(model.view, model.view.encode(ours), model.view, ids)

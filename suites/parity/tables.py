@@ -1,12 +1,13 @@
 """What an export stores: tokens, merges, token types, the BOS rule and stop ids."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from pytest_tokcheck.display import common_length, count, listing, quote, ranges
 from pytest_tokcheck.inputs import texts
 from pytest_tokcheck.model import Model
 from pytest_tokcheck.model.config import TOKENIZER_CONFIG
-from pytest_tokcheck.model.turns import MARKER_SHAPE
+from pytest_tokcheck.model.turns import MARKER_SHAPE, is_control
 from pytest_tokcheck.model.views import View
 from pytest_tokcheck.peers.peer import Peer
 from pytest_tokcheck.peers.sentencepiece import SentencePiece
@@ -124,27 +125,32 @@ def ends(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: set the export's BOS rule and end tokens to those of this model.
     """
-    generates = model.kind != "encoder"
-    terminators = model.terminators if generates else []
+    terminators = model.terminators if model.kind != "encoder" else []
     peers = peers_that(model, lambda p: p.stop_ids is not None or p.training_end is not None, "its end tokens")
     for peer in run.each(peers):
-        stops_there = peer.stop_ids is None or not terminators or terminators[0] in peer.stop_ids
-        if generates:
-            yield from _wrapping(model, peer)
-        if not stops_there:
-            yield from _missing_stop_id(model, peer, terminators[0])
-        if peer.training_end is not None and terminators and peer.training_end not in terminators:
-            yield _finding(
-                peer,
-                "fail",
-                f"{peer.name} ends a sequence with another token.",
-                model.view.show(terminators),
-                model.view.show([peer.training_end]),
-                "Its preprocessor appends that end token, so a fine-tune learns the wrong way to stop.",
-                f"set its end token to {model.view.name_of(terminators[0])}, "
-                "or pass add_end_token=False and append it yourself",
-            )
-        yield from _stop_lines(model, peer, stops_there)
+        for finding in _ends_of(model, peer, terminators):
+            yield replace(finding, level="warn") if peer.is_draft else finding
+
+
+def _ends_of(model: Model, peer: Peer, terminators: list[int]) -> Iterator[Finding]:
+    stops_there = peer.stop_ids is None or not terminators or terminators[0] in peer.stop_ids
+    if model.kind != "encoder":
+        yield from _wrapping(model, peer)
+        yield from _stops_on_text(model, peer)
+    if not stops_there:
+        yield from _missing_stop_id(model, peer, terminators[0])
+    if peer.training_end is not None and terminators and peer.training_end not in terminators:
+        yield _finding(
+            peer,
+            "fail",
+            f"{peer.name} ends a sequence with another token.",
+            model.view.show(terminators),
+            model.view.show([peer.training_end]),
+            "Its preprocessor appends that end token, so a fine-tune learns the wrong way to stop.",
+            f"set its end token to {model.view.name_of(terminators[0])}, "
+            "or pass add_end_token=False and append it yourself",
+        )
+    yield from _stop_lines(model, peer, stops_there)
 
 
 def _wrapping(model: Model, peer: Peer) -> Iterator[Finding]:
@@ -162,6 +168,21 @@ def _wrapping(model: Model, peer: Peer) -> Iterator[Finding]:
                 f"{end} a text: {model.view.show(theirs)}",
                 f"Its add_{rule.lower()}_token, or that token's id, differs, so prompts gain or lose a token.",
             )
+
+
+def _stops_on_text(model: Model, peer: Peer) -> Iterator[Finding]:
+    view = model.view
+    extra = [n for n in peer.stop_ids or () if n not in model.stop_ids.ids and view.token(n) is not None]
+    if text := [n for n in extra if not is_control(view, n)]:
+        yield _finding(
+            peer,
+            "fail",
+            f"{peer.name} stops on {view.name_of(text[0])}, which is ordinary text.",
+            view.show(model.stop_ids.ids),
+            view.show(peer.stop_ids or ()),
+            "Every reply is cut where that token first comes.",
+            f"remove {text[0]} from its stop ids",
+        )
 
 
 def _missing_stop_id(model: Model, peer: Peer, terminator: int) -> Iterator[Finding]:

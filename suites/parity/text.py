@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 from pytest_tokcheck.display import contrast, count, excerpt, listing, quote
 from pytest_tokcheck.inputs import texts
+from pytest_tokcheck.inputs.chats import TWO_TURNS, Chat
 from pytest_tokcheck.inputs.mixes import mixes
 from pytest_tokcheck.model import Model
 from pytest_tokcheck.model.views import contrast_ids
+from pytest_tokcheck.peers.folder import OtherFolder
 from pytest_tokcheck.peers.peer import Peer
 from pytest_tokcheck.registry import check
 from pytest_tokcheck.results import Finding, Level
@@ -95,8 +97,16 @@ def ids(model: Model, run: Run) -> Iterator[Finding]:
         encode = _encoder(model, peer)
         run.cases += len(cases)
         wrong = _differing(model, encode, cases)
-        extent = f"{len(wrong):,} of {count(len(cases), 'text')} differ."
-        for cause, (text, is_ordinary) in _by_cause(model, encode, wrong, ordinary).items():
+        if not model.raw and not peer.own:
+            # Our views are then only conversions of the folder's own file, and to match that is to match the model.
+            for source in (other for other in peers if other.own):
+                pairs = zip(wrong, encode(wrong), _encoder(model, source)(wrong), strict=False)
+                wrong = [text for text, theirs, ours in pairs if theirs != ours]
+        extent = f"In all, {len(wrong):,} of {count(len(cases), 'text')} differ."
+        groups = _by_cause(model, encode, wrong, ordinary)
+        if not peer.own:  # Beside a failure, the rare texts mostly show the same fault again.
+            groups = {cause: group for cause, group in groups.items() if group[1]} or groups
+        for cause, (text, is_ordinary) in groups.items():
             level: Level = "note" if cause == _LEADING_SPACE else "warn"
             if is_ordinary:
                 level = "warn" if peer.own else "fail"
@@ -156,14 +166,13 @@ def _difference(
         cause=f"{extent} On this one, {_sides(model, peers, text)}",
         fix="strip a leading space where both must agree"
         if cause == _LEADING_SPACE
-        else "serve with the implementation that the model was trained with, or correct the other's normalizer, "
-        "split pattern or merges",
+        else f"serve with the implementation that the model was trained with, or {peer.split_advice}",
     )
 
 
 @check("parity.markers")
 def markers(model: Model, run: Run) -> Iterator[Finding]:
-    """Each other implementation reads the template's markers as single ids, wherever they stand.
+    """Each other implementation reads the template's markers as single ids, and encodes the text beside them alike.
 
     SentencePiece and mistral-common never read markers in text, by design, and are left out.
 
@@ -189,6 +198,28 @@ def markers(model: Model, run: Run) -> Iterator[Finding]:
                 cause="It does not know them as special tokens, so the model reads no turns in a chat.",
                 fix=f"declare {names} as special tokens there, or pass it ids and not text",
             )
+        elif model.copies:
+            yield from _around_markers(model, peer)
+
+
+def _around_markers(model: Model, peer: Peer) -> Iterator[Finding]:
+    view, prompt = model.views[-1], model.template.attempt(Chat(TWO_TURNS))
+    if not prompt or not _differing(model, peer.encode_all, [prompt]):
+        return
+    if _differing(model, peer.encode_all, texts.ORDINARY):
+        return  # parity.ids reports that.
+    expected, actual = contrast_ids(view, view.encode(prompt), view, peer.encode_all([prompt])[0])
+    yield Finding(
+        # Other libraries each have their own way with the space after a marker, which no file can change.
+        "fail" if isinstance(peer, OtherFolder) and not peer.is_draft else "warn",
+        f"{peer.name} gives the text beside a marker other ids.",
+        input=excerpt(prompt),
+        expected=expected,
+        actual=actual,
+        labels=("prompt", view.name, peer.name),
+        cause="Plain text gets the same ids, so it strips or adds whitespace at markers, in every chat.",
+        fix="give its markers this model's lstrip, rstrip and normalized flags, or pass it ids and not text",
+    )
 
 
 @check("parity.decoding")

@@ -46,7 +46,12 @@ def renders(model: Model, run: Run) -> Iterator[Finding]:
     if finding := _first_crash(template, run) or _crash_with_tools(template, run):
         yield finding
         return
-    if len(prompts := sorted({template.render(_ONE_QUESTION) for _ in range(24)})) > 1:
+    try:
+        prompts = sorted({template.render(_ONE_QUESTION) for _ in range(24)})
+    except RenderError as error:
+        yield _crash(template, _ONE_QUESTION, error, "fail")
+        return
+    if len(prompts) > 1:
         once, again = contrast(*prompts[:2])
         yield Finding(
             "fail",

@@ -7,12 +7,17 @@ import gguf
 from safetensors import safe_open
 
 
-def write_gguf(folder: Path, target: Path, *, weights: bool = True) -> Path:
+def write_gguf(
+    folder: Path, target: Path, *, weights: bool = True, pre: str = "smollm", bos: bool | None = False
+) -> Path:
     """Without `weights` the file holds only the settings and the vocabulary, and no server can load it."""
     config = _read(folder / "config.json")
     writer = gguf.GGUFWriter(target, "llama")
     _add_shape(writer, config)
     _add_tokenizer(writer, folder, config)
+    writer.add_tokenizer_pre(pre)
+    if bos is not None:
+        writer.add_add_bos_token(bos)
     if weights:
         _add_weights(writer, folder, config)
     writer.write_header_to_file()
@@ -54,7 +59,6 @@ def _add_tokenizer(writer, folder, config):
     size = max(config["vocab_size"], max(entries) + 1)
     rows = [entries.get(index, (f"[PAD{index}]", kinds.UNUSED)) for index in range(size)]
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
     writer.add_token_list([text for text, _ in rows])
     writer.add_token_types([kind for _, kind in rows])
     writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in data["model"]["merges"]])
@@ -63,7 +67,6 @@ def _add_tokenizer(writer, folder, config):
     for role in ("bos", "eos", "pad"):
         if token := settings.get(f"{role}_token"):
             getattr(writer, f"add_{role}_token_id")(ids[token if isinstance(token, str) else token["content"]])
-    writer.add_add_bos_token(False)
 
     file = folder / "chat_template.jinja"
     if template := file.read_text(encoding="utf-8") if file.exists() else settings.get("chat_template"):

@@ -57,6 +57,24 @@ _exported(
     "blank_lines_lost", "parity.ids", "fail", _drops_blank_lines, "line breaks", '"\\n\\n"', "export/ stands alone"
 )
 _exported("marker_as_text", "parity.markers", "fail", _forgets_the_opener, "out as text")
+_exported(
+    "terminator_strips", "parity.markers", "fail", lambda m: m.set_flags(m.terminator, rstrip=True), "beside a marker"
+)
+_exported(
+    "stops_on_a_word",
+    "parity.ends",
+    "fail",
+    lambda m: m.edit("generation_config.json", eos_token_id=[m.id_of(m.terminator), 5000]),
+    "ordinary text",
+)
+_exported(
+    "header_always",
+    "parity.chats",
+    "warn",
+    lambda m: m.change_template("if add_generation_prompt", "if true"),
+    "a finished reply",
+)
+_exported("template_cut", "parity.chats", "fail", lambda m: m.write("chat_template.jinja", "{% if"), "template raises")
 _exported("no_decoder", "parity.decoding", "fail", lambda m: m.edit("tokenizer.json", decoder=None), "decoder differs")
 _exported("no_template", "parity.chats", "fail", lambda m: m.remove("chat_template.jinja"), "no chat template")
 _exported(
@@ -91,6 +109,13 @@ def extra_space_in_the_template(model):
     model.write(
         "chat_template.jinja", "{{ bos_token }}{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}"
     )
+
+
+@fault("parity.chats", "fail", "mistral-common", families=("stock-mistral",))
+def extra_space_in_a_template_that_refuses_system_messages(model):
+    refusal = "{{ raise_exception('no') if messages[0].role == 'system' }}"
+    extra_space_in_the_template(model)
+    model.write("chat_template.jinja", refusal + (model.path / "chat_template.jinja").read_text())
 
 
 @fault("parity.ids", "fail", "plain words", families=("mistral", "t5"))
