@@ -88,13 +88,15 @@ def _serve() -> None:
         from transformers import AutoTokenizer  # noqa: F401
     # transformers now believes that there is no torch. A check that needs it can still import it.
     del sys.modules["torch"]
-    gc.freeze()
     with suppress(EOFError):  # The front has gone.
         runner, loaded = Runner(pickle.load(sys.stdin.buffer)), None
         while True:
             source, check_id = pickle.load(sys.stdin.buffer)
-            if source != loaded and check_id != LOAD_CHECK:  # So that no other check's time includes the loading.
-                runner.run(source, LOAD_CHECK, Front())
+            if source != loaded:
+                gc.unfreeze()  # so that the last model can go
+                if check_id != LOAD_CHECK:  # No other check's time should include the loading.
+                    runner.run(source, LOAD_CHECK, Front())
+            gc.freeze()
             loaded, front = source, _Recorder()
             pickle.dump((runner.run(source, check_id, front), front.matched), pipe)
             pipe.flush()

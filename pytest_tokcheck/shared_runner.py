@@ -23,7 +23,8 @@ from pytest_tokcheck.runner import Runner
 _WORTH_IT = 20  # checks
 # The order for two helpers, by parts of check ids. Checks that no group names go where the empty one stands.
 _GROUPS = (
-    ("files.load", "files.agreement", ".vocabulary", ".merges", "parity."),  # One process holds the whole vocabulary,
+    ("files.load", "files.agreement", "snapshot.vocabulary"),  # One process parses tokenizer.json,
+    (".vocabulary", ".merges", "parity."),  # holds the whole vocabulary,
     ("files.views", "tokens.round-trip", "template.content", "stream."),  # and draws the random inputs.
     (),
     ("files.reload", "stop.strings"),  # The other starts with the longest two.

@@ -158,7 +158,7 @@ def test_the_inputs_in_the_settings_are_recorded(make, tmp_path):
         (lambda text: text[: text.index("> {") + 9], "not JSON, at line 4"),
         (lambda text: text[: text.index("> {")], "cannot be replayed"),
         (lambda text: HEADER, "cut short"),
-        (lambda text: text[: text.index("digest")], "cut short"),
+        (lambda text: text[: text.index("im_start")], "cut short"),
         (lambda text: text[:10], "does not begin with"),
         (lambda text: "", "is empty"),
     ],

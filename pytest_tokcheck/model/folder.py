@@ -152,7 +152,8 @@ def read_text(path: Path, name: str) -> str:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise Unusable(name, f"is larger than the limit of {MAX_FILE_BYTES >> 20} MiB", _RESTORE)
     try:
-        return path.read_text(encoding="utf-8")
+        data = path.read_bytes()  # Text mode takes three times as long.
+        return (data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data).decode()
     except UnicodeDecodeError as error:
         if error.reason == "unexpected end of data":
             raise Unusable(name, "is cut short, inside a character", _RESTORE) from None

@@ -1,7 +1,7 @@
 """One interface to a tokenizer, as AutoTokenizer loads it and as the raw tokenizer.json has it."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,6 +94,13 @@ class View:
             if (other := table[token_id]) is None or token > other:
                 table[token_id] = token
         return table
+
+    def unlike(self, pairs: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+        """Those pairs of an id and a token that the vocabulary does not hold."""
+        tokens, size = self.tokens, self.size
+        # Going through the list in order is far quicker than looking each token up.
+        suspects = ((n, t) for n, t in pairs if type(n) is not int or not 0 <= n < size or tokens[n] != t or not t)
+        return [(n, t) for n, t in suspects if not isinstance(t, str) or self.vocabulary.get(t) != n]
 
     @lazy
     def size(self) -> int:

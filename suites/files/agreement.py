@@ -46,7 +46,7 @@ def agreement(model: Model, run: Run) -> Iterator[Finding]:
 def _misnumbered(model: Model, claim: Claims, used: set[int]) -> Iterator[Finding]:
     for view in model.views[-1:] if claim.spare else model.views:
         vocabulary = view.vocabulary
-        wrong = [(n, token) for n, token in claim.pairs if not isinstance(token, str) or vocabulary.get(token) != n]
+        wrong = view.unlike(claim.pairs)
         # A token that only the config lists is _in_one_view's to report.
         wrong = [(n, t) for n, t in wrong if view is model.view or claim.spare or view.token(n) or t in vocabulary]
         if not wrong:

@@ -33,11 +33,11 @@ _Encode = Callable[[Sequence[str]], list[list[int]]]
 
 def _encoder(model: Model, peer: Peer) -> _Encode:
     """The folder's own SentencePiece file may number its pieces otherwise, which files.agreement judges."""
-    ours = model.views[-1].vocabulary
-    moved = {n: ours[token] for n, token in (peer.tokens or {}).items() if peer.own and ours.get(token, n) != n}
-    return (
-        (lambda batch: [[moved.get(n, n) for n in ids] for ids in peer.encode_all(batch)]) if moved else peer.encode_all
-    )
+    view = model.views[-1]
+    unlike = view.unlike(peer.tokens.items()) if peer.own and peer.tokens else []
+    if moved := {n: view.vocabulary[token] for n, token in unlike if token in view.vocabulary}:
+        return lambda batch: [[moved.get(n, n) for n in ids] for ids in peer.encode_all(batch)]
+    return peer.encode_all
 
 
 def _differing(model: Model, encode: _Encode, batch: Sequence[str]) -> list[str]:
