@@ -93,7 +93,8 @@ def _serve() -> None:
         while True:
             source, check_id = pickle.load(sys.stdin.buffer)
             if source != loaded:
-                gc.unfreeze()  # so that the last model can go
+                gc.unfreeze()  # A frozen model is never freed.
+                runner.model(source)
                 if check_id != LOAD_CHECK:  # No other check's time should include the loading.
                     runner.run(source, LOAD_CHECK, Front())
             gc.freeze()

@@ -28,6 +28,17 @@ def pytest_runtestloop():
     open("pids", "w").write(" ".join(str(helper.pid) for helper in psutil.Process().children()))
     os.kill(os.getpid(), 9)
 """
+COUNTING = """
+import weakref
+from pytest_tokcheck.model import Model
+alive, build = weakref.WeakSet(), Model.__init__
+def counted(self, *args):
+    with open("alive", "a") as log:
+        log.write(str(len(alive)))
+    alive.add(self)
+    build(self, *args)
+Model.__init__ = counted
+"""
 REGISTERING = """
 import transformers
 def refuse(*args, **kwargs):
@@ -61,7 +72,9 @@ def test_the_results_are_those_of_one_process(make, conftest, sign):
     assert next(check["outcome"] for check in shared if check["id"] == "stop.strings") == "pass"
 
 
-def test_they_go_on_from_model_to_model(make):
+def test_they_go_on_from_model_to_model_and_hold_one(make, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(COUNTING)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     make("mistral", "other").write("tokenizer.json", "{")
     make("smollm", "third").edit("generation_config.json", eos_token_id=0)
     model = make("smollm")
@@ -69,6 +82,7 @@ def test_they_go_on_from_model_to_model(make):
     models = json.loads((model.path.parent / "report.json").read_text())["models"]
     failed = [[check["id"] for check in each["checks"] if check["outcome"] in ("fail", "error")] for each in models]
     assert (failed, "imported: []" in done.stdout) == ([[], ["files.load"], ["stop.turn-end"]], True), done.stdout
+    assert set((tmp_path / "alive").read_text()) == {"0"}
 
 
 def test_they_end_with_a_run_that_is_killed(make):
