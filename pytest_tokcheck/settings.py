@@ -11,7 +11,7 @@ from typing import Any
 
 from pytest_tokcheck.errors import UsageError
 from pytest_tokcheck.options import ENDPOINT_KINDS, FLAGS, Flag, Options
-from pytest_tokcheck.sources import name_sources, parse_source
+from pytest_tokcheck.sources import locate, name_sources, parse_source
 from pytest_tokcheck.storage import read_user_file
 
 REPORT_ENDINGS = (".json", ".md", ".html")
@@ -232,7 +232,7 @@ def _located(flag: Flag, value: str, folder: Path, where: str) -> Any:
 
 def _against(value: str, folder: Path, where: str) -> Path | str:
     preset = value.removeprefix("keras:")
-    path = Path(os.path.normpath(folder / os.path.expanduser(preset)))  # noqa: PTH111
+    path = locate(preset, folder)
     if preset != value:
         return str(path) if path.is_dir() else preset
     if not path.exists():

@@ -12,8 +12,12 @@ from pytest_tokcheck.options import Source
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>\S+))?", re.ASCII)
 
 
+def locate(label: str, relative_to: Path) -> Path:
+    return Path(os.path.normpath(relative_to / os.path.expanduser(label)))  # noqa: PTH111 (Path's raises on "~x")
+
+
 def parse_source(label: str, relative_to: Path) -> Source:
-    path = Path(os.path.normpath(relative_to / os.path.expanduser(label)))  # noqa: PTH111 (Path's raises on "~x")
+    path = locate(label, relative_to)
     hub = _HUB_ID.fullmatch(label)
     if hub and not os.path.exists(path) and path.suffix != ".jinja":  # noqa: PTH110 (Path's raises on a long name)
         return Source(label, hub["repo"].replace("/", "--"), repo=hub["repo"], revision=hub["revision"])

@@ -108,13 +108,12 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
         @functools.wraps(function)
         def limited(*args: Any, **kwargs: Any) -> Any:
             value, *rest = (*args[passed:], *kwargs.values())
-            if name == "join":
+            if name in ("join", "sum"):  # A generator can be read only once.
                 value = list(value)
                 args = (*args[:passed], value, *args[passed + 1 :])
+            if name == "join":
                 _allow_call(name, rest[0] if rest else "", (value,))
             elif name == "sum":  # Adding lists copies all that came before, each time.
-                value = list(value)
-                args = (*args[:passed], value, *args[passed + 1 :])
                 self._count(len(value) * (_weight(value) - len(value)) // 2)
             else:
                 _allow_call(name, value, tuple(rest))

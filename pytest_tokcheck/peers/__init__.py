@@ -11,7 +11,7 @@ from pytest_tokcheck.errors import Skip, Unusable, first_line
 from pytest_tokcheck.model import Model
 from pytest_tokcheck.model.folder import MISTRAL_FILES, inspect_file
 from pytest_tokcheck.model.views import RAW
-from pytest_tokcheck.peers.folder import OtherFolder, TokenizerFile
+from pytest_tokcheck.peers.folder import OtherFolder, open_tokenizer_file
 from pytest_tokcheck.peers.gguf import Gguf
 from pytest_tokcheck.peers.keras import Keras
 from pytest_tokcheck.peers.mistral import MistralCommon
@@ -77,7 +77,7 @@ def _open_file(path: Path, *, own: bool) -> Peer:
     if path.suffix.lower() == ".gguf":
         return Gguf(path)
     if path.name == RAW:
-        return TokenizerFile(path)
+        return open_tokenizer_file(path)
     if path.suffix == ".json" or ".model.v" in path.name:
         return MistralCommon(path, own=own)
     if is_tiktoken(path):

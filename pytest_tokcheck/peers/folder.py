@@ -16,27 +16,11 @@ from pytest_tokcheck.peers.peer import Peer
 _SHAPE = (("hidden_size", "n_embd", "d_model"), ("num_hidden_layers", "n_layer", "num_layers"))
 
 
-class OtherFolder(Peer):
-    has_chats = True
+class NativePeer(Peer):
+    """A tokenizer of the `tokenizers` library, which says nothing of chats or of stopping."""
 
-    def __init__(self, path: Path, like: Model) -> None:
-        self.name = f"{path.name}/"
-        self._model = model = Model(
-            Source(path.name, path.name, path), replace(like.options, template=None, base="none")
-        )
-        try:
-            model.require_intact()
-        except Unusable as damage:
-            raise Unusable(self.name, f"cannot be loaded: {damage}", damage.fix) from None
-        # Runtimes for exports read the file itself.
-        self._adopt(model.views[-1])
-        self.merges = model.merges or None
-        self.stop_ids = list(model.stop_ids.ids)
-        shapes = ([each.config.number(*keys) for each in (model, like)] for keys in _SHAPE)
-        self.is_draft = any(theirs and ours and theirs.value != ours.value for theirs, ours in shapes)
-
-    def _adopt(self, view: View) -> None:
-        self._view = view
+    def __init__(self, name: str, view: View) -> None:
+        self.name, self._view = name, view
         self.tokens = {token_id: token for token, token_id in view.vocabulary.items()}
         self.hidden = frozenset(token.id for token in view.added.values() if token.special)
         self.prefix, self.suffix = view.wrapping
@@ -47,17 +31,31 @@ class OtherFolder(Peer):
     def decode(self, ids: Sequence[int]) -> str:
         return self._view.decode(ids)
 
+
+class OtherFolder(NativePeer):
+    has_chats = True
+
+    def __init__(self, path: Path, like: Model) -> None:
+        name = f"{path.name}/"
+        self._model = model = Model(
+            Source(path.name, path.name, path), replace(like.options, template=None, base="none")
+        )
+        try:
+            model.require_intact()
+        except Unusable as damage:
+            raise Unusable(name, f"cannot be loaded: {damage}", damage.fix) from None
+        # Runtimes for exports read the file itself.
+        super().__init__(name, model.views[-1])
+        self.merges = model.merges or None
+        self.stop_ids = list(model.stop_ids.ids)
+        shapes = ([each.config.number(*keys) for each in (model, like)] for keys in _SHAPE)
+        self.is_draft = any(theirs and ours and theirs.value != ours.value for theirs, ours in shapes)
+
     def template(self, like: Template) -> Template | None:
         return self._model.template if self._model.copies else None
 
 
-class TokenizerFile(OtherFolder):
-    """A tokenizer.json alone says nothing of chats or of stopping."""
-
-    has_chats = False
-
-    def __init__(self, path: Path) -> None:
-        self.name = f"{path.parent.name}/{path.name}"
-        view = open_raw(Folder(path.parent, [RAW]))
-        assert view
-        self._adopt(view)
+def open_tokenizer_file(path: Path) -> NativePeer:
+    view = open_raw(Folder(path.parent, [RAW]))
+    assert view
+    return NativePeer(f"{path.parent.name}/{path.name}", view)

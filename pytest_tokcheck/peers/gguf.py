@@ -61,11 +61,12 @@ class Gguf(Peer):
 
     def _probe(self) -> None:
         try:
-            bare, wrapped = self._run("Hello"), self._run("Hello", special=True)
+            bare = self._run("Hello")
+            wrapped = self._run("Hello", special=True) if self.prefix is None else []
         except Skip as skip:
             self.encodes = self.refusal = str(skip)
             return
-        if self.prefix is None and bare and bare[0] in wrapped:
+        if bare and bare[0] in wrapped:
             self.prefix = wrapped[: wrapped.index(bare[0])]
 
     def template(self, like: Template) -> Template | None:

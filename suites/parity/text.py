@@ -9,7 +9,7 @@ from pytest_tokcheck.inputs.chats import TWO_TURNS, Chat
 from pytest_tokcheck.inputs.mixes import mixes
 from pytest_tokcheck.model import Model
 from pytest_tokcheck.model.views import contrast_ids
-from pytest_tokcheck.peers.folder import OtherFolder
+from pytest_tokcheck.peers.folder import NativePeer
 from pytest_tokcheck.peers.peer import Peer
 from pytest_tokcheck.registry import check
 from pytest_tokcheck.results import Finding, Level
@@ -211,7 +211,7 @@ def _around_markers(model: Model, peer: Peer) -> Iterator[Finding]:
     expected, actual = contrast_ids(view, view.encode(prompt), view, peer.encode_all([prompt])[0])
     yield Finding(
         # Other libraries each have their own way with the space after a marker, which no file can change.
-        "fail" if isinstance(peer, OtherFolder) and not peer.is_draft else "warn",
+        "fail" if isinstance(peer, NativePeer) and not peer.is_draft else "warn",
         f"{peer.name} gives the text beside a marker other ids.",
         input=excerpt(prompt),
         expected=expected,
