@@ -14,10 +14,10 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from pytest_tokcheck.api import run_checks
+from pytest_tokcheck.config.settings import load_options
+from pytest_tokcheck.core.front import Front
 from pytest_tokcheck.reference import encode_chat
-from pytest_tokcheck.run import Front
-from pytest_tokcheck.runner import Runner
-from pytest_tokcheck.settings import load_options
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FACTS = {
@@ -85,7 +85,7 @@ def main() -> int:
             model.save_pretrained(folder / "adapter")
             ended = replies_that_end(model, tokenizer)
             options = load_options({"model": ["adapter"], "data": "rows.jsonl"}, folder)
-            results = Runner(options).run_all(options.models[0], Front(), ("data", "generate"))
+            results = run_checks(options, "data. or generate.", Front()).models["adapter"]
         print(f"{kind}: {ended} of {len(NEW_QUESTIONS)} new replies end")
         for result in (result for result in results if result.failed):
             print(f"  {result.id}: {result.reason or result.findings[0].summary}")

@@ -29,9 +29,9 @@ import mutation_oracle as oracle
 import mutation_templates as templates
 import mutation_tokenizers as tokenizers
 
-from pytest_tokcheck.run import Front
-from pytest_tokcheck.runner import Runner
-from pytest_tokcheck.settings import load_options
+from pytest_tokcheck.config.settings import load_options
+from pytest_tokcheck.core.front import Front
+from pytest_tokcheck.engine.runner import Runner
 from support.models import CHATML, FULL_TEMPLATE, INST_TEMPLATE, ModelFolder, Shelf
 
 # The cheap ones come first, because the first failure settles an edit. No family has weights.
@@ -96,11 +96,11 @@ class Tally:
 
 
 def snapshot_checks(model: Path, *, record: bool = False) -> Iterator[tuple[str, str]]:
-    options = load_options({"model": [str(model)], "snapshot-update": record}, model.parent, read_settings=False)
+    options = load_options({"model": [str(model)], "snapshot-update": record}, model.parent)
     runner = Runner(options)
     for topic in TOPICS:
         try:
-            outcome = runner.run(options.models[0], f"snapshot.{topic}", Front()).outcome
+            outcome = runner.run(options.model[0], f"snapshot.{topic}", Front()).outcome
         except KeyboardInterrupt:
             raise
         except BaseException:  # A panic in Rust is no Exception.

@@ -52,14 +52,12 @@ def check_here() -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]
     from transformers import AutoTokenizer  # noqa: F401
 
-    from pytest_tokcheck.run import Front
-    from pytest_tokcheck.runner import Runner
-    from pytest_tokcheck.settings import load_options
+    from pytest_tokcheck.api import run_checks
+    from pytest_tokcheck.config.settings import load_options
+    from pytest_tokcheck.core.front import Front
 
     started, loaded = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    runner = Runner(load_options({"snapshot-update": True}, Path.cwd()))
-    results = [result for source in runner.options.models for result in runner.run_all(source, Front())]
-    assert not [result for result in results if result.failed]
+    assert not run_checks(load_options({"snapshot-update": True}, Path.cwd()), None, Front()).failed
     print(time.process_time() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - loaded)
 
 

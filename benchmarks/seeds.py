@@ -4,26 +4,23 @@ Usage: python benchmarks/seeds.py [SEEDS]
 """
 
 import sys
-from pathlib import Path
+from contextlib import chdir
 from tempfile import TemporaryDirectory
 
-from pytest_tokcheck.run import Front
-from pytest_tokcheck.runner import Runner
-from pytest_tokcheck.settings import load_options
+from pytest_tokcheck import check
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def main() -> int:
     failures = 0
-    with TemporaryDirectory() as scratch:
+    with TemporaryDirectory() as scratch, chdir(scratch):
         for profile in ("quick", "standard", "nightly"):
             for seed in range(int(sys.argv[1]) if sys.argv[1:] else 20):
                 # The seed reaches the weights only through nightly's sampling, which can warn and cannot fail.
                 generate = "auto" if seed < (3 if profile == "nightly" else 1) else "never"
-                flags = {"model": [MODEL], "profile": profile, "seed": seed, "generate": generate}
-                options = load_options(flags, Path(scratch))
-                results = Runner(options).run_all(options.models[0], Front())
+                report = check(MODEL, profile=profile, seed=seed, generate=generate)
+                results = [result for _, result in report.results()]
                 failures += sum(result.failed for result in results)
                 unusual = [f"{r.id} {r.outcome}" for r in results if r.outcome not in ("pass", "skip")]
                 print(profile, seed, ", ".join(unusual), flush=True)

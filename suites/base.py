@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from pytest_tokcheck.backends.jinja import RenderError
-from pytest_tokcheck.display import common_length, contrast, count, excerpt, listing, quote, ranges
-from pytest_tokcheck.errors import Skip, Unusable
-from pytest_tokcheck.inputs import chats, texts
-from pytest_tokcheck.inputs.chats import Chat
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.flags import describe_edits, flag_edits
-from pytest_tokcheck.model.views import RAW, View, contrast_ids, steps
-from pytest_tokcheck.options import Source
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding
-from pytest_tokcheck.run import Run
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.token_flags import describe_edits, flag_edits
+from pytest_tokcheck.checkpoint.views import RAW, View, contrast_ids, steps
+from pytest_tokcheck.config.sources import Source
+from pytest_tokcheck.core.display import common_length, contrast, count, excerpt, listing, quote, ranges
+from pytest_tokcheck.core.errors import Skip, Unusable
+from pytest_tokcheck.core.results import Finding
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.inputs import texts
+from pytest_tokcheck.template.sandbox import RenderError
 
 _RESTORE = "copy the tokenizer's files from the base, unless the model was trained with this change"
 
@@ -31,7 +31,11 @@ def _base(model: Model) -> Model:
 def _comparable(model: Model) -> Model:
     """A card also names the teacher of a distilled model, or one part of a multimodal one."""
     base = _base(model)
-    if not isinstance(model.options.base, Source) and not model.is_adapter and _overlap(model.view, base.view) < 0.5:
+    if (
+        not isinstance(model.options.base, Source)
+        and not model.files.is_adapter
+        and _overlap(model.tokenizer.view, base.tokenizer.view) < 0.5
+    ):
         raise Skip(
             f"the card names {base.source.label}, which has another vocabulary: to compare, pass --tokcheck-base"
         )
@@ -42,7 +46,7 @@ def _overlap(view: View, other: View) -> float:
     return len(view.vocabulary.keys() & other.vocabulary.keys()) / max(len(other.vocabulary), len(view.vocabulary))
 
 
-@check("base.vocabulary")
+@check("base.vocabulary", Need.BASE, Need.VOCABULARY)
 def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
     """Each id that the model shares with its base names the same token.
 
@@ -53,8 +57,8 @@ def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
     Fix: restore the base's vocabulary, and add new tokens at its end.
     """
     base = _comparable(model)
-    for view, theirs in zip(reversed(model.views), reversed(base.views), strict=False):
-        run.cases += len(theirs.vocabulary)
+    for view, theirs in zip(reversed(model.tokenizer.views), reversed(base.tokenizer.views), strict=False):
+        run.batch(theirs.vocabulary)
         ours = view.vocabulary
         changed = sorted((n, token) for token, n in theirs.vocabulary.items() if ours.get(token) != n)
         # A marker that only gets another name keeps its row.
@@ -64,16 +68,18 @@ def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
         if not changed:
             continue
         everyday = {n for ids in theirs.encode_all(texts.ORDINARY) for n in ids} | {
-            *model.markers,
-            *base.markers,
-            *base.stop_ids.ids,
+            *model.chat.control_ids,
+            *base.chat.control_ids,
+            *base.stops.ids,
         }
-        harmful = [(n, token) for n, token in changed if n in everyday or ours.get(token) in model.markers]
+        harmful = [(n, token) for n, token in changed if n in everyday or ours.get(token) in model.chat.control_ids]
         token_id, token = (harmful or changed)[0]
+        in_use = harmful or any(n not in theirs.added for n, _ in changed)
         yield Finding(
-            "fail" if harmful or any(n not in theirs.added for n, _ in changed) else "warn",
+            "fail" if in_use else "warn",
             f"{count(len(changed), 'id')} of the base {'names' if len(changed) == 1 else 'name'} another token here: "
             f"{ranges(n for n, _ in changed)}.",
+            key="used-ids-differ" if in_use else "unused-ids-differ",
             input=f"id {token_id}",
             expected=theirs.show([token_id]),
             actual=view.show([token_id]) + (f"; the base's token is now {ours[token]}" if token in ours else ""),
@@ -86,7 +92,7 @@ def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
         return
 
 
-@check("base.ids")
+@check("base.ids", Need.BASE, Need.VOCABULARY, Need.RANDOM_INPUTS)
 def ids(model: Model, run: Run) -> Iterator[Finding]:
     """Text gets the ids that the base gives it, and decodes alike.
 
@@ -98,11 +104,11 @@ def ids(model: Model, run: Run) -> Iterator[Finding]:
     Fix: copy the tokenizer's files from the base.
     """
     base = _comparable(model)
-    for view in reversed(model.views):
-        theirs = next((other for other in base.views if other.name == view.name), base.view)
+    for view in reversed(model.tokenizer.views):
+        theirs = next((other for other in base.tokenizer.views if other.name == view.name), base.tokenizer.view)
         if found := _differing_text(model, base, view, theirs, run):
             yield from _other_ids(view, theirs, *found)
-            return
+            break
     yield from _wrapping(model, base)
 
 
@@ -120,7 +126,7 @@ def _differing_text(model: Model, base: Model, view: View, theirs: View, run: Ru
 
     def differs(text: str) -> bool:
         """The base's own views may disagree. To match either is to match the base."""
-        return _answer(view, text) not in [_answer(other, text) for other in base.views]
+        return _answer(view, text) not in [_answer(other, text) for other in base.tokenizer.views]
 
     def harmed(text: str) -> bool:
         return differs(text) and not _uses_new_token(view, theirs, text)
@@ -133,7 +139,7 @@ def _differing_text(model: Model, base: Model, view: View, theirs: View, run: Ru
         return (short(harmful), True) if harmful else (wrong[0], False)
     rare = run.each((*texts.RARE, *_of_lost_merges(model, base)))
     text = next(filter(differs, rare), None) or run.search_texts(differs)
-    if text is None and view is model.raw and base.raw:
+    if text is None and view is model.tokenizer.raw and base.tokenizer.raw:
         # The file took over what only the base's loader did.
         text = next((text for text in texts.ALL if _answer(view, text) != _answer(theirs, text)), None)
     return None if text is None else (short(text), False)
@@ -150,6 +156,7 @@ def _other_ids(view: View, theirs: View, text: str, harmful: bool) -> Iterator[F
         "fail" if harmful else "warn",
         f"{'Ordinary' if harmful else 'Some'} text {'decodes otherwise' if same_ids else 'gets other ids'} "
         "than in the base.",
+        key=f"{'ordinary' if harmful else 'rare'} text {'decoding' if same_ids else 'ids'}",
         input=excerpt(text),
         expected=expected,
         actual=actual,
@@ -162,11 +169,11 @@ def _other_ids(view: View, theirs: View, text: str, harmful: bool) -> Iterator[F
 
 def _of_lost_merges(model: Model, base: Model) -> list[str]:
     """The words that the base's merges make where the two lists part."""
-    ours, theirs = model.merges, base.merges
+    ours, theirs = model.tokenizer.merges, base.tokenizer.merges
     kept, at = set(ours), common_length(ours, theirs)
     suspects = [*theirs[at : at + 20], *(merge for merge in theirs if merge not in kept)]
     made = [merge.replace(" ", "", 1) for merge in suspects[:200]]
-    pieces = (base.view.piece(n) for token in made if (n := base.view.id_of(token)) is not None)
+    pieces = (base.tokenizer.view.piece(n) for token in made if (n := base.tokenizer.view.id_of(token)) is not None)
     return [f"a{piece}" if piece.startswith(" ") else piece for piece in pieces if piece.isprintable()]
 
 
@@ -185,15 +192,17 @@ def _changed_part(view: View, theirs: View) -> str:
 
 
 def _wrapping(model: Model, base: Model) -> Iterator[Finding]:
-    for view in reversed(model.views):
-        if view.wrapping not in [other.wrapping for other in base.views]:
+    for view in reversed(model.tokenizer.views):
+        if view.wrapping not in [other.wrapping for other in base.tokenizer.views]:
             # A model that was trained on a chat format of its own may start it in its own way.
-            retrained = bool(model.copies) and (not base.copies or model.format_text != base.format_text)
+            retrained = model.chat.exists and (not base.chat.exists or model.chat.sample_text != base.chat.sample_text)
             yield Finding(
                 "warn" if retrained else "fail",
                 "Encoding adds other special tokens than in the base.",
+                key="special-tokens-of-new-format" if retrained else "special-tokens",
+                same_as=("tokens.extra-eos/encoding", "tokens.double-bos/post"),
                 input=quote("Hello"),
-                expected=base.view.show(base.view.encode("Hello", special=True)),
+                expected=base.tokenizer.view.show(base.tokenizer.view.encode("Hello", special=True)),
                 actual=view.show(view.encode("Hello", special=True)),
                 labels=("input", "base", "this model"),
                 cause=f"In {view.name}, the post_processor or add_bos_token and add_eos_token differ: "
@@ -204,7 +213,7 @@ def _wrapping(model: Model, base: Model) -> Iterator[Finding]:
             return
 
 
-@check("base.lost")
+@check("base.lost", Need.BASE, Need.TOKENIZER)
 def lost(model: Model, run: Run) -> Iterator[Finding]:
     """No template, stop id or special flag of the base has gone while the chat format still needs it.
 
@@ -215,49 +224,61 @@ def lost(model: Model, run: Run) -> Iterator[Finding]:
     Fix: copy what is missing from the base.
     """
     base = _comparable(model)
-    run.cases += 1
-    yield from _lost_templates(model, base)
+    yield from _lost_templates(model, run.one(base))
     yield from _lost_stop_ids(model, base)
     yield from _lost_flags(model, base, run)
 
 
 def _lost_templates(model: Model, base: Model) -> Iterator[Finding]:
-    if base.copies and not model.copies and model.kind != "encoder":
+    if base.chat.exists and not model.chat.exists and model.kind != "encoder":
         yield Finding(
-            "warn" if model.is_adapter else "fail",
+            "warn" if model.files.is_adapter else "fail",
             "The base has a chat template, and this model has none.",
-            expected=f"the template of {base.template}",
+            key="template",
+            same_as=("template.renders/missing",),
+            expected=f"the template of {base.chat.template}",
             actual="none",
             labels=("", "base", "this model"),
             cause="It was lost in saving or export, so apply_chat_template raises, and servers guess a format.",
-            fix=f"copy the template from {base.template} of {base.source.label}",
+            fix=f"copy the template from {base.chat.template} of {base.source.label}",
         )
-    if base.copies and model.copies and (names := base.template.sources.keys() - model.template.sources.keys()):
+    if (
+        base.chat.exists
+        and model.chat.exists
+        and (names := base.chat.template.sources.keys() - model.chat.template.sources.keys())
+    ):
         yield Finding(
             "warn",
             f"The base's template named {listing(sorted(names))} has gone.",
+            key="named-templates",
             cause="Only the default template was saved.",
             fix=f"copy the named templates from {base.source.label}",
         )
 
 
 def _lost_stop_ids(model: Model, base: Model) -> Iterator[Finding]:
-    view = model.view
-    same_format = model.format_text == base.format_text or not model.copies
-    sources = "".join(model.template.sources.values()) if model.copies else ""
-    gone = [n for n in base.stop_ids.ids if n not in model.stop_ids.ids and view.piece(n) == base.view.piece(n)]
+    view = model.tokenizer.view
+    same_format = model.chat.sample_text == base.chat.sample_text or not model.chat.exists
+    sources = "".join(model.chat.template.sources.values()) if model.chat.exists else ""
+    gone = [n for n in base.stops.ids if n not in model.stops.ids and view.piece(n) == base.tokenizer.view.piece(n)]
     needed = [
         n
         for n in gone
-        if n in model.markers or view.piece(n) in sources or (not model.copies and n in base.terminators)
+        if n in model.chat.control_ids
+        or view.piece(n) in sources
+        or (not model.chat.exists and n in base.stops.end_of_turn_ids)
     ]
     if model.kind != "encoder" and gone and (needed or same_format):
-        stops = model.stop_ids
+        stops = model.stops
         edit = stops.set([*stops.ids, *gone])
+        certain = needed and (same_format or needed[0] in model.stops.end_of_turn_ids)
         yield Finding(
-            "fail" if needed and (same_format or needed[0] in model.terminators) else "warn",
+            "fail" if certain else "warn",
             f"The base stops on {listing(map(view.name_of, needed or gone))}, and this model does not.",
-            expected=f"{base.view.show(base.stop_ids.ids)}   from {base.stop_ids.source}",
+            key="needed-stop-id" if certain else "stop-id",
+            same_as=("files.config-ids/generation-config-eos", "stop.turn-end/reply-runs-on")
+            * (gone == model.stops.end_of_turn_ids),
+            expected=f"{base.tokenizer.view.show(base.stops.ids)}   from {base.stops.source}",
             actual=f"{view.show(stops.ids)}   from {stops.source}",
             labels=("", "base", "this model"),
             cause="The stop id was lost in saving or export" + (", and the format still uses it." if needed else "."),
@@ -268,20 +289,23 @@ def _lost_stop_ids(model: Model, base: Model) -> Iterator[Finding]:
 
 
 def _lost_flags(model: Model, base: Model, run: Run) -> Iterator[Finding]:
-    for each in model.views:
-        special = [t for t in base.view.added.values() if t.special and each.id_of(t.text) == t.id]
+    for each in model.tokenizer.views:
+        special = [t for t in base.tokenizer.view.added.values() if t.special and each.id_of(t.text) == t.id]
         plain = [t for t in run.each(special) if t.id not in each.added or not each.added[t.id].special]
         # A fine-tune may put a reserved token to use as a visible tag. The base's own markers must stay as they were.
         if names_lost := [
             t.text
             for t in plain
-            if t.id in (*base.markers, *base.stop_ids.ids) and t.id in (*model.markers, *model.stop_ids.ids)
+            if t.id in (*base.chat.control_ids, *base.stops.ids) and t.id in (*model.chat.control_ids, *model.stops.ids)
         ]:
             edits = flag_edits(model, names_lost, {"special": True})
+            only_ends = set(names_lost) <= set(map(each.piece, model.stops.end_of_turn_ids))
             yield Finding(
                 "fail",
                 f"{listing(names_lost, 3)} {'is' if len(names_lost) == 1 else 'are'} special in the base, "
                 f"and not here.",
+                key="special-flag",
+                same_as=("tokens.special-flags/end-of-turn",) * only_ends,
                 input=quote(names_lost[0]),
                 expected='""',
                 actual=quote(each.decode(each.encode(names_lost[0]), hide_special=True)),
@@ -294,7 +318,7 @@ def _lost_flags(model: Model, base: Model, run: Run) -> Iterator[Finding]:
             return
 
 
-@check("base.format")
+@check("base.format", Need.BASE, Need.PLAIN_CHAT)
 def chat_format(model: Model, run: Run) -> Iterator[Finding]:
     """Chats render as they do in the base.
 
@@ -305,21 +329,22 @@ def chat_format(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: copy the base's template, or accept this check with the reason.
     """
-    base, template = _base(model), model.template
-    if not base.copies:
+    base, template = _base(model), model.chat.template
+    if not base.chat.exists:
         raise Skip("the base has no chat template")
-    template.need(Chat(chats.ONE_TURN), "a plain chat")
-    for chat in run.each(base.explored[0].values()):
+    for chat in run.each(base.chat.explored[0].values()):
         theirs = ours = None
         with suppress(RenderError):
-            theirs = base.template.render_as_is(chat)
+            theirs = base.chat.template.render_as_is(chat)
             ours = template.render_as_is(chat)
         if theirs != ours:
             expected, actual = contrast(theirs or "", ours or "")
             yield Finding(
                 "warn",
                 "The chat format differs from the base's.",
+                key="differs",
                 input=str(chat),
+                request=template.request(chat),
                 expected=expected,
                 actual="the template raises" if ours is None else actual,
                 labels=("chat", "base", "this model"),

@@ -1,22 +1,24 @@
 """Will these rows teach the model what their author thinks?"""
 
+import re
 from collections.abc import Iterator
 
-from pytest_tokcheck.data.audit import Audit, Tally, audit_of
-from pytest_tokcheck.data.norms import TRL_LENGTH
-from pytest_tokcheck.display import count, listing, quote
-from pytest_tokcheck.errors import Skip
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding, Level
-from pytest_tokcheck.run import Run
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.core.display import count, listing, quote
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.results import Finding, Level
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.training.audit import Audit, Tally, audit_of
+from pytest_tokcheck.training.norms import TRL_LENGTH
 
 # For each kind of trouble: its level, what the rows do, the cause, and the fix.
 _Meanings = dict[str, tuple[Level, str, str, str]]
 _RENDER = "give the rows as messages, or render them with apply_chat_template"
 
 
-@check("data.rows")
+@check("data.rows", Need.DATA, Need.GENERATIVE, Need.TOKENIZER)
 def rows(model: Model, run: Run) -> Iterator[Finding]:
     """Every row of the data file can be read, has a known form, and is accepted by the template.
 
@@ -27,10 +29,15 @@ def rows(model: Model, run: Run) -> Iterator[Finding]:
     Fix: correct or remove the rows that the finding lists.
     """
     audit = audit_of(model, run.front)
-    run.cases += audit.rows
+    run.batch(range(audit.rows))
     if not audit.rows:
         yield Finding(
-            "fail", f"{_name(run)} has no rows.", cause="The file is empty.", fix="export it again", file=_name(run)
+            "fail",
+            f"{_name(run)} has no rows.",
+            key="no-rows",
+            cause="The file is empty.",
+            fix="export it again",
+            file=_name(run),
         )
     for reason, tally in audit.broken.items():
         fix = (
@@ -39,10 +46,12 @@ def rows(model: Model, run: Run) -> Iterator[Finding]:
             else "correct or remove these rows"
         )
         cause = f"In {_name(run)}, {_place(*tally.places[0])} cannot be used, because {reason}."
-        yield _finding(run, audit, tally, "fail", f"cannot be used: {reason}", cause, fix)
+        yield _finding(
+            run, audit, tally, re.sub(r"\d+|,.*", "", reason)[:60], "fail", f"cannot be used: {reason}", cause, fix
+        )
 
 
-@check("data.terminator")
+@check("data.terminator", Need.DATA, Need.GENERATIVE, Need.TOKENIZER)
 def terminator(model: Model, run: Run) -> Iterator[Finding]:
     """Each reply ends in a stop id, which keeps its label.
 
@@ -54,10 +63,14 @@ def terminator(model: Model, run: Run) -> Iterator[Finding]:
     Fix: end each reply in the terminator's id, and mask padding by position, not by id.
     """
     audit = _usable(model, run)
-    pad, eos_stops = model.role_id("pad_token"), model.role_id("eos_token") in model.stop_ids.ids
-    end = listing(map(model.view.piece, model.terminators)) or listing(audit.norms.end_texts[-1:]) or "a stop id"
+    pad, eos_stops = model.tokenizer.special_id("pad_token"), model.tokenizer.special_id("eos_token") in model.stops.ids
+    end = (
+        listing(map(model.tokenizer.view.piece, model.stops.end_of_turn_ids))
+        or listing(audit.norms.end_texts[-1:])
+        or "a stop id"
+    )
     all_lack = "no-eos" in audit.troubles and audit.troubles["no-eos"].count == audit.usable
-    appends = f"TRL appends the tokenizer's EOS, {model.roles.get('eos_token')}"
+    appends = f"TRL appends the tokenizer's EOS, {model.tokenizer.special_tokens.get('eos_token')}"
     meanings: _Meanings = {
         "as-text": (
             "fail",
@@ -107,7 +120,8 @@ def terminator(model: Model, run: Run) -> Iterator[Finding]:
     if pad is not None and pad in audit.norms.ends and audit.with_labels < audit.usable:
         yield Finding(
             "warn",
-            f"The pad token is the terminator, {model.view.name_of(pad)}, and the rows have no labels yet.",
+            f"The pad token is the terminator, {model.tokenizer.view.name_of(pad)}, and the rows have no labels yet.",
+            key="pad-is-end-of-turn",
             actual="the label -100 on every terminator",
             labels=("", "", "a collator that masks by id gives"),
             cause="transformers' DataCollatorForLanguageModeling masks every pad id. "
@@ -117,7 +131,7 @@ def terminator(model: Model, run: Run) -> Iterator[Finding]:
         )
 
 
-@check("data.format")
+@check("data.format", Need.DATA, Need.GENERATIVE, Need.TOKENIZER)
 def chat_format(model: Model, run: Run) -> Iterator[Finding]:
     """Rows that are rendered or encoded already match what the model's template writes, with one BOS.
 
@@ -170,7 +184,7 @@ def chat_format(model: Model, run: Run) -> Iterator[Finding]:
     yield from _findings(run, audit, meanings)
 
 
-@check("data.length")
+@check("data.length", Need.DATA, Need.GENERATIVE, Need.TOKENIZER)
 def length(model: Model, run: Run) -> Iterator[Finding]:
     """After truncation, each row keeps a label and its terminator.
 
@@ -208,7 +222,7 @@ def length(model: Model, run: Run) -> Iterator[Finding]:
     yield from _findings(run, audit, meanings)
 
 
-@check("data.content")
+@check("data.content", Need.DATA, Need.GENERATIVE, Need.TOKENIZER)
 def content(model: Model, run: Run) -> Iterator[Finding]:
     """The content of the rows reaches the model as it is meant.
 
@@ -263,13 +277,13 @@ def _usable(model: Model, run: Run) -> Audit:
     audit = audit_of(model, run.front)
     if not audit.usable:
         raise Skip("no row can be used: see data.rows")
-    run.cases += audit.usable
+    run.batch(range(audit.usable))
     return audit
 
 
 def _findings(run: Run, audit: Audit, meanings: _Meanings) -> Iterator[Finding]:
     return (
-        _finding(run, audit, audit.troubles[kind], *meaning)
+        _finding(run, audit, audit.troubles[kind], kind, *meaning)
         for kind, meaning in meanings.items()
         if kind in audit.troubles
     )
@@ -279,15 +293,17 @@ def _place(row: int, line: int | None) -> str:
     return f"row {row}" + (f" (line {line})" if line else "")
 
 
-def _finding(run: Run, audit: Audit, tally: Tally, level: Level, what: str, cause: str, fix: str) -> Finding:
+def _finding(run: Run, audit: Audit, tally: Tally, key: str, level: Level, what: str, cause: str, fix: str) -> Finding:
     more = f" and {tally.count - len(tally.places):,} more" if tally.count > len(tally.places) else ""
     return Finding(
         level,
         f"{tally.count:,} of {count(audit.rows, 'row')} {what}.",
+        key=key,
         input=", ".join(_place(*place) for place in tally.places) + more,
         actual=tally.example,
         labels=("rows", "", f"row {tally.places[0][0]}"),
         cause=cause,
         fix=fix,
         file=_name(run),
+        line=tally.places[0][1],
     )

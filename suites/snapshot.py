@@ -3,16 +3,18 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from pytest_tokcheck.display import common_length, count, listing
+from pytest_tokcheck.checkpoint.folder import inspect_file
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.trial import require_replies, trial_of
+from pytest_tokcheck.checkpoint.views import RAW
+from pytest_tokcheck.core.display import common_length, count, listing
+from pytest_tokcheck.core.errors import Skip, Unusable, UsageError
+from pytest_tokcheck.core.results import Finding, short_digest
+from pytest_tokcheck.core.storage import read_user_file
 from pytest_tokcheck.endpoints.protocol import ServerError
-from pytest_tokcheck.errors import MissingSnapshot, Skip, Unusable
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.folder import read_text
-from pytest_tokcheck.model.trial import require_replies, trial_of
-from pytest_tokcheck.model.views import RAW
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding
-from pytest_tokcheck.run import Run
+from pytest_tokcheck.engine.needs import Cost, Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
 from pytest_tokcheck.snapshots.chats import CHATS
 from pytest_tokcheck.snapshots.digests import ENCODING, VOCABULARY
 from pytest_tokcheck.snapshots.document import RECORD_AGAIN, Section, changed_lines, dump, parse
@@ -25,7 +27,7 @@ _MOST_FINDINGS = 12
 _MOST_LINES = 6
 
 
-@check("snapshot.texts")
+@check("snapshot.texts", Need.SNAPSHOTS, Need.TOKENIZER)
 def texts(model: Model, run: Run) -> Iterator[Finding]:
     """Fixed texts, and your own, have the ids that were recorded.
 
@@ -38,7 +40,7 @@ def texts(model: Model, run: Run) -> Iterator[Finding]:
     return _compare(TEXTS, model, run)
 
 
-@check("snapshot.chats")
+@check("snapshot.chats", Need.SNAPSHOTS)
 def chats(model: Model, run: Run) -> Iterator[Finding]:
     """Chats render as they were recorded, in every branch of the template.
 
@@ -51,7 +53,7 @@ def chats(model: Model, run: Run) -> Iterator[Finding]:
     return _compare(CHATS, model, run)
 
 
-@check("snapshot.streams")
+@check("snapshot.streams", Need.SNAPSHOTS, Need.GENERATIVE, Need.TOKENIZER)
 def streams(model: Model, run: Run) -> Iterator[Finding]:
     """Texts stream in the chunks that were recorded, and join to the same text.
 
@@ -64,7 +66,7 @@ def streams(model: Model, run: Run) -> Iterator[Finding]:
     return _compare(STREAMS, model, run)
 
 
-@check("snapshot.stops")
+@check("snapshot.stops", Need.SNAPSHOTS, Need.GENERATIVE, Need.TOKENIZER)
 def stops(model: Model, run: Run) -> Iterator[Finding]:
     """Stop strings cut a reply at the token and the character that were recorded.
 
@@ -77,7 +79,7 @@ def stops(model: Model, run: Run) -> Iterator[Finding]:
     return _compare(STOPS, model, run)
 
 
-@check("snapshot.special")
+@check("snapshot.special", Need.SNAPSHOTS, Need.TOKENIZER)
 def special(model: Model, run: Run) -> Iterator[Finding]:
     """Stop ids, special tokens, their flags and the stored settings are as they were recorded.
 
@@ -90,7 +92,7 @@ def special(model: Model, run: Run) -> Iterator[Finding]:
     return _compare(SPECIAL, model, run)
 
 
-@check("snapshot.vocabulary")
+@check("snapshot.vocabulary", Need.SNAPSHOTS, Need.VOCABULARY, cost=Cost.HEAVY)
 def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
     """Every id has the token, and every merge the rank, that was recorded.
 
@@ -103,7 +105,7 @@ def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
     return _compare(VOCABULARY, model, run)
 
 
-@check("snapshot.encoding")
+@check("snapshot.encoding", Need.SNAPSHOTS, Need.TOKENIZER, cost=Cost.HEAVY)
 def encoding(model: Model, run: Run) -> Iterator[Finding]:
     """Every code point of planes 0 and 1, and thousands of mixes of character classes, encode as recorded.
 
@@ -116,7 +118,7 @@ def encoding(model: Model, run: Run) -> Iterator[Finding]:
     return _compare(ENCODING, model, run)
 
 
-@check("snapshot.generation")
+@check("snapshot.generation", Need.SNAPSHOTS, Need.GENERATIVE, Need.WEIGHTS)
 def generation(model: Model, run: Run) -> Iterator[Finding]:
     """The weights end a reply on the token that was recorded.
 
@@ -136,16 +138,16 @@ def generation(model: Model, run: Run) -> Iterator[Finding]:
 
     def observe(model: Model, sections: list[Section]) -> list[Section]:
         attempts = [a for a in trial_of(model, run.front.progress).attempts if a.exchange.kind == "plain"]
-        candidates = sorted({*model.view.added, *model.stop_ids.ids})
+        candidates = sorted({*model.tokenizer.view.added, *model.stops.ids})
         chance, likeliest = max((max(a.chance([n]) for a in attempts), n) for n in candidates or [0])
         # Healthy weights are near 1 and broken ones near 0, so rounding cannot flip this.
-        line = model.view.show([likeliest]) if chance > 0.01 else "no special token"
+        line = model.tokenizer.view.show([likeliest]) if chance > 0.01 else "no special token"
         return [Section(sections[0].title, [], [line])]
 
     return _compare(Topic("generation", "The end of generation", applies, inputs, observe), model, run)
 
 
-@check("snapshot.endpoint")
+@check("snapshot.endpoint", Need.SNAPSHOTS, Need.ENDPOINT, Need.GENERATIVE)
 def endpoint(model: Model, run: Run) -> Iterator[Finding]:
     """The server builds the prompts, and treats stop strings in the ways, that were recorded.
 
@@ -162,7 +164,7 @@ def endpoint(model: Model, run: Run) -> Iterator[Finding]:
 
 
 def _compare(topic: Topic, model: Model, run: Run) -> Iterator[Finding]:
-    path = run.options.home / "snapshots" / model.source.name / f"{topic.name}.snap"
+    path = run.options.snapshot_folder(model.source) / f"{topic.name}.snap"
     file = path.relative_to(run.options.home).as_posix()
     if run.options.snapshot_update:
         yield from _record(topic, model, run, path, file)
@@ -170,37 +172,40 @@ def _compare(topic: Topic, model: Model, run: Run) -> Iterator[Finding]:
     if topic is not CHATS or not path.exists():
         topic.applies(model)
     if not path.exists():
-        raise MissingSnapshot("no baseline: record one with --snapshot-update")
+        yield _no_baseline(run, path)
+        return
     try:
-        text = read_text(path, file)
+        text = _read(path, file)
         recorded = parse(text, file)
     except Unusable as damage:
         yield Finding(
             "fail",
             f"{damage}.",
+            key="unreadable",
             cause="The baseline cannot be read.",
             fix=RECORD_AGAIN if "download" in damage.fix else damage.fix,
             file=file,
+            line=damage.line,
         )
         return
     try:
         observed = topic.observe(model, recorded)
     except BadInput as bad:
         cause = f"The inputs of its section {bad} are damaged."
-        yield Finding("fail", f"{file} cannot be replayed.", cause=cause, fix=RECORD_AGAIN, file=file)
+        yield Finding("fail", f"{file} cannot be replayed.", key="unreadable", cause=cause, fix=RECORD_AGAIN, file=file)
         return
     except Skip:
-        if topic is not CHATS or model.copies or model.is_adapter:
+        if topic is not CHATS or model.chat.exists or model.files.is_adapter:
             raise
         cause = f"{file} was recorded with one, and no file of the model holds one now."
         fix = "restore chat_template.jinja; if it was meant to go, delete the snapshot"
-        yield Finding("fail", "The chat template has gone.", cause=cause, fix=fix, file=file)
+        yield Finding("fail", "The chat template has gone.", key="template-gone", cause=cause, fix=fix, file=file)
         return
-    run.cases += len(recorded)
+    run.batch(recorded)
     changed = [(old, new) for old, new in zip(recorded, observed, strict=True) if old.lines != new.lines]
     if changed and changed[0][0] is recorded[-1] and not text.endswith("\n"):
         cause = "The baseline ends in the middle of a line."
-        yield Finding("fail", f"{file} is cut short.", cause=cause, fix=RECORD_AGAIN, file=file)
+        yield Finding("fail", f"{file} is cut short.", key="unreadable", cause=cause, fix=RECORD_AGAIN, file=file)
         return
     yield from (_change(topic, file, old, new, len(changed), len(recorded)) for old, new in changed[:_MOST_FINDINGS])
     if not changed:
@@ -209,6 +214,7 @@ def _compare(topic: Topic, model: Model, run: Run) -> Iterator[Finding]:
         yield Finding(
             "warn",
             f"{count(len(unrecorded), 'input')} of your settings went unchecked.",
+            key="inputs-unrecorded",
             input=listing(unrecorded, 3),
             cause=f"{file} was recorded without them.",
             fix="run again with --snapshot-update",
@@ -216,15 +222,41 @@ def _compare(topic: Topic, model: Model, run: Run) -> Iterator[Finding]:
         )
 
 
+def _no_baseline(run: Run, path: Path) -> Finding:
+    """Skips, unless the run is strict."""
+    fix = "record one with --snapshot-update"
+    if not path.parent.exists() and (unused := run.options.unused_baselines()):
+        folders = listing((f"snapshots/{name}" for name in unused), 3)
+        fix += f'; or, if it was recorded as {folders}, give it that name in "names"'
+    if not run.options.strict:
+        raise Skip(f"no baseline: {fix}")
+    return Finding("fail", "There is no baseline.", key="no-baseline", cause="A strict run needs one.", fix=fix)
+
+
+def _read(path: Path, file: str) -> str:
+    inspect_file(path, file)
+    try:
+        return read_user_file(path).replace("\r\n", "\n").replace("\r", "\n")
+    except UsageError:
+        raise Unusable(file, "is cut short inside a character, or is not UTF-8", RECORD_AGAIN) from None
+
+
 def _record(topic: Topic, model: Model, run: Run, path: Path, file: str) -> Iterator[Finding]:
     topic.applies(model)
     sections = topic.observe(model, topic.inputs(model))
-    run.cases += len(sections)
+    run.batch(sections)
     try:
         run.front.record(path, dump(sections))
     except OSError as error:
         cause = f"{error.strerror}. The old file, if there is one, is as it was."
-        yield Finding("fail", f"{file} cannot be written.", cause=cause, fix="make the folder writable", file=file)
+        yield Finding(
+            "fail",
+            f"{file} cannot be written.",
+            key="unwritable",
+            cause=cause,
+            fix="make the folder writable",
+            file=file,
+        )
 
 
 def _change(topic: Topic, file: str, old: Section, new: Section, changes: int, total: int) -> Finding:
@@ -237,6 +269,7 @@ def _change(topic: Topic, file: str, old: Section, new: Section, changes: int, t
     return Finding(
         "fail",
         f"{topic.subject} changed, in {changes} of {count(total, 'recorded section')}.",
+        key=f"changed {short_digest(old.title)}",
         input=old.title,
         expected=_shown(went, came),
         actual=_shown(came, went),
@@ -244,6 +277,7 @@ def _change(topic: Topic, file: str, old: Section, new: Section, changes: int, t
         cause=f"The model's files, or a library, no longer behave as {file} recorded.",
         fix="undo the change; if it is meant, run again with --snapshot-update and commit the result",
         file=file,
+        line=old.line,
     )
 
 

@@ -1,25 +1,26 @@
 """Do the chunks of a stream join to the reply?"""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_tokcheck.backends import streamers
-from pytest_tokcheck.display import contrast, quote
-from pytest_tokcheck.errors import Skip, first_line
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.replies import UNFINISHED, Replies, Reply
+from pytest_tokcheck.config.user_code import describe_failure
+from pytest_tokcheck.core.display import contrast, quote
+from pytest_tokcheck.core.errors import Skip, first_line
+from pytest_tokcheck.core.results import Finding, Level
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
 from pytest_tokcheck.inputs import texts
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.replies import UNFINISHED, Replies, Reply
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding, Level
-from pytest_tokcheck.run import Run
-from pytest_tokcheck.user_code import describe_failure, user_function
 
 _USE_REFERENCE = "stream with pytest_tokcheck.reference.stream_decode, which decodes each id after those before it"
 _LONG = "On and on it goes. " * 200  # for code that keeps only so many ids
 _SENTENCE = "Daenerys is the Khaleesi"
 
 
-@check("stream.per-token")
+@check("stream.per-token", Need.GENERATIVE, Need.TOKENIZER)
 def per_token(model: Model, run: Run) -> Iterator[Finding]:
     """Says whether this model's tokens can be decoded one at a time.
 
@@ -30,8 +31,7 @@ def per_token(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: use `pytest_tokcheck.reference.stream_decode`, or `tokenizers.decoders.DecodeStream`.
     """
-    model.require_generative()
-    view = model.view
+    view = model.tokenizer.view
     for text in run.each((_SENTENCE, "A parrot: 🦜", "𠀀")):
         ids = view.encode(text)
         whole, joined = view.decode(ids), "".join(view.decode([token_id]) for token_id in ids)
@@ -39,6 +39,7 @@ def per_token(model: Model, run: Run) -> Iterator[Finding]:
             yield Finding(
                 "note",
                 f"Decoding each token alone {'breaks characters' if UNFINISHED in joined else 'loses spaces'}.",
+                key="breaks-characters" if UNFINISHED in joined else "loses-spaces",
                 input=quote(text),
                 expected=quote(whole),
                 actual=quote(joined),
@@ -46,10 +47,10 @@ def per_token(model: Model, run: Run) -> Iterator[Finding]:
                 cause="A token's text depends on the tokens around it.",
                 fix="stream with pytest_tokcheck.reference.stream_decode, or tokenizers' DecodeStream",
             )
-            return
+            return  # One piece of advice covers both.
 
 
-@check("stream.decode-stream")
+@check("stream.decode-stream", Need.GENERATIVE, Need.TOKENIZER, Need.RANDOM_INPUTS)
 def decode_stream(model: Model, run: Run) -> Iterator[Finding]:
     """The chunks of `tokenizers.decoders.DecodeStream` join to the whole reply.
 
@@ -63,7 +64,7 @@ def decode_stream(model: Model, run: Run) -> Iterator[Finding]:
     return _judge(model, run, "DecodeStream", lambda reply: streamers.decode_stream(backend, reply.prompt, reply.ids))
 
 
-@check("stream.prefix-offset")
+@check("stream.prefix-offset", Need.GENERATIVE, Need.TOKENIZER, Need.RANDOM_INPUTS)
 def prefix_offset(model: Model, run: Run) -> Iterator[Finding]:
     """The chunks of the prefix-offset method join to the whole reply.
 
@@ -79,7 +80,7 @@ def prefix_offset(model: Model, run: Run) -> Iterator[Finding]:
     return _judge(model, run, name, lambda reply: streamers.prefix_offset(backend, reply.prompt, reply.ids))
 
 
-@check("stream.text-streamer")
+@check("stream.text-streamer", Need.GENERATIVE, Need.TOKENIZER, Need.RANDOM_INPUTS)
 def text_streamer(model: Model, run: Run) -> Iterator[Finding]:
     """The chunks of transformers' `TextStreamer` join to the whole reply.
 
@@ -89,7 +90,7 @@ def text_streamer(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: upgrade transformers, or use `pytest_tokcheck.reference.stream_decode`.
     """
-    tokenizer, view = model.loaded.tokenizer, model.loaded
+    tokenizer, view = model.tokenizer.loaded.tokenizer, model.tokenizer.loaded
 
     def stream(reply: Reply) -> Iterable[str]:
         # It is shown the end of the prompt too, since it has no other way to know of a first space.
@@ -99,7 +100,7 @@ def text_streamer(model: Model, run: Run) -> Iterator[Finding]:
     return _judge(model, run, "TextStreamer", stream)
 
 
-@check("stream.user-code")
+@check("stream.user-code", Need.USER_CODE, Need.GENERATIVE, Need.TOKENIZER, Need.RANDOM_INPUTS)
 def user_code(model: Model, run: Run) -> Iterator[Finding]:
     """The chunks of your own `stream_decode` join to the whole reply.
 
@@ -110,8 +111,8 @@ def user_code(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: use `pytest_tokcheck.reference.stream_decode`.
     """
-    function, path = user_function(run.options, "stream_decode")
-    tokenizer = model.loaded.tokenizer
+    function, path = run.user_code.function("stream_decode"), run.user_code.path
+    tokenizer = model.tokenizer.loaded.tokenizer
 
     def stream(reply: Reply) -> Iterable[str]:
         try:
@@ -119,7 +120,8 @@ def user_code(model: Model, run: Run) -> Iterator[Finding]:
         except Exception as error:
             raise _Crash(describe_failure(error, path)) from None
 
-    return _judge(model, run, f"stream_decode in {path.name}", stream, "fail", path.name)
+    findings = _judge(model, run, f"stream_decode in {path.name}", stream, "fail")
+    return (replace(finding, file=path.name, line=run.user_code.line_of("stream_decode")) for finding in findings)
 
 
 class _Crash(Exception):
@@ -134,13 +136,13 @@ class _Miss:
 
 
 def _backend(model: Model) -> object:
-    if model.view.backend is None:
+    if model.tokenizer.view.backend is None:
         raise Skip("the tokenizer is written in Python, without the tokenizers library")
-    return model.view.backend
+    return model.tokenizer.view.backend
 
 
 def _judge(
-    model: Model, run: Run, name: str, stream: Callable[[Reply], Iterable[str]], level: Level = "warn", file: str = ""
+    model: Model, run: Run, name: str, stream: Callable[[Reply], Iterable[str]], level: Level = "warn"
 ) -> Iterator[Finding]:
     replies = Replies(model)
 
@@ -158,25 +160,33 @@ def _judge(
         return None
 
     fixed = (_SENTENCE, "🦜", "🦜🦜", "𠀀", *run.options.texts, *texts.ALL, *[_LONG] * (level == "fail"))
-    text = next((text for text in run.each(fixed) if miss(text)), None) or run.search_texts(miss)
-    if text is None or not (found := miss(text if text is _LONG else texts.shortened(text, miss)) or miss(text)):
-        return
+    by_harm: dict[str, tuple[str, _Miss]] = {}
+    for text in list(filter(miss, run.each(fixed))) or [run.search_texts(miss) or ""]:
+        if found := miss(text):
+            alone = "".join(found.reply.view.decode([n], hide_special=True) for n in found.reply.ids)
+            # Decoding each token alone both loses spaces and breaks characters.
+            by_harm.setdefault("alone" if found.streamed == alone else _diagnose(found)[0], (text, found))
+    for text, found in by_harm.values():
+        yield _finding(model, name, level, (text is not _LONG and miss(texts.shortened(text, miss))) or found)
+
+
+def _finding(model: Model, name: str, level: Level, found: _Miss) -> Finding:
     harm, cause = _diagnose(found)
     expected, actual = contrast(found.reply.text(), found.streamed)
-    yield Finding(
+    return Finding(
         level,
         f"{name} {harm}.",
+        key=harm,
         input=found.reply.view.show_near(found.reply.ids),
         expected=expected,
         actual=found.crash or actual,
         labels=("ids", "reply", "streamed"),
         cause=cause
         if level == "fail"
-        else f"It does not suit this decoder ({', '.join(model.view.step_types('decoder'))}).",
+        else f"It does not suit this decoder ({', '.join(model.tokenizer.view.step_types('decoder'))}).",
         fix=_USE_REFERENCE
         if level == "fail"
         else f"{_USE_REFERENCE}; if the decoder rewrites text across tokens, remove that step",
-        file=file,
     )
 
 

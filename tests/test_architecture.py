@@ -2,42 +2,45 @@
 
 import ast
 import inspect
+import runpy
 from pathlib import Path
 
+import pytest_tokcheck
 from pytest_tokcheck import plugin, reference, strategies
 from pytest_tokcheck.cli import tokcheck
-from pytest_tokcheck.options import ENDPOINT_KINDS, FLAGS
-from pytest_tokcheck.registry import all_checks
-from pytest_tokcheck.settings import _SETTINGS
+from pytest_tokcheck.config.options import ENDPOINT_KINDS, FLAGS, SETTINGS, SUITES
+from pytest_tokcheck.engine.registry import _FIRST, all_checks
 
 ROOT = Path(__file__).parent.parent
 # Each part may import only those of earlier layers, and itself.
 LAYERS = (
-    "__init__ display results options reference strategies",
-    "errors",
-    "storage sources user_code",
-    "settings inputs",
-    "backends run",
-    "model",
-    "registry data peers endpoints",
+    "core reference strategies",
+    "conversations backends",
+    "config inputs template",
+    "checkpoint",
+    "training peers endpoints",
     "snapshots",
-    "suites runner",
-    "helper",
-    "shared_runner reports review",
-    "plugin cli",
+    "engine",
+    "suites reports review",
+    "api",
+    "__init__ plugin cli",
 )
 RANK = {part: rank for rank, layer in enumerate(LAYERS) for part in layer.split()}
 
 
-def imports():
+def nodes():
     for top, skip in (("pytest_tokcheck", 1), ("suites", 0)):
         for path in (ROOT / top).rglob("*.py"):
             part = path.relative_to(ROOT).parts[skip].removesuffix(".py")
-            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-                if isinstance(node, ast.Import):
-                    yield from ((part, alias.name) for alias in node.names)
-                elif isinstance(node, ast.ImportFrom) and not node.level:
-                    yield from ((part, f"{node.module}.{alias.name}") for alias in node.names)
+            yield from ((part, path, node) for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+
+
+def imports():
+    for part, _, node in nodes():
+        if isinstance(node, ast.Import):
+            yield from ((part, alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from ((part, f"{node.module}.{alias.name}") for alias in node.names)
 
 
 def test_imports_flow_one_way():
@@ -49,14 +52,37 @@ def test_only_the_plugin_knows_pytest():
     assert {part for part, name in imports() if name.split(".")[0] in ("pytest", "syrupy", "xdist")} == {"plugin"}
 
 
+def test_the_engine_names_a_check_only_for_the_order_of_running():
+    outside = (node for part, _, node in nodes() if part in ("engine", "api", "plugin", "reports"))
+    texts = [node.value for node in outside if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    assert {check for check in all_checks() for text in texts if check in text} == set(_FIRST)
+    assert not {f"{suite}." for suite in SUITES} & set(texts)
+
+
+def test_private_names_of_other_libraries_stand_in_one_file():
+    def is_private(name):
+        return name in ("__getstate__", "__setstate__") or (name.startswith("_") and not name.endswith("__"))
+
+    found = {
+        path.name
+        for _, path, node in nodes()
+        if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr not in ("_replace", "_exit")
+        if getattr(node.value, "id", None) != "self"
+    }
+    assert found == {"private.py"}
+
+
 def surface():
+    yield f"pytest_tokcheck.check({', '.join(inspect.signature(pytest_tokcheck.check).parameters)})"
+    members = ("failed", "findings", "to_dict", "write", "raise_if_failed")
+    yield from (f"pytest_tokcheck.Report.{name}" for name in members if hasattr(pytest_tokcheck.Report, name))
     for module in (reference, strategies):
         for name in module.__all__:
             parameters = inspect.signature(getattr(module, name)).parameters.values()
             yield f"{module.__name__}.{name}{inspect.Signature([p.replace(annotation=p.empty) for p in parameters])}"
     yield from (f"fixture {name}" for name in plugin.__all__ if not name.startswith("_"))
-    yield from (f"flag {flag.name}" for flag in FLAGS)
-    yield from (f"setting {name}" for name in _SETTINGS)
+    yield from (f"flag {name}" for name in FLAGS)
+    yield from (f"setting {name}" for name in SETTINGS)
     yield from (f"endpoint {kind}" for kind in ENDPOINT_KINDS)
     for name, command in tokcheck.commands.items():
         yield from (f"tokcheck {name} {option}" for parameter in command.params for option in parameter.opts)
@@ -68,7 +94,7 @@ def test_the_public_surface_is_pinned():
     assert sorted(surface()) == (ROOT / "tests/released/surface.txt").read_text().splitlines()
 
 
-def test_the_manual_names_every_flag_and_setting():
-    manual = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
-    assert [flag.name for flag in FLAGS if f"`--tokcheck-{flag.name}" not in manual] == []
-    assert [name for name in _SETTINGS if f"{name} = " not in manual and f"[{name}]" not in manual] == []
+def test_the_reference_of_settings_is_current():
+    assert runpy.run_path(str(ROOT / "docs/make_pages.py"))["settings_table"]() in (ROOT / "docs/options.md").read_text(
+        encoding="utf-8"
+    )

@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer, DataCollatorForLanguageModeling
 
-from pytest_tokcheck.data import readers
-from pytest_tokcheck.data.norms import TRL_LENGTH
-from pytest_tokcheck.data.readers import RowFile
-from pytest_tokcheck.inputs import chats
+from pytest_tokcheck.conversations import examples
+from pytest_tokcheck.training import readers
+from pytest_tokcheck.training.norms import TRL_LENGTH
+from pytest_tokcheck.training.readers import RowFile
 from support.running import problems, run_check, run_checks, text_of
 from support.scripted import ids_of
 from zoo.data import CHAT, labelled, rendered, write_rows
@@ -121,8 +121,8 @@ def test_sound_rows_of_every_form_do_not_fail(make, family):
 def test_sound_rows_for_markers_that_strip_and_results_as_json(make):
     model = make("mistral").set_flags("[INST]", rstrip=True).set_flags("</s>", rstrip=True)
     model.change_template("content + 'CLOSE'", "(content | tojson if message.role == 'tool' else content) + 'CLOSE'")
-    tool_round = [*chats.CALLED, chats.result_of(chats.TIDE_CALL, '{"depth":\n3}'), CHAT[1]]
-    rows = [labelled(ids_of(model, rendered(model))), {"messages": tool_round, "tools": chats.TOOLS}]
+    tool_round = [*examples.CALLED, examples.result_of(examples.TIDE_CALL, '{"depth":\n3}'), CHAT[1]]
+    rows = [labelled(ids_of(model, rendered(model))), {"messages": tool_round, "tools": examples.TOOLS}]
     assert not problems(run_checks(model, "data.*", **write_rows(model, rows)), ("fail", "warn", "error"))
 
 

@@ -2,16 +2,16 @@ import json
 
 import pytest
 
-from pytest_tokcheck.model import Model
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.config.settings import load_options
 from pytest_tokcheck.review.changes import compare
-from pytest_tokcheck.settings import load_options
 from zoo.references import exchange_ids
 from zoo.tokens import replacing
 
 
 def changes(old, new):
     options = load_options({"model": [str(old), str(new)]}, old.path.parent)
-    return compare(*(Model(source, options) for source in options.models))
+    return compare(*(Model(source, options) for source in options.model))
 
 
 def merges(model, change):

@@ -2,14 +2,16 @@
 
 import re
 import shlex
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
-from pytest_tokcheck.runner import Runner
-from pytest_tokcheck.settings import load_options
+from pytest_tokcheck.config.settings import load_options
+from pytest_tokcheck.engine.runner import Runner
 from support.models import SMOLLM
 from support.running import run_command, run_pytest
+from zoo.weights import healthy_weights
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -25,6 +27,20 @@ def test_the_python_examples(tmp_path):
     (tmp_path / "test_examples.py").write_text("\n".join(blocks("python", [ROOT / "docs/api.md"])), encoding="utf-8")
     run = run_pytest(tmp_path, f"--tokcheck-model={SMOLLM}", "-k", "test_examples", "--snapshot-update")
     assert (run.status, "2 passed" in run.output) == (0, True), run.output
+
+
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_the_gate_before_push_to_hub(make, tmp_path, monkeypatch, is_sound):
+    model = healthy_weights(make("smollm", "my-fine-tune"))
+    if not is_sound:
+        model.edit("generation_config.json", eos_token_id=0)
+    pushed = []
+    for owner in ("PreTrainedModel", "PreTrainedTokenizerBase"):
+        monkeypatch.setattr(f"transformers.{owner}.push_to_hub", lambda _, repo: pushed.append(repo))
+    monkeypatch.chdir(tmp_path)
+    with nullcontext() if is_sound else pytest.raises(AssertionError, match=r"FAIL \w+\.[\w-]+ "):
+        exec(blocks("python", [ROOT / "docs/python.md"])[0], {})
+    assert len(pushed) == 2 * is_sound
 
 
 @pytest.mark.parametrize("settings", blocks("toml"), ids=lambda block: block.split()[0])

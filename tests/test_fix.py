@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_tokcheck import registry
-from pytest_tokcheck.results import Edit, Finding
-from pytest_tokcheck.review.json_text import set_value
+from pytest_tokcheck.config.settings import load_options
+from pytest_tokcheck.core.front import Front
+from pytest_tokcheck.core.json_text import set_value
+from pytest_tokcheck.core.results import Edit, Finding
+from pytest_tokcheck.engine import registry
 from pytest_tokcheck.review.repair import plan_repairs
-from pytest_tokcheck.run import Front
-from pytest_tokcheck.settings import load_options
 from support.models import CHATML
 from support.running import problems, run_checks, run_command
 from zoo import files, tokens
@@ -19,7 +19,7 @@ from zoo import files, tokens
 
 def plan_for(model):
     options = load_options({"model": [str(model)]}, model.path.parent)
-    return plan_repairs(options.models[0], options, Front())
+    return plan_repairs(options.model[0], options, Front())
 
 
 def test_many_faults_are_mended_at_once(make):
@@ -75,9 +75,14 @@ def test_what_needs_retraining_is_only_said(make):
 
 def test_an_edit_that_causes_a_new_finding_is_not_offered(make, monkeypatch):
     def bad_advice(model, run):
-        if model.stop_ids.ids == (2,):
+        if model.stops.ids == (2,):
             yield Finding(
-                "warn", "Two.", cause="", fix="", edits=(Edit("generation_config.json", ("eos_token_id",), 5),)
+                "warn",
+                "Two.",
+                key="two",
+                cause="",
+                fix="",
+                edits=(Edit("generation_config.json", ("eos_token_id",), 5),),
             )
 
     monkeypatch.setitem(registry.all_checks(), "tokens.pad", registry.Check("tokens.pad", bad_advice))

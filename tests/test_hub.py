@@ -1,5 +1,6 @@
 """Models that the Hub does not hand out, against a stand-in Hub on loopback."""
 
+import json
 import os
 import subprocess
 import sys
@@ -8,13 +9,14 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from pytest_tokcheck import check
 from support.running import run_check
 
 
 class Refusing(BaseHTTPRequestHandler):
     def do_GET(self):
         status, code = (403, "GatedRepo") if "gated" in self.path else (404, "RepoNotFound")
-        self.send_response(status)
+        self.send_response(429 if "gpt2" in self.path else status)
         self.send_header("X-Error-Code", code)
         self.send_header("Content-Length", "0")
         self.end_headers()
@@ -33,6 +35,7 @@ def hub():
 
 def pytest_with(tmp_path, model, **env):
     command = [sys.executable, "-m", "pytest", f"--tokcheck-model={model}", "-k", "files.load"]
+    command += [f"--tokcheck-report=r.{ending}" for ending in ("json", "md", "html")]
     return subprocess.run(command, cwd=tmp_path, env=os.environ | env, capture_output=True, text=True)
 
 
@@ -54,3 +57,15 @@ def test_one_line_says_what_to_do(tmp_path, hub, model, env, advice):
 def test_the_cache_serves_when_offline(tmp_path):
     assert run_check("openai-community/gpt2", "files.load", home=tmp_path).outcome == "pass"
     assert "1 passed" in pytest_with(tmp_path, "openai-community/gpt2", HF_HUB_OFFLINE="1").stdout
+
+
+def test_a_cached_commit_in_place_of_the_hubs_is_named(tmp_path, hub):
+    model = "openai-community/gpt2"
+    (online,) = check(model, select="files.load").to_dict()["models"]
+    assert (len(online["commit"]), online["fallback"], online["checks"][0]["outcome"]) == (40, None, "pass")
+    run = pytest_with(tmp_path, model, HF_ENDPOINT=hub)
+    (cached,) = json.loads((tmp_path / "r.json").read_text())["models"]
+    assert (cached["fallback"], cached["checks"][0]["outcome"]) == ("the Hub answered 429", "warn")
+    for text in (run.stdout, (tmp_path / "r.md").read_text(), (tmp_path / "r.html").read_text()):
+        assert cached["commit"] in text
+        assert "from the cache because the Hub answered 429" in text

@@ -40,7 +40,7 @@ def test_the_suites_are_found_when_a_checkout_shadows_the_install(checkout):
     # -S leaves out the finder of an editable install, which a wheel does not have.
     code = (
         f"import sys; sys.path.append({sysconfig.get_path('purelib')!r})\n"
-        "from pytest_tokcheck.registry import all_checks\n"
+        "from pytest_tokcheck.engine.registry import all_checks\n"
         "print(all_checks()['files.load'].function.__code__.co_filename)"
     )
     assert run(sys.executable, "-S", "-c", code, cwd=checkout).startswith(str(checkout / "suites"))

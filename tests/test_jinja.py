@@ -5,10 +5,9 @@ from datetime import datetime
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from pytest_tokcheck.backends import jinja_limits
-from pytest_tokcheck.backends.jinja import Program, RenderError
-from pytest_tokcheck.inputs.exploration import FIXED
-from pytest_tokcheck.model import template
+from pytest_tokcheck.conversations.exploration import FIXED
+from pytest_tokcheck.template import limits, renderer
+from pytest_tokcheck.template.sandbox import Program, RenderError
 from support.models import FULL_TEMPLATE, INST_TEMPLATE
 from support.running import run_checks
 
@@ -17,7 +16,7 @@ def assert_same_as_transformers(source):
     program = Program(source)
     extra = {"bos_token": "<s>", "eos_token": "</s>"}
     for title, chat in FIXED.items():
-        given = {"tools": chat.tools and list(chat.tools), "add_generation_prompt": chat.prompt, **extra}
+        given = {"tools": chat.tools and list(chat.tools), "add_generation_prompt": chat.add_generation_prompt, **extra}
         try:
             ours = program.render({"messages": list(chat.messages), "documents": None, **given}, now=datetime.now())
         except RenderError:
@@ -71,7 +70,7 @@ DOUBLING = "{% set n = namespace(s='ab') %}{% for i in range(99) %}{% set n.s = 
     ids=lambda source: source[-60:],
 )
 def test_a_runaway_is_one_failure_and_the_run_goes_on(tmp_path, monkeypatch, source):
-    monkeypatch.setattr(jinja_limits, "MAX_SECONDS", 0.2)
+    monkeypatch.setattr(limits, "MAX_SECONDS", 0.2)
     (tmp_path / "t.jinja").write_text(source)
     results = run_checks(tmp_path / "t.jinja")
     assert [check for check, result in results.items() if result.failed] == ["template.renders"]
@@ -80,8 +79,8 @@ def test_a_runaway_is_one_failure_and_the_run_goes_on(tmp_path, monkeypatch, sou
 
 
 def test_a_template_that_crawls_on_every_chat_is_stopped(tmp_path, monkeypatch):
-    monkeypatch.setattr(template, "_SLOW", 0)
-    monkeypatch.setattr(template, "MAX_SLOW_SECONDS", 0.01)
+    monkeypatch.setattr(renderer, "_SLOW", 0)
+    monkeypatch.setattr(renderer, "MAX_SLOW_SECONDS", 0.01)
     (tmp_path / "t.jinja").write_text("{% for i in range(20000) %}{% endfor %}" + INST_TEMPLATE)
     results = run_checks(tmp_path / "t.jinja")
     assert [check for check, result in results.items() if result.failed] == ["template.renders"]

@@ -5,8 +5,8 @@ from importlib.util import find_spec
 
 import pytest
 
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.settings import load_options
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.config.settings import load_options
 from support.gguf_export import write_gguf
 from support.models import MISTRAL_V3
 from support.running import problems, run_check, run_checks, text_of
@@ -145,7 +145,7 @@ def test_our_views_against_llama_cpps_vectors(corpus, vectors, folder, differenc
     texts = stem.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     expected = [list(map(int, line.split())) for line in stem.with_suffix(".gguf.out").read_text().splitlines()]
     options = load_options({"model": [folder]}, corpus / "models")
-    views = Model(options.models[0], options).views
+    views = Model(options.model[0], options).tokenizer.views
     assert [
         sum(view.encode(text) != ids for text, ids in zip(texts, expected, strict=True)) for view in views
     ] == differences

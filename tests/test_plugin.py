@@ -1,6 +1,7 @@
 """Real pytest runs in temporary model repos."""
 
 import gc
+import re
 import subprocess
 import sys
 import weakref
@@ -8,10 +9,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from pytest_tokcheck import registry
-from pytest_tokcheck.run import Front
-from pytest_tokcheck.runner import Runner
-from pytest_tokcheck.settings import load_options
+from pytest_tokcheck.config.settings import load_options
+from pytest_tokcheck.core.front import Front
+from pytest_tokcheck.engine import registry
+from pytest_tokcheck.engine.runner import Runner
 from support.models import SMOLLM
 from support.running import run_check, run_pytest
 
@@ -30,7 +31,15 @@ def broken(repo):
 
 
 def test_without_a_model_nothing_changes_and_nothing_heavy_is_imported(tmp_path):
-    heavy = ["transformers", "tokenizers", "torch", "jinja2", "numpy", "huggingface_hub", "pytest_tokcheck.runner"]
+    heavy = [
+        "transformers",
+        "tokenizers",
+        "torch",
+        "jinja2",
+        "numpy",
+        "huggingface_hub",
+        "pytest_tokcheck.engine.runner",
+    ]
     (tmp_path / "test_own.py").write_text(f"import sys\ndef test_own(): assert not set({heavy}) & set(sys.modules)")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:huggingface_hub"]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
@@ -200,9 +209,9 @@ def test_an_update_deletes_nothing(repo):
 def test_a_model_is_freed_after_a_failure(broken, make, tmp_path):
     options = load_options({"model": [str(broken), str(make("gpt2", "other"))]}, tmp_path)
     runner = Runner(options)
-    results = [runner.run(options.models[0], i, Front()) for i in ("stop.turn-end", "generate.stops")]
-    tokenizer = weakref.ref(runner.model(options.models[0]).loaded.tokenizer)
-    runner.model(options.models[1])
+    results = [runner.run(options.model[0], i, Front()) for i in ("stop.turn-end", "generate.stops")]
+    tokenizer = weakref.ref(runner.model(options.model[0]).tokenizer.loaded.tokenizer)
+    runner.model(options.model[1])
     gc.collect()
     assert [result.outcome for result in results] == ["fail", "skip"]
     assert tokenizer() is None
@@ -219,3 +228,17 @@ def test_a_hub_revision_meets_the_same_name(tmp_path):
     run = run_pytest(tmp_path, f"--tokcheck-model={SMOLLM}@main", "-v", "-k", "files.load")
     assert "tokcheck::HuggingFaceTB--SmolLM2-135M-Instruct::files.load" in run.output
     assert run.status == 0
+
+
+def test_pytest_takes_the_node_ids_back(broken):
+    broken.write("tokcheck.toml", 'model = "."').write("test_own.py", "def test_own(): pass")
+    (printed,) = re.findall(r"(?m)^FAILED (\S+)", run_pytest(broken.path, "-k", "turn-end").output)
+    assert run_pytest(broken.path, printed, REPORT).outcomes() == {"stop.turn-end": "fail"}
+    assert "1 failed, 2 passed" in run_pytest(broken.path, printed, "test_own.py", "tokcheck::model::files.load").output
+    assert "1 failed in" in run_pytest(broken.path, printed, "-n2").output
+    for wrong, advice in (
+        ("tokcheck::model::stop.turnend", "Did you mean"),
+        ("tokcheck::m::files.load", "names: model"),
+    ):
+        run = run_pytest(broken.path, wrong)
+        assert (run.status, advice in run.output) == (4, True)

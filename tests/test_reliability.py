@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_tokcheck.errors import Unusable
-from pytest_tokcheck.snapshots.document import HEADER, Section, dump, parse
+from pytest_tokcheck.core.errors import Unusable
+from pytest_tokcheck.snapshots.document import Section, dump, header, parse
 from support.models import CHATML
 from support.running import run_check, run_command, text_of
 
@@ -77,10 +77,17 @@ def test_an_ascii_locale_and_a_crlf_checkout(template, tmp_path, command):
 
 
 @settings(derandomize=True, database=None)
-@given(st.lists(st.sampled_from([HEADER, "## a", "> {", '> "x"', "> [1]", "text", "", "<<<<<<< a", "\ufeff", "#"])))
-def test_the_snapshot_parser_reads_or_names_the_damage(lines):
+@given(
+    st.sampled_from([1, 2]),
+    st.lists(
+        st.sampled_from(
+            [header(), "# end of 1 section", "## a", "> {", '> "x"', "> [1]", "text", "", "<<<<<<< a", "\ufeff", "#"]
+        )
+    ),
+)
+def test_the_snapshot_parser_reads_or_names_the_damage(version, lines):
     try:
-        sections = parse("\n".join([HEADER, *lines]), "f.snap")
+        sections = parse("\n".join([header(version), *lines]), "f.snap")
     except Unusable as damage:
         assert damage.file == "f.snap"
     else:

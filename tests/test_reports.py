@@ -7,11 +7,11 @@ from html.parser import HTMLParser
 import pytest
 from markdown_it import MarkdownIt
 
-from pytest_tokcheck.reports import Report
+from pytest_tokcheck.core.results import Finding, Result
 from pytest_tokcheck.reports.annotations import annotations
 from pytest_tokcheck.reports.html import to_html
 from pytest_tokcheck.reports.markdown import to_markdown
-from pytest_tokcheck.results import Finding, Result
+from pytest_tokcheck.reports.report import Report
 
 MARKUP = [
     "<script>document.title='run'</script>",
@@ -24,9 +24,17 @@ MARKUP = [
 
 
 def report_of(text):
-    finding = Finding("fail", text, cause=text, fix=text, input=text, expected=text, actual=text + "!")
+    finding = Finding("fail", text, key="a.b/kind", cause=text, fix=text, input=text, expected=text, actual=text + "!")
     difference = Finding(
-        "fail", text, cause="", fix=text, input=text, expected=text, actual="x", labels=("s", "recorded", "now")
+        "fail",
+        text,
+        key="a.b/kind",
+        cause="",
+        fix=text,
+        input=text,
+        expected=text,
+        actual="x",
+        labels=("s", "recorded", "now"),
     )
     results = [
         Result("a.b", "fail", findings=(finding,)),
@@ -79,7 +87,13 @@ def test_the_page_in_a_browser(tmp_path):
     if not (chromium := shutil.which("chromium")):
         pytest.skip("chromium is not installed")
     tokens = Finding(
-        "warn", "Split.", cause="", fix="", expected='81 "a" | 256 "··"', actual='81 "a" | 216 "·" | 216 "·"'
+        "warn",
+        "Split.",
+        key="a.b/kind",
+        cause="",
+        fix="",
+        expected='81 "a" | 256 "··"',
+        actual='81 "a" | 216 "·" | 216 "·"',
     )
     report = report_of(MARKUP[0] + MARKUP[1])
     report.models["other"] = [Result("a.b", "warn", findings=(tokens,)), Result("a.c", "pass")]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pytest_tokcheck.snapshots.document import FORMAT, HEADER, dump, parse
+from pytest_tokcheck.snapshots.document import FORMAT, dump, header, parse
 from support.models import CHATML
 from support.running import problems, run_check, run_checks, text_of
 
@@ -156,8 +156,8 @@ def test_the_inputs_in_the_settings_are_recorded(make, tmp_path):
         (lambda text: text.replace("\n## ", "\n<<<<<<< HEAD\n## ", 1), "merge-conflict markers"),
         (lambda text: text.replace(f"format {FORMAT}", f"format {FORMAT + 1}", 1), "upgrade pytest-tokcheck"),
         (lambda text: text[: text.index("> {") + 9], "not JSON, at line 4"),
-        (lambda text: text[: text.index("> {")], "cannot be replayed"),
-        (lambda text: HEADER, "cut short"),
+        (lambda text: text.replace("\n> {", "\n{", 2), "cannot be replayed"),
+        (lambda text: header(), "cut short"),
         (lambda text: text[: text.index("im_start")], "cut short"),
         (lambda text: text[:10], "does not begin with"),
         (lambda text: "", "is empty"),

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from pytest_tokcheck.backends import hub, torch_model
-from pytest_tokcheck.model.folder import open_folder
-from pytest_tokcheck.model.tensors import Tensors
-from pytest_tokcheck.sources import parse_source
+from pytest_tokcheck.checkpoint.folder import open_folder
+from pytest_tokcheck.checkpoint.tensors import StoredTensors
+from pytest_tokcheck.config.sources import parse_source
 from support.models import SMOLLM
 from support.running import problems, run_check, run_checks, text_of
 from zoo.weights import adapt, edit_weights, healthy_weights
@@ -71,9 +71,9 @@ def test_a_huge_sharded_model_is_judged_without_being_read(make):
 def test_rows_of_a_hub_model_are_read_without_the_file(tmp_path, monkeypatch):
     folder = open_folder(parse_source(SMOLLM, tmp_path))
     folder.repo.download("model.safetensors")
-    local = Tensors(folder).embeddings.rows([2, 900])
+    local = StoredTensors(folder).embeddings.rows([2, 900])
     monkeypatch.setattr(hub.HubRepo, "cached", lambda *_: None)
-    assert (Tensors(folder).embeddings.rows([2, 900]) == local).all()
+    assert (StoredTensors(folder).embeddings.rows([2, 900]) == local).all()
 
 
 def test_running_out_of_memory_is_a_clear_skip(make, monkeypatch):

@@ -1,12 +1,15 @@
 """A check earns its place by failing on a fault that is put in, and by passing on a healthy model."""
 
+import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
-from pytest_tokcheck.inputs.chats import ANSWERED
-from pytest_tokcheck.registry import all_checks
+from pytest_tokcheck.conversations.examples import ANSWERED
+from pytest_tokcheck.conversations.requests import read_request
+from pytest_tokcheck.engine.registry import all_checks
 from support.running import problems, run_check, run_checks, text_of
 from support.standins import Engine, serve
 from zoo import all_faults, with_code
@@ -31,6 +34,10 @@ def test_the_fault_is_caught_and_its_cause_named(make, fault, family):
     assert fault.level in {finding.level for finding in result.findings}, f"{result.outcome}: {said}"
     assert result.outcome == {"note": "pass"}.get(fault.level, fault.level), said
     assert [words for words in fault.says if words not in said] == [], said
+    assert result.cases or fault.check.startswith(("endpoint.", "snapshot.", "generate.shapes", "data.rows"))
+    for finding in result.findings:
+        assert re.fullmatch(rf"{fault.check}/[a-z0-9]+(-[a-z0-9]+)*", finding.key)
+        assert not finding.request or read_request(json.loads(json.dumps(finding.request))).messages
 
 
 def test_every_check_has_a_fault_in_two_tokenizers():
@@ -67,5 +74,5 @@ def test_every_check_has_its_doc_entry():
     for check in all_checks().values():
         assert "\n\nExample: " in check.doc
         assert "\n\nFix: " in check.doc
-        assert f"### {check.id}\n\n{check.doc}\n" in manual, "run: python docs/make_checks.py"
+        assert f"### {check.id}\n\n{check.doc}\n" in manual, "run: python docs/make_pages.py"
     assert manual.count("\n### ") == len(all_checks())

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from pytest_tokcheck.errors import Skip
+from pytest_tokcheck.core.errors import Skip
 
 
 def need(module: str, extra: str) -> None:

@@ -6,8 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_tokcheck.errors import NotFound, Skip, first_line
+from pytest_tokcheck.backends.private import hub_cache_folder
+from pytest_tokcheck.core.errors import NotFound, Skip, first_line
 
+OFFLINE = "HF_HUB_OFFLINE is set"
 _TIMEOUT = 20  # seconds to wait for the list of files
 
 
@@ -16,7 +18,11 @@ class HubRepo:
     id: str
     commit: str
     names: frozenset[str]
-    online: bool
+    fallback: str | None = None  # why the cache stands in for the Hub
+
+    @property
+    def online(self) -> bool:
+        return self.fallback is None
 
     def download(self, name: str, *, progress: bool = False) -> Path:
         from huggingface_hub import hf_hub_download
@@ -82,26 +88,20 @@ def find_repo(repo_id: str, revision: str | None) -> HubRepo:
         with _quiet():
             info = HfApi().model_info(repo_id, revision=revision, timeout=_TIMEOUT)
     except Exception as error:
-        if _status(error) not in (401, 403, 404) and (cached := _from_cache(repo_id, revision)):
+        if _status(error) not in (401, 403, 404) and (cached := _from_cache(repo_id, revision, _why_unreached(error))):
             return cached
         raise _explain(label, error) from None
     names = frozenset(file.rfilename for file in info.siblings or ())
-    repo = HubRepo(repo_id, info.sha or revision or "main", names, online=True)
+    repo = HubRepo(repo_id, info.sha or revision or "main", names)
     _remember(repo, revision)
     return repo
-
-
-def _repo_cache(repo_id: str) -> Path:
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE) / f"models--{repo_id.replace('/', '--')}"
 
 
 def _remember(repo: HubRepo, revision: str | None) -> None:
     """A download by commit leaves no reference in the cache, and an offline run starts from one."""
     if revision == repo.commit or ".." in (revision or ""):
         return
-    reference = _repo_cache(repo.id) / "refs" / (revision or "main")
+    reference = hub_cache_folder(repo.id) / "refs" / (revision or "main")
     try:
         if not reference.exists():
             reference.parent.mkdir(parents=True, exist_ok=True)
@@ -110,12 +110,20 @@ def _remember(repo: HubRepo, revision: str | None) -> None:
         pass  # a read-only cache
 
 
-def _from_cache(repo_id: str, revision: str | None) -> HubRepo | None:
-    reference = _repo_cache(repo_id) / "refs" / (revision or "main")
+def _why_unreached(error: Exception) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return OFFLINE
+    return f"the Hub answered {status}" if (status := _status(error)) else "the Hub could not be reached"
+
+
+def _from_cache(repo_id: str, revision: str | None, why: str) -> HubRepo | None:
+    reference = hub_cache_folder(repo_id) / "refs" / (revision or "main")
     commit = reference.read_text().strip() if reference.is_file() else revision or "main"
-    folder = _repo_cache(repo_id) / "snapshots" / commit
+    folder = hub_cache_folder(repo_id) / "snapshots" / commit
     names = frozenset(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    return HubRepo(repo_id, commit, names, online=False) if names else None
+    return HubRepo(repo_id, commit, names, why) if names else None
 
 
 def _status(error: Exception) -> int | None:

@@ -42,6 +42,11 @@ def has_tokenizer_class(name: str) -> bool:
         return any(hasattr(transformers, spelling) for spelling in (name, name.removesuffix("Fast")))
 
 
+def is_mistral_common(tokenizer: Any) -> bool:
+    """That class reads neither special tokens in text nor the template. The parity suite tests mistral-common."""
+    return type(tokenizer).__name__.startswith("MistralCommon")
+
+
 def load_tokenizer(location: str, revision: str | None, *, trust_remote_code: bool, skip_config: bool = False) -> Any:
     """`location` is a folder, or a Hub id whose files are cached: the id itself can decide the class."""
     with quiet():
@@ -51,8 +56,7 @@ def load_tokenizer(location: str, revision: str | None, *, trust_remote_code: bo
         if skip_config:
             options["config"] = PretrainedConfig()
         tokenizer = AutoTokenizer.from_pretrained(location, local_files_only=not trust_remote_code, **options)
-        if type(tokenizer).__name__.startswith("MistralCommon"):
-            # That class reads neither markers in text nor the template. The parity suite tests mistral-common.
+        if is_mistral_common(tokenizer):
             from transformers import PreTrainedTokenizerFast
 
             tokenizer = PreTrainedTokenizerFast.from_pretrained(location, revision=revision, local_files_only=True)

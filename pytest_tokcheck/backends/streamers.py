@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pytest_tokcheck.backends.extras import need
-
 
 def decode_stream(backend: Any, prompt: Sequence[int], ids: Sequence[int]) -> Iterator[str]:
     """`tokenizers.decoders.DecodeStream`, primed with the prompt."""
@@ -45,7 +43,6 @@ def prefix_offset(backend: Any, prompt: Sequence[int], ids: Sequence[int]) -> It
 
 def stop_string_lengths(tokenizer: Any, stop: str, sequences: Sequence[Sequence[int]]) -> list[int | None]:
     """After how many ids of each sequence `generate(stop_strings=...)` stops."""
-    need("torch", "generate")
     import torch
     from transformers.generation.stopping_criteria import StopStringCriteria
 

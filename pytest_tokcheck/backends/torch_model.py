@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_tokcheck.backends.loader import quiet
-from pytest_tokcheck.errors import Skip, first_line
+from pytest_tokcheck.core.errors import Skip, first_line
 
 _HEADROOM = 0.8  # The rest of a device's free memory is for activations and the cache.
 
@@ -58,12 +58,48 @@ def _working(device: str) -> Iterator[None]:
     import torch
 
     try:
-        with quiet(), torch.no_grad():
+        # Loading draws random numbers too.
+        with quiet(), torch.no_grad(), _own_random_state(device):
             yield
     except (RuntimeError, MemoryError) as error:
         if not _is_out_of_memory(error):
             raise
         raise Skip(f"{device} ran out of memory: free some, or choose another --tokcheck-device") from None
+
+
+def _own_random_state(device: str) -> Any:
+    """Without a list of devices, torch would start every GPU to save its state."""
+    import torch
+
+    where = torch.device(device)
+    if where.type == "cpu":
+        return torch.random.fork_rng([])
+    current = torch.cuda.current_device() if where.type == "cuda" else 0
+    return torch.random.fork_rng([current if where.index is None else where.index], device_type=where.type)
+
+
+def _seed(device: str, seed: int) -> None:
+    """Only the generators that `_own_random_state` restores."""
+    import torch
+
+    torch.default_generator.manual_seed(seed)
+    if device.startswith("cuda"):
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+    elif device.startswith("mps"):
+        torch.mps.manual_seed(seed)
+
+
+@contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
+    """A model in memory may be in the middle of training, with some of its modules frozen."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
@@ -156,11 +192,10 @@ class TorchModel:
     def _generate(
         self, batch: dict[str, Any], limit: int, stop_ids: Sequence[int], seed: int | None, with_chances: bool = False
     ) -> tuple[list[list[int]], list[Any]]:
-        import torch
 
         sampling = {} if seed is None else {"temperature": 0.7, "top_p": 0.9}
-        with _working(self.device), torch.random.fork_rng():
-            torch.manual_seed((seed or 0) % 2**63)
+        with _working(self.device), _evaluating(self.native):
+            _seed(self.device, (seed or 0) % 2**63)
             output = self.native.generate(
                 **batch,
                 **sampling,
@@ -176,6 +211,7 @@ class TorchModel:
                 forced_eos_token_id=None,
                 suppress_tokens=None,
                 stop_strings=None,
+                use_cache=True,  # Trainers turn it off.
                 return_dict_in_generate=True,
                 output_logits=with_chances,
             )

@@ -12,8 +12,8 @@ from pytest_tokcheck.cli.fix import fix
 from pytest_tokcheck.cli.init import init
 from pytest_tokcheck.cli.report import report
 from pytest_tokcheck.cli.show import show
-from pytest_tokcheck.display import printable
-from pytest_tokcheck.errors import Skip, Unusable, UsageError
+from pytest_tokcheck.core.display import printable
+from pytest_tokcheck.core.errors import Skip, Unusable, UsageError
 
 USAGE_ERROR = 4  # as pytest's
 

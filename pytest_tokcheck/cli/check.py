@@ -1,47 +1,67 @@
 """`tokcheck check`"""
 
+from pathlib import Path
 from typing import Any
 
 import click
 
-from pytest_tokcheck.cli.common import Terminal, flags, options_for, say, say_marked
-from pytest_tokcheck.errors import UsageError
+from pytest_tokcheck.api import run_checks
+from pytest_tokcheck.cli.common import Terminal, as_flags, flags, options_for, say_marked
+from pytest_tokcheck.config.settings import report_files
+from pytest_tokcheck.config.sources import Source
+from pytest_tokcheck.core.errors import UsageError
+from pytest_tokcheck.core.results import Result
 
-STYLES = {r"^(FAIL|ERROR) \S+": "bold red", r"^WARN \S+": "bold yellow", "^Fix:": "bold green", "^More: .*": "dim"}
+STYLES = {
+    r"^(FAIL|ERROR) \S+": "bold red",
+    r"^WARN \S+": "bold yellow",
+    "^Fix:": "bold green",
+    "^More: .*": "dim",
+    "^== .* ==$": "bold",
+}
 
 
-@click.command()
+def _retire_reports(given: dict[str, Any], error: Exception) -> None:
+    from pytest_tokcheck.reports.files import retire_reports
+
+    named = as_flags(given.get("models") or (), given)
+    retire_reports(report_files(named, Path.cwd(), wary=True), f"the run did not start: {error}")
+
+
+class _Check(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, list(args))
+        except click.UsageError as error:
+            lenient = self.make_context(ctx.info_name, args, resilient_parsing=True, ignore_unknown_options=True)
+            _retire_reports(lenient.params, error)
+            raise
+
+
+@click.command(cls=_Check)
 @click.argument("models", nargs=-1, metavar="[MODEL]...")
+@click.option("-k", "select", metavar="EXPRESSION", help='Select checks, as pytest does: -k "stop and not strings".')
 @flags()
 @click.option("--snapshot-update", is_flag=True, help="Record snapshots.")
-def check(models: tuple[str, ...], **given: Any) -> int:
-    """Run all checks, without pytest.
+def check(models: tuple[str, ...], select: str | None, **given: Any) -> int:
+    """Run the checks, without pytest.
 
     It reads no pytest settings and no conftest.py, so it is safe in a folder that you do not trust. Without a MODEL, it
     checks those of the settings. Exit status: 0 if nothing failed, 1 if something did, 4 for a usage error.
     """
-    from pytest_tokcheck.reports import Report
-    from pytest_tokcheck.reports.files import write_report
-    from pytest_tokcheck.reports.text import describe, sections
-    from pytest_tokcheck.shared_runner import SharedRunner
+    from pytest_tokcheck.reports.text import describe, summary
 
-    options = options_for(models, given)
-    if not options.models:
-        raise UsageError("name a model, such as: tokcheck check .")
-    runner = SharedRunner(options)
-    runner.validate()
-    runner.share(dict.fromkeys(options.models, runner.check_ids()))
-    click.get_current_context().call_on_close(runner.close)
-    results = {}
-    for source in options.models:
-        results[source.label] = runner.run_all(source, Terminal())
-        for result in results[source.label]:
-            if result.failed:
-                say_marked(describe(source.label, result) + "\n", STYLES)
-    report = Report.of_run(results, options)
-    for title, text in sections(report):
-        say(f"== {title.removeprefix('tokcheck: ')} ==", "bold")
-        say_marked(text + "\n", STYLES)
-    for path in options.report:
-        write_report(report, path)
+    def say_failure(source: Source, result: Result) -> None:
+        if result.failed:
+            say_marked(describe(source.label, result) + "\n", STYLES)
+
+    try:
+        options = options_for(models, given)
+        if not options.model:
+            raise UsageError("name a model, such as: tokcheck check .")
+    except UsageError as error:
+        _retire_reports({**given, "models": models}, error)
+        raise
+    report = run_checks(options, select, Terminal(), say_failure)
+    say_marked(summary(report), STYLES)
     return int(report.failed)

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from pytest_tokcheck.options import FLAGS, Options, Source
-from pytest_tokcheck.run import Front
-from pytest_tokcheck.settings import load_options
+from pytest_tokcheck.config.options import FLAGS, Options, flag_help
+from pytest_tokcheck.config.settings import load_options
+from pytest_tokcheck.config.sources import Source
+from pytest_tokcheck.core.front import Front
 
 if TYPE_CHECKING:
     from rich.text import Text
 
-    from pytest_tokcheck.model import Model
+    from pytest_tokcheck.checkpoint.model import Model
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -23,13 +24,13 @@ def flags(*names: str) -> Callable[[_F], _F]:
     """The plugin's options, with or without their prefix. No names: all but the model."""
 
     def add(command: _F) -> _F:
-        for flag in reversed([flag for flag in FLAGS if flag.name in names or not (names or flag.name == "model")]):
-            shape: dict[str, Any] = {"is_flag": True}
-            if flag.kind != "switch":
-                shape = {"multiple": flag.repeatable, "metavar": flag.metavar or "|".join(flag.choices)}
-            command = click.option(
-                f"--{flag.name}", f"--tokcheck-{flag.name}", flag.attribute, help=flag.help, cls=_Flag, **shape
-            )(command)
+        for name, setting in reversed(FLAGS.items()):
+            if name in names or not (names or name == "model"):
+                shape: dict[str, Any] = {"is_flag": True, "default": None}
+                if not setting.is_switch:
+                    shape = {"multiple": setting.repeatable, "metavar": setting.metavar}
+                spellings = (f"--{name}", f"--tokcheck-{name}", name.replace("-", "_"))
+                command = click.option(*spellings, help=flag_help(setting), cls=_Flag, **shape)(command)
         return command
 
     return add
@@ -42,15 +43,16 @@ class _Flag(click.Option):
         return record and (record[0].replace(f", {self.opts[1]}", ""), record[1])
 
 
+def as_flags(models: Iterable[str], given: dict[str, Any]) -> dict[str, Any]:
+    return {name.replace("_", "-"): value for name, value in given.items()} | {"model": list(models)}
+
+
 def options_for(models: Iterable[str], given: dict[str, Any]) -> Options:
-    named = {
-        name.replace("_", "-"): list(value) if isinstance(value, tuple) else value for name, value in given.items()
-    }
-    return load_options({**named, "model": list(models)}, Path.cwd(), wary=Terminal().progress)
+    return load_options(as_flags(models, given), Path.cwd(), wary=Terminal().progress, spelling="--{}")
 
 
 def open_model(source: Source, options: Options) -> "Model":
-    from pytest_tokcheck.model import Model
+    from pytest_tokcheck.checkpoint.model import Model
 
     model = Model(source, options)
     model.require_intact()

@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from pytest_tokcheck.cli.common import flags, hide_torch, open_model, options_for, say, say_marked
-from pytest_tokcheck.display import printable
-from pytest_tokcheck.errors import Unusable, UsageError
+from pytest_tokcheck.core.display import printable
+from pytest_tokcheck.core.errors import Unusable, UsageError
 
 DIFF_STYLES = {r"^ *-.*": "red", r"^ *\+.*": "green", "^@@.*": "cyan"}
 

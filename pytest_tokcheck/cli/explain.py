@@ -3,9 +3,9 @@
 import click
 
 from pytest_tokcheck.cli.common import say_marked
-from pytest_tokcheck.errors import UsageError
-from pytest_tokcheck.registry import all_checks
-from pytest_tokcheck.settings import suggestion
+from pytest_tokcheck.core.display import suggestion
+from pytest_tokcheck.core.errors import UsageError
+from pytest_tokcheck.engine.registry import all_checks
 
 
 @click.command()

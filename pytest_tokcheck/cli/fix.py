@@ -9,8 +9,8 @@ import click
 
 from pytest_tokcheck.cli.common import Terminal, flags, hide_torch, options_for, say, say_marked
 from pytest_tokcheck.cli.diff import DIFF_STYLES
-from pytest_tokcheck.display import count, listing, printable
-from pytest_tokcheck.errors import UsageError
+from pytest_tokcheck.core.display import count, listing, printable
+from pytest_tokcheck.core.errors import UsageError
 
 
 @click.command()
@@ -25,13 +25,13 @@ def fix(folder: str, write: bool, **given: Any) -> int:
     from pytest_tokcheck.review.repair import plan_repairs
 
     options = replace(options_for([folder], given), template=None)
-    path = options.models[0].path
+    path = options.model[0].path
     if path is None or not path.is_dir():
         raise UsageError(f"{folder} is no folder. For a Hub model, first run: hf download {folder} --local-dir DIR")
     if write and re.search(r"/models--[^/]+/snapshots/", path.resolve().as_posix()):
         raise UsageError(f"{folder} is in the Hub cache, which other programs trust. Copy it first, with: cp -rL")
     hide_torch(options)
-    plan = plan_repairs(options.models[0], options, Terminal())
+    plan = plan_repairs(options.model[0], options, Terminal())
     for check_id, finding in plan.mended:
         say(f"{'Fixed' if write else 'Can fix'} {check_id}: {finding.summary}", "green")
     for (check_id, finding), reason in plan.left:

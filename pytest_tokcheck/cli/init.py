@@ -11,11 +11,11 @@ from urllib.parse import urlsplit
 
 import click
 
-from pytest_tokcheck.cli.common import Terminal, flags, say
-from pytest_tokcheck.display import count, printable, quote
-from pytest_tokcheck.errors import UsageError
-from pytest_tokcheck.settings import find_settings, load_options
-from pytest_tokcheck.storage import write_atomically
+from pytest_tokcheck.cli.common import Terminal, as_flags, flags, say
+from pytest_tokcheck.config.settings import find_settings, load_options
+from pytest_tokcheck.core.display import count, printable, quote
+from pytest_tokcheck.core.errors import UsageError
+from pytest_tokcheck.core.storage import write_atomically
 
 _SETTINGS = """# Settings of pytest-tokcheck. Each --tokcheck-* flag can stand here too.
 model = {models}
@@ -25,8 +25,9 @@ model = {models}
 # chats = [[{{ role = "user", content = "Hi" }}]]
 # stop-strings = ["\\nObservation:"]
 
-# Checks that may fail or warn, each with its reason.
-# accept = {{ "tokens.pad" = "We never train this model." }}
+# Findings that may fail or warn, each with its reason. A run prints the lines to paste.
+[accept]
+# "tokens.pad/in-template" = "We never train this model."
 """
 
 
@@ -44,21 +45,20 @@ def init(models: tuple[str, ...], source: str | None, **given: Any) -> int:
 
     Run it in the root of a repository. The default MODEL is that folder. It overwrites nothing.
     """
-    from pytest_tokcheck.runner import Runner
+    from pytest_tokcheck.engine.runner import Runner
 
     start = Path.cwd()
     file, settings = find_settings(start)
     labels = list(models) or ([] if "model" in settings else ["."])
-    named = {name.replace("_", "-"): value for name, value in given.items()}
-    options = load_options({**named, "model": labels}, start, wary=lambda _: None)
+    options = load_options(as_flags(labels, given), start, wary=lambda _: None)
     runner = Runner(replace(options, snapshot_update=True, require=()))
     runner.validate()
     source = source or _installed_from()
     if "\n" in source or "${{" in source:
         raise UsageError("--source must be one line, without a workflow expression.")
-    for model in options.models:
+    for model in options.model:
         runner.model(model).require_intact()
-        folder = options.home / "snapshots" / model.name
+        folder = options.snapshot_folder(model)
         topics = (i.removeprefix("snapshot.") for i in runner.check_ids() if i.startswith("snapshot."))
         missing = [topic for topic in topics if not (folder / f"{topic}.snap").exists()]
         results = [runner.run(model, f"snapshot.{topic}", Terminal()) for topic in missing]

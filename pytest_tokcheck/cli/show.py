@@ -3,6 +3,7 @@
 import re
 import shutil
 import sys
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pytest_tokcheck.cli.common import flags, hide_torch, open_model, options_for, say
-from pytest_tokcheck.display import common_length, count, piece, printable, quote
-from pytest_tokcheck.errors import UsageError
-from pytest_tokcheck.inputs.chat_file import read_chat
-from pytest_tokcheck.inputs.chats import Chat
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.conversations.requests import read_request_file, without_nulls
+from pytest_tokcheck.core.display import common_length, count, piece, printable, quote
+from pytest_tokcheck.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from pytest_tokcheck.model import Model
-    from pytest_tokcheck.model.views import View
+    from pytest_tokcheck.checkpoint.model import Model
+    from pytest_tokcheck.checkpoint.views import View
 
 
 @click.command()
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     metavar="FILE",
     help="JSON: a list of messages, or an object with messages and tools.",
 )
-@flags("endpoint", "template", "trust-remote-code")
+@flags("endpoint", "endpoint-model", "endpoint-timeout", "template", "trust-remote-code")
 def show(model: str, text: str | None, chat: Path | None, **given: Any) -> None:
     """Show the ids and pieces of a text, or of a chat's exact prompt.
 
@@ -41,27 +42,27 @@ def show(model: str, text: str | None, chat: Path | None, **given: Any) -> None:
         raise UsageError("give either a TEXT or --chat FILE.")
     options = options_for([model], given)
     hide_torch(options)
-    opened = open_model(options.models[0], options)
+    opened = open_model(options.model[0], options)
     if chat:
-        loaded_chat = read_chat(chat)
+        loaded_chat = read_request_file(chat)
         text = _prompt(opened, loaded_chat, chat)
         say("Prompt", "bold")
         say("".join(f"  {piece(line)}\n" for line in re.findall(r"[^\n]*\n|[^\n]+", text)))
         for number, message in enumerate(loaded_chat.messages, start=1):
             words = message["content"].split() if isinstance(message.get("content"), str) else []
-            if words and not any(word in text for word in words):
+            if words and max(words, key=len) not in text:
                 say(
                     printable(f"The template drops message {number}, whose role is {quote(message['role'])}.\n"),
                     "yellow",
                 )
-        if opened.is_bare_template:
+        if opened.files.is_bare_template:
             return
     elif text == "-":
         text = sys.stdin.buffer.read().decode(errors="surrogateescape")
     assert text is not None
     if re.search("[\ud800-\udfff]", text):
         raise UsageError("the text is not valid UTF-8.")
-    encodings = [(view, view.encode(text, special=not chat)) for view in opened.views]
+    encodings = [(view, view.encode(text, special=not chat)) for view in opened.tokenizer.views]
     if all(ids == encodings[0][1] for _, ids in encodings):
         show_ids(" and ".join(view.name for view, _ in encodings), *encodings[0])
     else:
@@ -82,7 +83,7 @@ def _show_server(model: "Model", text: str, chat: Chat | None, local: list[tuple
         routes: dict[str, str | Turns] = {"raw": text} if server.endpoint.has_raw else {}
         if chat and server.endpoint.has_chat:
             if (
-                chat.prompt
+                chat.add_generation_prompt
                 and not chat.tools
                 and not chat.arguments
                 and all(m.keys() == {"role", "content"} and isinstance(m["content"], str) for m in chat.messages)
@@ -96,7 +97,7 @@ def _show_server(model: "Model", text: str, chat: Chat | None, local: list[tuple
     for route, seen in answers.items():
         title, length = f"The server's {route} route", len(seen.prompt_ids or ()) or seen.prompt_count
         if seen.prompt_ids:
-            show_ids(title, model.view, seen.prompt_ids)
+            show_ids(title, model.tokenizer.view, seen.prompt_ids)
         else:
             say(
                 f"{title}: {count(length, 'token')}; it does not show their ids"
@@ -117,12 +118,14 @@ def _show_server(model: "Model", text: str, chat: Chat | None, local: list[tuple
 
 
 def _prompt(model: "Model", chat: Chat, path: Path) -> str:
-    from pytest_tokcheck.backends.jinja import RenderError
+    from pytest_tokcheck.template.sandbox import RenderError
 
     try:
-        return model.template.render_as_is(chat, now=datetime.now())
+        return model.chat.template.render_as_is(
+            replace(chat, messages=list(map(without_nulls, chat.messages))), now=datetime.now()
+        )
     except RenderError as error:
-        raise UsageError(f"{model.template.file} does not render {path}: {error}") from None
+        raise UsageError(f"{model.chat.template.file} does not render {path}: {error}") from None
 
 
 def show_ids(title: str, view: "View", ids: list[int]) -> None:

@@ -2,8 +2,9 @@
 
 from importlib import import_module
 
+from pytest_tokcheck.config.options import Options
+from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.endpoints.protocol import Endpoint, Transport
-from pytest_tokcheck.options import Options, Source
 
 _ADAPTERS = {
     "openai": "OpenAI",

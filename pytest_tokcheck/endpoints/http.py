@@ -12,9 +12,9 @@ from urllib.parse import quote
 
 import httpx
 
+from pytest_tokcheck.core.errors import first_line
 from pytest_tokcheck.endpoints import framing
 from pytest_tokcheck.endpoints.protocol import ATTEMPTS, Response, ServerError, Transport, cut_stream
-from pytest_tokcheck.errors import first_line
 
 KEY_VARIABLE = "TOKCHECK_API_KEY"
 _BUSY = (429, 502, 503, 504)

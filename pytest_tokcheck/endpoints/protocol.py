@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_tokcheck.options import Source
+from pytest_tokcheck.config.sources import Source
 
 MAX_REQUESTS = 80  # in one run, retries included
 MAX_REPLY_BYTES = 8 * 2**20

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
-from weakref import WeakKeyDictionary, finalize
+from weakref import finalize
 
-from pytest_tokcheck.backends.jinja import RenderError
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.core.errors import Skip, first_line
 from pytest_tokcheck.endpoints import connect
 from pytest_tokcheck.endpoints.protocol import Completion, Rejected, Request, ServerError
-from pytest_tokcheck.errors import Skip, first_line
-from pytest_tokcheck.inputs.chats import Chat
-from pytest_tokcheck.model import Model
+from pytest_tokcheck.template.sandbox import RenderError
 
 Turns = tuple[tuple[str, str], ...]
 
@@ -19,11 +19,12 @@ class Server:
     def __init__(self, model: Model) -> None:
         self.endpoint = connect(model.options, model.source)
         finalize(model, self.endpoint.transport.close)
-        self._view = model.view
-        self._template = model.template if model.copies else None
+        self._view = model.tokenizer.view
+        self._template = model.chat.template if model.chat.exists else None
         self._answers: dict[tuple[str, Request, int], Completion] = {}
         self.breakdown: ServerError | None = None
         self.greeted = self.reported = False
+        self.greetings: list[Completion] = []
 
     def greet(self) -> None:
         """A first whole reply and a first stream, so that a server which cannot give them is one finding."""
@@ -37,13 +38,15 @@ class Server:
         try:
             self._guarded(self.endpoint.start)
             try:
-                self.ask(Request(self.raw_prompt("Hello!") if self.endpoint.has_raw else (("user", "Hello!"),), 4))
+                whole = self.ask(
+                    Request(self.raw_prompt("Hello!") if self.endpoint.has_raw else (("user", "Hello!"),), 4)
+                )
             except Rejected as refusal:
                 if refusal.status not in (404, 405, 501) or not (self.endpoint.has_raw and self.endpoint.has_chat):
                     raise
                 self.endpoint.has_raw = False
-                self.ask(Request((("user", "Hello!"),), 4))
-            self.ask(Request(self.prompts("Hello!")[-1], 4, stream=True))
+                whole = self.ask(Request((("user", "Hello!"),), 4))
+            self.greetings = [whole, self.ask(Request(self.prompts("Hello!")[-1], 4, stream=True))]
         except Rejected as refusal:
             self.breakdown = refusal
             raise
@@ -124,20 +127,14 @@ class Server:
             raise self.breakdown from None
 
 
-_servers: "WeakKeyDictionary[Model, Server]" = WeakKeyDictionary()
-
-
 def server_of(model: Model) -> Server:
     """If the server does not work: raises ServerError until that is reported, and Skip afterwards."""
-    if model.options.endpoint is None:
-        raise Skip("a running server: pass --tokcheck-endpoint KIND=TARGET")
-    model.require_generative()
-    if model not in _servers:
-        _servers[model] = Server(model)
-    _servers[model].greet()
-    _servers[model].has_chat_route()
-    return _servers[model]
+    server = model.once(Server)
+    server.greet()
+    server.has_chat_route()
+    return server
 
 
 def mark_reported(model: Model) -> None:
-    _servers[model].reported = _servers[model].breakdown is not None
+    server = model.once(Server)
+    server.reported = server.breakdown is not None

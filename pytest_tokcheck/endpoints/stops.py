@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Literal
 
+from pytest_tokcheck.checkpoint.replies import Reply
+from pytest_tokcheck.checkpoint.views import View
+from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.endpoints.protocol import Request
 from pytest_tokcheck.endpoints.session import Server
-from pytest_tokcheck.errors import Skip
-from pytest_tokcheck.model.replies import Reply
-from pytest_tokcheck.model.views import View
 
 FORCED = "alpha beta🦜 gamma END tail, Größe  你好 and more"
 QUESTION = f"Repeat this line exactly: {FORCED}"

@@ -1,1 +1,1 @@
-"""The texts and chats that checks try."""
+"""The texts that checks try, and the one Hypothesis runner."""

@@ -14,6 +14,7 @@ from hypothesis.strategies import SearchStrategy
 from platformdirs import user_cache_path
 
 from pytest_tokcheck import strategies
+from pytest_tokcheck.backends.private import hypothesis_home
 
 _T = TypeVar("_T")
 
@@ -66,8 +67,8 @@ def _explore(strategy: SearchStrategy[_T], attempt: Callable[[_T], None], exampl
 
 @contextmanager
 def _home_in_user_cache() -> Iterator[None]:
-    """Hypothesis makes .hypothesis/ even without a database. The setting is global and has no getter."""
-    previous = vars(configuration).get("__hypothesis_home_directory")
+    """Hypothesis makes .hypothesis/ even without a database. The setting is global."""
+    previous = hypothesis_home()
     configuration.set_hypothesis_home_dir(user_cache_path("pytest-tokcheck") / "hypothesis")
     try:
         yield

@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from weakref import WeakKeyDictionary
 
 from pytest_tokcheck.backends.sentencepiece import is_tiktoken
-from pytest_tokcheck.errors import Skip, Unusable, first_line
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.folder import MISTRAL_FILES, inspect_file
-from pytest_tokcheck.model.views import RAW
+from pytest_tokcheck.checkpoint.folder import MISTRAL_FILES, inspect_file
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.views import RAW
+from pytest_tokcheck.core.errors import Skip, Unusable, first_line
 from pytest_tokcheck.peers.folder import OtherFolder, open_tokenizer_file
 from pytest_tokcheck.peers.gguf import Gguf
 from pytest_tokcheck.peers.keras import Keras
@@ -26,30 +25,27 @@ class Peers:
     skipped: list[str] = field(default_factory=list)
 
 
-_peers: "WeakKeyDictionary[Model, Peers]" = WeakKeyDictionary()
-
-
 def peers_of(model: Model) -> Peers:
-    if model not in _peers:
-        model.views  # noqa: B018 (skips a bare template)
-        peers = Peers()
-        for name, asked, open_peer in _candidates(model):
-            try:
-                peers.opened.append(open_peer())
-            except Skip as skip:
-                peers.skipped.append(str(skip))
-            except Unusable as damage:
-                peers.damaged.append((damage, asked))
-            except Exception as error:
-                peers.damaged.append(
-                    (Unusable(name, f"cannot be read ({first_line(error)})", "restore it, or export it again"), asked)
-                )
-        _peers[model] = peers
-    return _peers[model]
+    return model.once(_open_all)
+
+
+def _open_all(model: Model) -> Peers:
+    peers = Peers()
+    for name, asked, open_peer in _candidates(model):
+        try:
+            peers.opened.append(open_peer())
+        except Skip as skip:
+            peers.skipped.append(str(skip))
+        except Unusable as damage:
+            peers.damaged.append((damage, asked))
+        except Exception as error:
+            problem = f"cannot be read ({first_line(error)})"
+            peers.damaged.append((Unusable(name, problem, "restore it, or export it again"), asked))
+    return peers
 
 
 def _candidates(model: Model) -> Iterator[tuple[str, bool, Callable[[], Peer]]]:
-    folder = model.tokenizer_folder
+    folder = model.files.tokenizer_folder
     versioned = folder.matching(*MISTRAL_FILES)
     # A Hub model's GGUF files are large, and are not fetched. A vision projector has no tokenizer.
     ggufs = [] if folder.repo else [name for name in folder.matching("*.gguf") if "mmproj" not in name.lower()]

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_tokcheck.errors import Unusable
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.folder import Folder
-from pytest_tokcheck.model.loading import open_raw
-from pytest_tokcheck.model.template import Template
-from pytest_tokcheck.model.views import RAW, View
-from pytest_tokcheck.options import Source
+from pytest_tokcheck.checkpoint.folder import Folder
+from pytest_tokcheck.checkpoint.loading import open_raw
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.views import RAW, View
+from pytest_tokcheck.config.sources import Source
+from pytest_tokcheck.core.errors import Unusable
 from pytest_tokcheck.peers.peer import Peer
+from pytest_tokcheck.template.renderer import Template
 
 _SHAPE = (("hidden_size", "n_embd", "d_model"), ("num_hidden_layers", "n_layer", "num_layers"))
 
@@ -45,14 +45,14 @@ class OtherFolder(NativePeer):
         except Unusable as damage:
             raise Unusable(name, f"cannot be loaded: {damage}", damage.fix) from None
         # Runtimes for exports read the file itself.
-        super().__init__(name, model.views[-1])
-        self.merges = model.merges or None
-        self.stop_ids = list(model.stop_ids.ids)
+        super().__init__(name, model.tokenizer.views[-1])
+        self.merges = model.tokenizer.merges or None
+        self.stop_ids = list(model.stops.ids)
         shapes = ([each.config.number(*keys) for each in (model, like)] for keys in _SHAPE)
         self.is_draft = any(theirs and ours and theirs.value != ours.value for theirs, ours in shapes)
 
     def template(self, like: Template) -> Template | None:
-        return self._model.template if self._model.copies else None
+        return self._model.chat.template if self._model.chat.exists else None
 
 
 def open_tokenizer_file(path: Path) -> NativePeer:

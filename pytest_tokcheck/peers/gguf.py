@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from pytest_tokcheck.backends.extras import need
-from pytest_tokcheck.display import quote
-from pytest_tokcheck.errors import Skip, Unusable, first_line
-from pytest_tokcheck.model.template import Template, TemplateCopy
+from pytest_tokcheck.core.display import quote
+from pytest_tokcheck.core.errors import Skip, Unusable, first_line
+from pytest_tokcheck.core.storage import read_user_file
 from pytest_tokcheck.peers.peer import Peer
-from pytest_tokcheck.storage import read_user_file
+from pytest_tokcheck.template.renderer import Template, TemplateFile
 
 _UNKNOWN, _CONTROL = 2, 3  # of llama.cpp's token types
 _PROGRAM = "llama-tokenize"
@@ -71,7 +71,7 @@ class Gguf(Peer):
 
     def template(self, like: Template) -> Template | None:
         return (
-            Template(TemplateCopy(self.name, {"default": self._source}), like.tokens, like.arguments)
+            Template(TemplateFile(self.name, {"default": self._source}), like.tokens, like.arguments)
             if self._source
             else None
         )

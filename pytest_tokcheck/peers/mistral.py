@@ -7,10 +7,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from pytest_tokcheck.inputs.chats import Chat
-from pytest_tokcheck.model.template import with_string_arguments
-from pytest_tokcheck.model.views import BYTE_OF
+from pytest_tokcheck.checkpoint.views import BYTE_OF
+from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.peers.peer import Peer
+from pytest_tokcheck.template.renderer import with_string_arguments
 
 _CHAR_OF = {byte: char for char, byte in BYTE_OF.items()}
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from pytest_tokcheck.inputs.chats import Chat
-from pytest_tokcheck.model.template import Template
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.template.renderer import Template
 
 
 class Peer:

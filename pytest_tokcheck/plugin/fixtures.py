@@ -1,16 +1,18 @@
 """Fixtures for the user's own tests. A test that takes one runs once for each model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pytest
 
-from pytest_tokcheck.errors import Skip, Unusable
+from pytest_tokcheck.core.errors import Skip, Unusable
+from pytest_tokcheck.plugin.tokenizer_state import TokenizerState
 
 if TYPE_CHECKING:
-    from pytest_tokcheck.model import Model
+    from pytest_tokcheck.checkpoint.model import Model
 
 MODEL_FIXTURE = "_tokcheck_model_under_test"
+TOKENIZER_STATE = pytest.StashKey[TokenizerState]()
 _T = TypeVar("_T")
 
 
@@ -19,14 +21,17 @@ def _tokcheck_model_under_test(request: pytest.FixtureRequest) -> "Model":
     session = request.config.pluginmanager.get_plugin("tokcheck-session")
     if session is None:
         pytest.skip("no model: pass --tokcheck-model M")
-    model: Model = session.runner.model(getattr(request, "param", session.options.models[0]))
+    model: Model = session.runner.model(getattr(request, "param", session.options.model[0]))
     return model
 
 
 @pytest.fixture(scope="session")
-def tokcheck_tokenizer(_tokcheck_model_under_test: "Model") -> Any:
-    """The model's tokenizer, as AutoTokenizer loads it."""
-    return _or_skip(_tokcheck_model_under_test, _tokcheck_model_under_test.load_tokenizer)
+def tokcheck_tokenizer(_tokcheck_model_under_test: "Model", request: pytest.FixtureRequest) -> Iterator[Any]:
+    """The model's tokenizer, as AutoTokenizer loads it. What a test changes in it is undone after that test."""
+    tokenizer = _or_skip(_tokcheck_model_under_test, _tokcheck_model_under_test.tokenizer.load)
+    request.config.stash[TOKENIZER_STATE] = TokenizerState(tokenizer)
+    yield tokenizer
+    del request.config.stash[TOKENIZER_STATE]
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ from typing import Any
 
 from xdist.scheduler import LoadScopeScheduling
 
-from pytest_tokcheck.plugin.items import split_id
+from pytest_tokcheck.plugin.node_ids import split_id
 
 
 class ByModel(LoadScopeScheduling):  # type: ignore[misc]

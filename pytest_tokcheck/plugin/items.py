@@ -1,47 +1,42 @@
 """The pytest nodes: `tokcheck::<model name>::<check id>`."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from pytest_tokcheck.options import Source
+from pytest_tokcheck.config.sources import Source
+from pytest_tokcheck.core.front import Front
+from pytest_tokcheck.core.results import Result
+from pytest_tokcheck.engine.runner import Runner
+from pytest_tokcheck.plugin.node_ids import ROOT
 from pytest_tokcheck.plugin.snapshots import assert_through_syrupy
 from pytest_tokcheck.reports.text import describe
-from pytest_tokcheck.results import Result
-from pytest_tokcheck.run import Front
-from pytest_tokcheck.runner import Runner
-
-ROOT = "tokcheck"
-
-
-def split_id(nodeid: str) -> tuple[str, str] | None:
-    """The model's name and the check id, if the node is one of ours. xdist may have appended "@group"."""
-    parts = nodeid.split("::")
-    return (parts[1], parts[2].partition("@")[0]) if len(parts) == 3 and parts[0] == ROOT else None
 
 
 class Models(pytest.Collector):
-    def __init__(self, *, runner: Runner, **kwargs: Any) -> None:
+    def __init__(self, *, runner: Runner, checks: Mapping[Source, list[str]], **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.runner = runner
+        self.checks = checks
 
     def collect(self) -> Iterator["Checks"]:
-        for source in self.runner.options.models:
-            yield Checks.from_parent(self, name=source.name, runner=self.runner, source=source)
+        for source, ids in self.checks.items():
+            yield Checks.from_parent(self, name=source.name, runner=self.runner, source=source, ids=ids)
 
 
 class Checks(pytest.Collector):
-    def __init__(self, *, runner: Runner, source: Source, **kwargs: Any) -> None:
+    def __init__(self, *, runner: Runner, source: Source, ids: list[str], **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.runner = runner
         self.source = source
+        self.ids = ids
 
     def collect(self) -> Iterator["CheckItem"]:
-        for check_id in self.runner.check_ids():
+        for check_id in self.ids:
             yield CheckItem.from_parent(self, name=check_id, runner=self.runner, source=self.source)
 
 

@@ -1,85 +1,99 @@
-"""The hooks of a run that has a model: collect the checks, gather their results, and report."""
+"""The hooks of a run that has a model: gather the results, and report."""
 
 import json
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import astuple
 from typing import Any
 
 import pytest
 
-from pytest_tokcheck.errors import UsageError
-from pytest_tokcheck.options import Options, Source
-from pytest_tokcheck.plugin.fixtures import MODEL_FIXTURE
-from pytest_tokcheck.plugin.items import ROOT, CheckItem, Models, split_id
-from pytest_tokcheck.reports import Report
-from pytest_tokcheck.reports.files import write_report
+from pytest_tokcheck.config.options import Options
+from pytest_tokcheck.config.sources import Source
+from pytest_tokcheck.core.display import printable
+from pytest_tokcheck.core.errors import UsageError
+from pytest_tokcheck.core.results import Finding, Result
+from pytest_tokcheck.engine.runner import Runner
+from pytest_tokcheck.plugin.fixtures import TOKENIZER_STATE
+from pytest_tokcheck.plugin.items import CheckItem
+from pytest_tokcheck.plugin.node_ids import ROOT, split_id
+from pytest_tokcheck.plugin.selection import Selection, source_of
+from pytest_tokcheck.reports.files import retire_reports
+from pytest_tokcheck.reports.report import Origin, Report
+from pytest_tokcheck.reports.tally import Tally, origin_of
 from pytest_tokcheck.reports.text import sections
-from pytest_tokcheck.results import Result
-from pytest_tokcheck.shared_runner import SharedRunner
+
+_STOPPED = {
+    pytest.ExitCode.INTERRUPTED: "the run was interrupted",
+    pytest.ExitCode.INTERNAL_ERROR: "pytest crashed",
+    pytest.ExitCode.USAGE_ERROR: "pytest stopped with a usage error",
+}
 
 
 class TokcheckSession:
-    def __init__(self, config: pytest.Config, options: Options) -> None:
-        self.config = config
+    def __init__(self, config: pytest.Config, options: Options, named: list[list[str]]) -> None:
         self.options = options
-        self.runner = SharedRunner(options)
+        self.runner = Runner(options)
         self.runner.validate()
-        self._results: dict[str, dict[str, Result]] = {source.name: {} for source in options.models}
+        config.pluginmanager.register(Selection(config, self.runner, named))
+        self._reports = not hasattr(config, "workerinput") and not config.option.collectonly
+        self._sources = {source.name: source for source in options.model}
+        self._tally = Tally(options)
         self._report: Report | None = None
         self._unwritten: list[str] = []
 
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_make_collect_report(
-        self, collector: pytest.Collector
-    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-        report = yield
-        if isinstance(collector, pytest.Session) and report.passed:
-            path = self.config.rootpath / ROOT
-            report.result.append(Models.from_parent(collector, name=ROOT, nodeid=ROOT, path=path, runner=self.runner))
-        return report
-
-    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        if MODEL_FIXTURE in metafunc.fixturenames:
-            names = [source.name for source in self.options.models]
-            metafunc.parametrize(MODEL_FIXTURE, self.options.models, ids=names, indirect=True, scope="session")
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
-        for item in items:
-            if source := _source_of(item):
-                item.add_marker("tokcheck")
-                if self.config.pluginmanager.hasplugin("xdist"):
-                    item.add_marker(pytest.mark.xdist_group(source.name))
-        yield
-        # Only one model is loaded at a time, so each one's items run together.
-        order: dict[Source | None, int] = {source: n for n, source in enumerate(self.options.models)}
-        items.sort(key=lambda item: order.get(_source_of(item), -1))
+    def pytest_sessionstart(self) -> None:
+        if self._reports:
+            retire_reports(self.options.report, "the run did not finish.")
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        if hasattr(self.config, "workerinput") or self.config.option.collectonly:
-            return
-        own_tests = any(_source_of(item) and not isinstance(item, CheckItem) for item in session.items)
-        selected: dict[Source, list[str]] = {}
-        for item in session.items:
-            if isinstance(item, CheckItem):
-                selected.setdefault(item.source, []).append(item.name)
-        self.runner.share(selected, front_loads=own_tests)
+        if self._reports:
+            self._plan(item.nodeid for item in session.items)
+            own_tests = any(source_of(item) and not isinstance(item, CheckItem) for item in session.items)
+            self.runner.share(self._tally.planned, front_loads=own_tests)
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
+        self._plan(ids)
+
+    def _plan(self, nodeids: Iterable[str]) -> None:
+        planned: dict[Source, list[str]] = {}
+        for name, check_id in filter(None, map(split_id, nodeids)):
+            planned.setdefault(self._sources[name], []).append(check_id)
+        self._tally.planned = planned
+
+    @pytest.fixture(autouse=True)
+    def _tokcheck_undo_changes(self, request: pytest.FixtureRequest) -> Iterator[None]:
+        """It runs after the fixtures of wider scopes, so what they set up stays."""
+        stash = request.config.stash
+        if "tokcheck_tokenizer" in request.fixturenames and TOKENIZER_STATE in stash:
+            stash[TOKENIZER_STATE].save()
+        yield
+        if "tokcheck_tokenizer" in request.fixturenames and TOKENIZER_STATE in stash:
+            stash[TOKENIZER_STATE].restore()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if isinstance(item, CheckItem) and item.result and report.when == "call":
+        source, result = source_of(item), None
+        if isinstance(item, CheckItem):
+            result = item.result if report.when == "call" else None
+            if result and report.skipped:
+                report.longrepr = (f"{ROOT}::{item.source.name}", None, result.reason)  # type: ignore[assignment]
+        elif source and (report.when == "call" or not report.passed):
+            result = _of_own_test(item, source, report)
+        if source and result:
+            origin = origin_of(self.runner.repo(source)) if isinstance(item, CheckItem) else None
             # ASCII JSON, because a lone surrogate crashes xdist.
-            vars(report).update(tokcheck=json.dumps([item.source.name, item.result.to_dict()]))
-            if report.skipped:
-                report.longrepr = (f"{ROOT}::{item.source.name}", None, item.result.reason)  # type: ignore[assignment]
+            vars(report).update(tokcheck=json.dumps([source.name, result.to_dict(), origin and astuple(origin)]))
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if sent := _result_in(report):
-            self._results[sent[0]][sent[1].id] = sent[1]
+        if hasattr(report, "tokcheck"):
+            name, result, origin = json.loads(report.tokcheck)
+            self._tally.add(self._sources[name], Result.from_dict(result), origin and Origin(*origin))
         elif report.failed and (ours := split_id(report.nodeid)):
-            name, check_id = ours
-            self._results[name][check_id] = Result(check_id, "error", str(report.longrepr).strip().splitlines()[-1])
+            reason = str(report.longrepr).strip().splitlines()[-1]
+            self._tally.add(self._sources[ours[0]], Result(ours[1], "error", reason))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
@@ -88,59 +102,66 @@ class TokcheckSession:
         return ByModel(config, log) if config.getoption("dist") == "load" else None
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_handlecrashitem(self, crashitem: str, sched: Any) -> None:
+    def pytest_handlecrashitem(self, crashitem: str) -> None:
         if ours := split_id(crashitem):
-            for name, check_id in filter(None, map(split_id, sched.collection)):
-                if name == ours[0]:
-                    self._results[name].setdefault(check_id, Result(check_id, "skip", "its worker died"))
+            source = self._sources[ours[0]]
+            for check_id in self._tally.planned[source]:
+                if not self._tally.has(source, check_id):
+                    self._tally.add(source, Result(check_id, "skip", "its worker died"))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(
         self, report: pytest.TestReport
     ) -> tuple[str, str, tuple[str, dict[str, bool]]] | None:
-        sent = _result_in(report)
+        outcome = json.loads(report.tokcheck)[1]["outcome"] if hasattr(report, "tokcheck") else None
         # The report stays "passed". A category named "warnings" would crash pytest.
-        if sent and sent[1].outcome == "warn":
+        if outcome == "warn":
             return "warned", "w", ("WARNED", {"yellow": True})
-        if sent and sent[1].outcome == "accepted":
+        if outcome == "accepted":
             return "accepted", "a", ("ACCEPTED", {"yellow": True})
         return None
 
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: pytest.ExitCode) -> None:
         self.runner.close()
-        if hasattr(self.config, "workerinput") or self.config.option.collectonly:
+        if not self._reports:
             return
-        ids = self.runner.check_ids()
-        models = {
-            source.label: [self._results[source.name][i] for i in ids if i in self._results[source.name]]
-            for source in self.options.models
-        }
-        report = Report.of_run(models, self.options)
-        self._report = report if any(models.values()) else None
+        report = self._tally.report(_STOPPED.get(exitstatus))
+        self._report = report if any(report.models.values()) else None
         for path in self.options.report:
             try:
-                write_report(report, path)
+                report.write(path)
             except UsageError as error:
                 self._unwritten.append(f"ERROR: tokcheck: {error}")
                 session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         for title, text in sections(self._report) if self._report else ():
-            terminalreporter.write_sep("=", title)
+            terminalreporter.write_sep("=", f"tokcheck: {title}")
             terminalreporter.write_line(text)
         for line in self._unwritten:
             terminalreporter.write_line(line, red=True)
 
 
-def _source_of(item: pytest.Item) -> Source | None:
-    if isinstance(item, CheckItem):
-        return item.source
-    source: Source | None = getattr(getattr(item, "callspec", None), "params", {}).get(MODEL_FIXTURE)
-    return source
-
-
-def _result_in(report: pytest.TestReport) -> tuple[str, Result] | None:
-    if not hasattr(report, "tokcheck"):
-        return None
-    name, data = json.loads(report.tokcheck)
-    return name, Result.from_dict(data)
+def _of_own_test(item: pytest.Item, source: Source, report: pytest.TestReport) -> Result:
+    """A test of the user's that takes one of our fixtures."""
+    test_id = printable(item.nodeid.removesuffix(f"@{source.name}").replace(f"[{source.name}]", ""))
+    seconds = round(report.duration, 3)
+    if report.skipped:
+        reason = report.longrepr[2].removeprefix("Skipped: ") if isinstance(report.longrepr, tuple) else "it may fail"
+        return Result(test_id, "skip", printable(reason))
+    if report.passed:
+        return Result(test_id, "pass", seconds=seconds)
+    crash = getattr(report.longrepr, "reprcrash", None)
+    file, line, _ = item.location
+    finding = Finding(
+        "fail",
+        "A test of your own failed." if report.when == "call" else f"The {report.when} of a test of your own failed.",
+        key=f"{test_id}/failed",
+        actual=printable((crash.message if crash else report.longreprtext)[:2000]),
+        labels=("", "", "error"),
+        cause=f"It takes a tokcheck fixture, and does not hold for {printable(source.label)}.",
+        fix=f"see pytest's traceback for {printable(item.nodeid)}",
+        file=file,
+        line=None if line is None else line + 1,
+    )
+    return Result(test_id, "fail", seconds=seconds, findings=(finding,))

@@ -12,13 +12,14 @@ from syrupy.extensions.amber.serializer import AmberDataSerializer
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 from syrupy.location import PyTestLocation
 
-from pytest_tokcheck.display import printable, quote
-from pytest_tokcheck.errors import Skip
-from pytest_tokcheck.snapshots.document import HEADER, line_diff
-from pytest_tokcheck.storage import write_atomically
+from pytest_tokcheck.backends.private import syrupy_session
+from pytest_tokcheck.core.display import printable, quote
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.storage import write_atomically
+from pytest_tokcheck.snapshots.document import header, line_diff
 
 if TYPE_CHECKING:
-    from pytest_tokcheck.model import Model
+    from pytest_tokcheck.checkpoint.model import Model
 
 
 class _TextFile(SingleFileSnapshotExtension):
@@ -55,7 +56,7 @@ class _StandIn(SimpleNamespace):
 
 def assert_through_syrupy(item: pytest.Item, path: Path, text: str) -> None:
     """For a check's snapshot, which either matched or is to be recorded."""
-    if not hasattr(item.config, "_syrupy"):
+    if syrupy_session(item.config) is None:
         return  # With syrupy turned off there is no --snapshot-update either.
 
     class CheckFile(_TextFile):
@@ -78,7 +79,7 @@ def assert_through_syrupy(item: pytest.Item, path: Path, text: str) -> None:
 
 def user_assertion(item: pytest.Item, model: "Model") -> SnapshotAssertion:
     class UserFile(_TextFile):
-        folder = model.options.home / "snapshots" / model.source.name / "tests" / item.path.stem
+        folder = model.options.snapshot_folder(model.source) / "tests" / item.path.stem
 
         @classmethod
         def get_file_basename(cls, *, test_location: PyTestLocation, index: Any) -> str:
@@ -87,7 +88,8 @@ def user_assertion(item: pytest.Item, model: "Model") -> SnapshotAssertion:
             return re.sub(rf"\[{re.escape(model.source.name)}\]", "", name, count=1)
 
         def serialize(self, data: Any, **options: Any) -> str:
-            return f"{HEADER}\n{_legible(data, model, options)}\n"
+            # The whole text is compared, so a cut shows without the last line of format 2.
+            return f"{header(1)}\n{_legible(data, model, options)}\n"
 
     return _assertion(item.config, item, UserFile)
 
@@ -95,7 +97,7 @@ def user_assertion(item: pytest.Item, model: "Model") -> SnapshotAssertion:
 def _legible(data: Any, model: "Model", options: dict[str, Any]) -> str:
     if isinstance(data, list) and data and all(type(item) is int for item in data):
         try:
-            return model.view.show(data, "\n")
+            return model.tokenizer.view.show(data, "\n")
         except Skip:
             pass
     if isinstance(data, str):
@@ -105,7 +107,7 @@ def _legible(data: Any, model: "Model", options: dict[str, Any]) -> str:
 
 def _assertion(config: pytest.Config, item: pytest.Item, extension: type[_TextFile]) -> SnapshotAssertion:
     return SnapshotAssertion(
-        session=config._syrupy,  # type: ignore[attr-defined]
+        session=syrupy_session(config),
         extension_class=extension,
         test_location=PyTestLocation(item),
         update_snapshots=config.option.update_snapshots,

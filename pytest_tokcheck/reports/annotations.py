@@ -4,13 +4,15 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from pytest_tokcheck.reports import Report
-from pytest_tokcheck.results import Finding
+from pytest_tokcheck.core.results import Finding
+from pytest_tokcheck.reports.report import Report
 
 
 def annotations(report: Report) -> Iterator[str]:
+    if report.incomplete:
+        yield f"::error title=tokcheck::The run is incomplete: {_escape(report.incomplete)}"
     seen = set()
-    for model, result, finding in [*report.findings("fail"), *report.findings("warn")]:
+    for model, result, finding in [*report.open_findings("fail"), *report.open_findings("warn")]:
         if (model, result.id, finding.summary) in seen:
             continue
         seen.add((model, result.id, finding.summary))
@@ -19,7 +21,7 @@ def annotations(report: Report) -> Iterator[str]:
         message = "\n".join(
             [finding.summary, *(f"{a}: {b}" for a, b in finding.evidence()), finding.cause, f"Fix: {finding.fix}"]
         )
-        yield f"::{'error' if result.failed else 'warning'} {listed}::{_escape(message)}"
+        yield f"::{'error' if finding.level == 'fail' or result.reason else 'warning'} {listed}::{_escape(message)}"
 
 
 def _escape(text: str, more: str = "") -> str:
@@ -31,13 +33,4 @@ def _place(model: str, finding: Finding) -> dict[str, str]:
     path = next((p for p in (Path(model) / finding.file, Path(finding.file)) if finding.file and p.is_file()), None)
     if path is None or not path.resolve().is_relative_to(Path.cwd().resolve()):
         return {}
-    sought = (
-        f'"{finding.edits[0].path[0]}"' if finding.edits else f"## {finding.input}" if path.suffix == ".snap" else None
-    )
-    stated = re.fullmatch(r"line (\d+)", finding.labels[1]) if path.suffix == ".jinja" else None
-    with path.open(encoding="utf-8", errors="replace") as lines:
-        line = next((number for number, text in enumerate(lines, start=1) if sought in text), 1) if sought else 1
-    return {
-        "file": path.resolve().relative_to(Path.cwd().resolve()).as_posix(),
-        "line": stated[1] if stated else str(line),
-    }
+    return {"file": path.resolve().relative_to(Path.cwd().resolve()).as_posix(), "line": str(finding.line or 1)}

@@ -1,22 +1,24 @@
 """Reports on disk: JSON in and out, and the other formats by their ending."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from pytest_tokcheck.errors import Unusable, UsageError, first_line
-from pytest_tokcheck.model.folder import SMALL_FILES
-from pytest_tokcheck.reports import Report
-from pytest_tokcheck.results import OUTCOMES, Result
-from pytest_tokcheck.storage import read_user_file, write_atomically
+import msgspec
 
-FORMAT = 1
+from pytest_tokcheck.checkpoint.folder import SMALL_FILES
+from pytest_tokcheck.core.errors import Unusable, UsageError, first_line
+from pytest_tokcheck.core.results import OUTCOMES, Result
+from pytest_tokcheck.core.storage import read_user_file, write_atomically
+from pytest_tokcheck.reports.report import FORMAT, Origin, Report
+
+_LISTS = ("stale_acceptances", "whole_acceptances", "unused_baselines")
 
 
 def to_json(report: Report) -> str:
-    models = [{"model": m, "checks": [r.to_dict() for r in results]} for m, results in report.models.items()]
-    document = {"format": FORMAT, "versions": report.versions, "profile": report.profile, "seed": report.seed}
-    return json.dumps({**document, "stale_acceptances": report.stale_acceptances, "models": models}, indent=1) + "\n"
+    return json.dumps(report.to_dict(), indent=1) + "\n"
 
 
 def write_report(report: Report, path: Path) -> None:
@@ -34,17 +36,25 @@ def write_report(report: Report, path: Path) -> None:
         raise UsageError(f"the report {path} cannot be written: {error.strerror}") from None
 
 
+def retire_reports(paths: Iterable[Path], reason: str) -> None:
+    """An earlier run's report must not pass for this run's. Other files are left alone."""
+    for path in paths:
+        with suppress(UsageError):
+            if path.is_file() and re.search(r'"pytest-tokcheck":|tokcheck: ', read_user_file(path)[:2000]):
+                write_report(Report({}, incomplete=reason), path)
+
+
 def read_report(path: Path) -> Report:
+    text = read_user_file(path)
     try:
-        data = json.loads(read_user_file(path))
+        data = json.loads(text)
         if data["format"] > FORMAT:
             raise Unusable(str(path), f"has format {data['format']}, and this release reads {FORMAT}", "upgrade it")
-        models = {
-            str(model["model"]): [Result.from_dict(check) for check in model["checks"]] for model in data["models"]
-        }
-        extras = {key: data[key] for key in ("profile", "seed") if key in data}
-        extras["stale_acceptances"] = list(map(str, data.get("stale_acceptances") or ()))
-        return Report(models, versions=dict(data["versions"]), **extras)
+        models = {str(each["model"]): list(map(Result.from_dict, each["checks"])) for each in data["models"]}
+        origins = {str(each["model"]): msgspec.convert(each, Origin) for each in data["models"] if each.get("commit")}
+        extras = {key: data[key] for key in ("profile", "seed", "incomplete") if key in data}
+        extras |= {key: list(map(str, data.get(key) or ())) for key in _LISTS}
+        return Report(models, versions=dict(data["versions"]), origins=origins, **extras)
     except Unusable as error:
         raise error.as_usage_error() from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -55,20 +65,26 @@ def merge(reports: Sequence[Report]) -> Report:
     """Where two runs have the same check of the same model, the worse outcome stands, and a skip gives way."""
     models: dict[str, dict[str, Result]] = {}
     for report in reports:
-        for model, results in report.models.items():
+        for model, own in report.models.items():
             kept = models.setdefault(model, {})
-            for result in results:
+            for result in own:
                 kept[result.id] = min(kept.get(result.id, result), result, key=lambda r: OUTCOMES.index(r.outcome))
 
     def joined(values: list[object]) -> str:
         return ", ".join(dict.fromkeys(map(str, values)))
 
     names = dict.fromkeys(name for report in reports for name in report.versions)
-    accepted = {i for kept in models.values() for i, result in kept.items() if result.outcome == "accepted"}
+    results = [result for kept in models.values() for result in kept.values()]
+    accepted = {name for result in results for f in result.accepted_findings for name in (result.id, f.key)}
+    stale, whole, unused = ([set(getattr(report, name)) for report in reports] for name in _LISTS)
     return Report(
         {model: list(kept.values()) for model, kept in models.items()},
         joined([report.profile for report in reports]),
         reports[0].seed,
         {name: joined([r.versions[name] for r in reports if name in r.versions]) for name in names},
-        sorted({check for report in reports for check in report.stale_acceptances} - accepted),
+        sorted(set.union(*stale) - accepted),
+        sorted(set.union(*whole)),
+        sorted(set.intersection(*unused)),
+        {model: origin for report in reports for model, origin in report.origins.items()},
+        " ".join(dict.fromkeys(report.incomplete for report in reports if report.incomplete)) or None,
     )

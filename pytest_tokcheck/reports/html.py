@@ -9,9 +9,9 @@ from importlib.resources import files
 
 import jinja2
 
-from pytest_tokcheck.reports import Report
+from pytest_tokcheck.core.results import OUTCOMES, Finding
+from pytest_tokcheck.reports.report import Report
 from pytest_tokcheck.reports.text import tally
-from pytest_tokcheck.results import OUTCOMES, Finding
 
 _TOKEN = re.compile(r'(?<!\S)(\d+) "((?:[^"\\]|\\.)*)"')
 _COLOURS = 8

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from itertools import groupby, zip_longest
+from itertools import groupby, islice, zip_longest
 
-from pytest_tokcheck.display import count, printable
-from pytest_tokcheck.reports import Report
+from pytest_tokcheck.core.display import count, printable
+from pytest_tokcheck.core.results import Finding, Result
+from pytest_tokcheck.reports.report import Report
 from pytest_tokcheck.reports.text import skips, tally
-from pytest_tokcheck.results import Finding, Result
 
 MAX_BYTES = 60_000  # A comment may hold 65,536 characters.
 _MOST_MODELS = 40
@@ -52,34 +52,39 @@ def to_markdown(report: Report) -> str:
 def _verdict(report: Report) -> str:
     results = [result for results in report.models.values() for result in results]
     failures, warnings = sum(r.failed for r in results), sum(r.outcome == "warn" for r in results)
-    title = f"❌ tokcheck: {count(failures, 'check')} failed" if failures else "✅ tokcheck: nothing failed"
-    if all(result.outcome == "skip" for result in results):
-        title = "⚠️ tokcheck: nothing was checked"
+    title = f"{'✅' if report.verdict == 'nothing failed' else '⚠️'} tokcheck: {report.verdict}"
+    if failures:
+        title = f"❌ tokcheck: {count(failures, 'check')} failed" + (
+            ", and the run is incomplete" * bool(report.incomplete)
+        )
     models = sorted(report.models.items(), key=lambda item: not any(result.failed for result in item[1]))
     rows = [f"| {code(model, in_table=True)} | {tally(results)} |" for model, results in models[:_MOST_MODELS]]
     rows += [f"| and {count(len(models) - _MOST_MODELS, 'more model')} | |"] if len(models) > _MOST_MODELS else []
     run = prose(f"Profile {report.profile}, seed {report.seed}, transformers {report.versions.get('transformers')}")
     heading = f"## {title}" + (f", {warnings} warned" if warnings else "")
-    return "\n".join([heading, "", "| Model | Checks |", "|---|---|", *rows, "", run, ""])
+    table = ["| Model | Checks |", "|---|---|", *rows, ""] if rows else []
+    remarks = [f"{prose(remark)}\n" for remark in islice(report.remarks(), _MOST_MODELS)]
+    return "\n".join([heading, "", *table, *remarks, run, ""])
 
 
 def _blocks(report: Report) -> Iterator[str]:
-    everything = [(model, result) for model, results in report.models.items() for result in results]
+    everything = list(report.results())
     failed = sorted((pair for pair in everything if pair[1].failed), key=lambda pair: not _is_difference(pair[1]))
     for model, result in [*failed, *(pair for pair in everything if pair[1].outcome == "warn")]:
         heading = f"### {'❌' if result.failed else '⚠️'} {code(result.id)} in {code(model)}\n\n"
-        findings = [finding for finding in result.findings if finding.level != "note"]
+        findings = [finding for finding in result.open_findings if finding.level != "note"]
         broke = [f"The check itself broke: {code(result.reason or '')}\n"] if result.outcome == "error" else []
         yield heading + "\n".join(
             [_differences(findings)] if _is_difference(result) else [*map(_finding, findings), *broke]
         )
     folded = {
         "Accepted": [
-            f"{code(r.id)} in {code(m)}: {prose(r.reason or '')}" for m, r in everything if r.outcome == "accepted"
-        ]
-        + [f"{code(check)} passes, so its acceptance no longer applies." for check in report.stale_acceptances],
+            f"{code(f.key or r.id)} in {code(m)}: {prose(f.summary)} Reason: {prose(f.accepted or r.reason or '')}"
+            for m, r in everything
+            for f in r.accepted_findings
+        ],
         "How to use the model": [
-            f"{code(m)}: {prose(f.summary)} Advice: {prose(f.fix)}" for m, _, f in report.findings("note")
+            f"{code(m)}: {prose(f.summary)} Advice: {prose(f.fix)}" for m, _, f in report.open_findings("note")
         ],
         "Not checked": [prose(line) for line in skips(report)],
     }
@@ -117,4 +122,5 @@ def _finding(finding: Finding) -> str:
     rows = [f"| {prose(label, in_table=True)} | {_cell(text)} |" for label, text in finding.evidence()]
     table = "\n".join(["| | |", "|---|---|", *rows, "", ""]) if rows else ""
     inherited = " The base model has this too." if finding.inherited else ""
-    return f"{prose(finding.summary)}{inherited}\n\n{table}{prose(finding.cause)}\n\n**Fix:** {prose(finding.fix)}\n"
+    fix = f"**Fix:** {prose(finding.fix)}" + (f"\n\nKey: {code(finding.key)}" if finding.key else "")
+    return f"{prose(finding.summary)}{inherited}\n\n{table}{prose(finding.cause)}\n\n{fix}\n"

@@ -1,13 +1,15 @@
 """Plain text for a terminal."""
 
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 
-from pytest_tokcheck.display import count, listing, printable
-from pytest_tokcheck.registry import all_checks
-from pytest_tokcheck.reports import Report
-from pytest_tokcheck.results import Finding, Outcome, Result
+from pytest_tokcheck.core.display import count, listing, printable, quote
+from pytest_tokcheck.core.results import Finding, Outcome, Result
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import all_checks
+from pytest_tokcheck.reports.report import Report
 
 _MOST_EXAMPLES = 4
 _WORDS: dict[Outcome, str] = {
@@ -23,7 +25,7 @@ _WORDS: dict[Outcome, str] = {
 def describe(model: str, result: Result) -> str:
     """Everything that a failed or warning check has to say."""
     model = printable(model)
-    worst_first = [f for level in ("fail", "warn") for f in result.findings if f.level == level]
+    worst_first = [f for level in ("fail", "warn") for f in result.open_findings if f.level == level]
     alike = groupby(worst_first, lambda f: (f.summary, f.cause, f.fix))
     blocks = [_findings(model, result, list(group)) for _, group in alike]
     if result.outcome == "error":
@@ -33,6 +35,14 @@ def describe(model: str, result: Result) -> str:
         )
     more = f"\nMore: tokcheck explain {result.id}" if result.id in all_checks() else ""
     return "\n\n".join(blocks) + more
+
+
+def failures(report: Report) -> str:
+    return "\n\n".join(describe(model, result) for model, result in report.results() if result.failed)
+
+
+def summary(report: Report) -> str:
+    return "\n\n".join(f"== {title} ==\n{text}" for title, text in sections(report))
 
 
 def _findings(model: str, result: Result, alike: list[Finding]) -> str:
@@ -58,30 +68,54 @@ def _evidence(finding: Finding, indent: str) -> list[str]:
 
 def sections(report: Report) -> Iterator[tuple[str, str]]:
     """The title and text of each part of the summary, which follows the failures."""
-    everything = [(model, result) for model, results in report.models.items() for result in results]
     parts = {
-        "warnings": "\n\n".join(describe(model, result) for model, result in everything if result.outcome == "warn"),
-        "accepted": "\n".join(_acceptances(report, everything)),
+        "warnings": "\n\n".join(describe(model, r) for model, r in report.results() if r.outcome == "warn"),
+        "accepted": "\n".join(_acceptances(report)),
+        "to accept a finding, put its line under [accept] in the settings": "\n".join(_lines_to_paste(report)),
         "how to use this model": "\n".join(line for m, results in report.models.items() for line in _notes(m, results)),
         "not checked": "\n".join(skips(report)),
-        "verdict": "\n".join(f"{printable(model)}: {tally(results)}" for model, results in report.models.items())
-        + f"\nprofile {report.profile}, seed {report.seed}, transformers {report.versions.get('transformers')}",
+        "verdict": "\n".join(
+            [
+                *(f"{printable(model)}: {tally(results)}" for model, results in report.models.items()),
+                *map(printable, report.remarks()),
+                f"profile {report.profile}, seed {report.seed}, transformers {report.versions.get('transformers')}",
+            ]
+        ),
     }
-    return ((f"tokcheck: {title}", text) for title, text in parts.items() if text)
+    return ((title, text) for title, text in parts.items() if text)
 
 
 def tally(results: list[Result]) -> str:
     outcomes = Counter(result.outcome for result in results)
-    return ", ".join(f"{outcomes[o]} {word}" for o, word in _WORDS.items() if o in outcomes) or "no check was selected"
+    return ", ".join(f"{outcomes[o]} {word}" for o, word in _WORDS.items() if o in outcomes) or "no check ran"
 
 
-def _acceptances(report: Report, everything: list[tuple[str, Result]]) -> Iterator[str]:
-    for model, result in everything:
-        if result.outcome == "accepted":
-            summary = next(finding.summary for finding in result.findings if finding.level != "note")
-            yield f"{result.id}  {printable(model)}: {summary}\n  Reason: {result.reason}"
-    for check_id in report.stale_acceptances:
-        yield f'{check_id} passes, so its acceptance no longer applies: remove it from "accept" in the settings.'
+def _acceptances(report: Report) -> Iterator[str]:
+    for model, result in report.results():
+        accepted = result.accepted_findings
+        for finding in accepted:
+            yield f"{finding.level.upper()} {finding.key or result.id}  {printable(model)}: {finding.summary}"
+            yield f"  Reason: {finding.accepted or result.reason}"
+        if accepted and result.id in report.whole_acceptances:
+            yield f'  "{result.id}" accepts the whole check, so it hides new findings too. In its place, write:'
+            yield from (f"  {quote(finding.key)} = {quote(finding.accepted)}" for finding in accepted)
+
+
+def _lines_to_paste(report: Report) -> Iterator[str]:
+    """A changed snapshot is recorded, not accepted, and a model that does not load was not checked."""
+    checks = all_checks()
+    summaries: dict[str, str] = {}
+    for _, result, finding in (*report.open_findings("fail"), *report.open_findings("warn")):
+        check = checks.get(result.id)
+        if (
+            check
+            and finding.key
+            and Need.SNAPSHOTS not in check.needs
+            and not (check.loads and finding.level == "fail")
+        ):
+            summaries.setdefault(finding.key, finding.summary)
+    for key, said in summaries.items():
+        yield f'"{key}" = "your reason"  # {textwrap.shorten(said, 72, placeholder=" ...")}'
 
 
 def _notes(model: str, results: list[Result]) -> Iterator[str]:

@@ -6,13 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
 
-from pytest_tokcheck.backends.jinja import RenderError
-from pytest_tokcheck.display import contrast, count, excerpt, listing, quote, ranges
-from pytest_tokcheck.errors import Skip
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.views import FLAGS, View, contrast_ids
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.core.display import contrast, count, excerpt, listing, quote, ranges
+from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.inputs import texts
-from pytest_tokcheck.inputs.chats import Chat
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.views import FLAGS, View, contrast_ids
 from pytest_tokcheck.review import witnesses
 from pytest_tokcheck.snapshots.chats import CHATS
 from pytest_tokcheck.snapshots.digests import ENCODING, VOCABULARY
@@ -20,6 +19,7 @@ from pytest_tokcheck.snapshots.document import changed_lines
 from pytest_tokcheck.snapshots.special import SPECIAL
 from pytest_tokcheck.snapshots.texts import STREAMS, TEXTS
 from pytest_tokcheck.snapshots.topic import Topic
+from pytest_tokcheck.template.sandbox import RenderError
 
 _MOST = 5  # examples of each change
 
@@ -38,9 +38,9 @@ class Change:
 
 
 def compare(old: Model, new: Model) -> list[Change]:
-    if old.is_bare_template or new.is_bare_template:
+    if old.files.is_bare_template or new.files.is_bare_template:
         return list(_chats(old, new)) or list(_recorded(CHATS, old, new))
-    renumbered, removed, added = _vocabulary(old.views[-1], new.views[-1])
+    renumbered, removed, added = _vocabulary(old.tokenizer.views[-1], new.tokenizer.views[-1])
     special = {change.title.partition(": ")[2]: change for change in _recorded(SPECIAL, old, new)}
     special.pop("added tokens", None)  # The vocabulary and the flags say it better.
     first = [special.pop(title) for title in list(special) if title.startswith(("stop ids", "what encoding adds"))]
@@ -69,7 +69,10 @@ def _flags(old: Model, new: Model) -> Change:
 
     examples = {
         text: Example(quote(text), flags(before, text), flags(after, text))
-        for before, after in ((old.view, new.view), (old.views[-1], new.views[-1]))
+        for before, after in (
+            (old.tokenizer.view, new.tokenizer.view),
+            (old.tokenizer.views[-1], new.tokenizer.views[-1]),
+        )
         for text in (token.text for view in (before, after) for token in view.added.values())
         if text in before.vocabulary and text in after.vocabulary and flags(before, text) != flags(after, text)
     }
@@ -103,11 +106,13 @@ def _example(old: View, new: View, text: str) -> Example:
 
 
 def _view_pairs(old: Model, new: Model) -> list[tuple[View, View]]:
-    return list(dict.fromkeys([(old.views[-1], new.views[-1]), (old.view, new.view)]))
+    return list(
+        dict.fromkeys([(old.tokenizer.views[-1], new.tokenizer.views[-1]), (old.tokenizer.view, new.tokenizer.view)])
+    )
 
 
 def _splitting(old: Model, new: Model) -> Iterator[Change]:
-    before, after = old.views[-1], new.views[-1]
+    before, after = old.tokenizer.views[-1], new.tokenizer.views[-1]
     found = False
     if before.backend and after.backend:
         for stage, name in (("normalizer", "normalizer"), ("pre_tokenizer", "split pattern (pre_tokenizer)")):
@@ -136,8 +141,8 @@ def _decoding(old: Model, new: Model) -> Iterator[Change]:
 
 
 def _merges(old: Model, new: Model) -> Iterator[Change]:
-    before, after = old.views[-1], new.views[-1]
-    first, second = old.merges, new.merges
+    before, after = old.tokenizer.views[-1], new.tokenizer.views[-1]
+    first, second = old.tokenizer.merges, new.tokenizer.merges
     if first == second:
         retuned = _tuning(old) != _tuning(new) and before.vocabulary == after.vocabulary
         if retuned and (text := witnesses.shortest(before, after, witnesses.candidates(before, after))):
@@ -165,7 +170,7 @@ def _merges(old: Model, new: Model) -> Iterator[Change]:
 
 
 def _tuning(model: Model) -> dict[str, object]:
-    return {key: value for key, value in model.algorithm_spec.items() if key != "merges" and value}
+    return {key: value for key, value in model.tokenizer.algorithm_spec.items() if key != "merges" and value}
 
 
 def _out_of_order(ranks: list[int]) -> list[int]:
@@ -186,20 +191,22 @@ def _out_of_order(ranks: list[int]) -> list[int]:
 
 def _rendered(model: Model, chat: Chat) -> str:
     try:
-        return model.template.render_as_is(chat)
+        return model.chat.template.render_as_is(chat)
     except RenderError:
         return "(the template raises)"
 
 
 def _chats(old: Model, new: Model) -> Iterator[Change]:
-    if bool(old.copies) != bool(new.copies):
-        files = [model.copies[0].file if model.copies else "" for model in (old, new)]
-        yield Change(f"The chat template was {'removed' if old.copies else 'added'}", [Example("", *files)])
-    elif old.copies:
+    if old.chat.exists != new.chat.exists:
+        files = [model.files.templates[0].file if model.chat.exists else "" for model in (old, new)]
+        yield Change(f"The chat template was {'removed' if old.chat.exists else 'added'}", [Example("", *files)])
+    elif old.chat.exists:
         chats = (
-            {**new.explored[0], **old.explored[0]} if old.template.sources != new.template.sources else old.explored[0]
+            {**new.chat.explored[0], **old.chat.explored[0]}
+            if old.chat.template.sources != new.chat.template.sources
+            else old.chat.explored[0]
         )
-        chats = {title: chats[title] for title in (*old.explored[0], *chats)}
+        chats = {title: chats[title] for title in (*old.chat.explored[0], *chats)}
         pairs = {title: (_rendered(old, chat), _rendered(new, chat)) for title, chat in chats.items()}
         changed = {title: pair for title, pair in pairs.items() if pair[0] != pair[1]}
         examples: dict[tuple[str, str], Example] = {}
@@ -231,11 +238,12 @@ def _token_count(old: Model, new: Model) -> Iterator[Change]:
         "your texts": old.options.texts,
     }
     counts = {
-        name: [sum(map(len, model.view.encode_all(sample))) for model in (old, new)] for name, sample in samples.items()
+        name: [sum(map(len, model.tokenizer.view.encode_all(sample))) for model in (old, new)]
+        for name, sample in samples.items()
     }
-    if old.copies and new.copies:
-        chat = old.explored[0]["a second question"]
-        counts["a short chat"] = [len(model.view.encode(_rendered(model, chat))) for model in (old, new)]
+    if old.chat.exists and new.chat.exists:
+        chat = old.chat.explored[0]["a second question"]
+        counts["a short chat"] = [len(model.tokenizer.view.encode(_rendered(model, chat))) for model in (old, new)]
     examples = [
         Example(name, count(a, "token"), f"{count(b, 'token')} ({b / a - 1:+.1%})")
         for name, (a, b) in counts.items()

@@ -4,20 +4,24 @@ import difflib
 import itertools
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pytest_tokcheck.display import common_length
-from pytest_tokcheck.errors import UsageError
-from pytest_tokcheck.model.folder import Folder, open_folder
-from pytest_tokcheck.options import Options, Source
-from pytest_tokcheck.results import Edit, Finding
-from pytest_tokcheck.review.json_text import set_value
-from pytest_tokcheck.run import Front
-from pytest_tokcheck.runner import Runner
-from pytest_tokcheck.storage import write_atomically
+from pytest_tokcheck.checkpoint.folder import Folder, open_folder
+from pytest_tokcheck.config.options import Options
+from pytest_tokcheck.config.sources import Source
+from pytest_tokcheck.core.display import common_length
+from pytest_tokcheck.core.errors import UsageError
+from pytest_tokcheck.core.front import Front
+from pytest_tokcheck.core.json_text import set_value
+from pytest_tokcheck.core.results import Edit, Finding
+from pytest_tokcheck.core.storage import write_atomically
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import all_checks
+from pytest_tokcheck.engine.runner import Runner
 
-_SUITES = ("files", "tokens", "template", "stream", "stop", "generate", "base")
+_NOT_REPAIRED = {Need.DATA, Need.ENDPOINT, Need.OTHER_FORMS, Need.SNAPSHOTS}
 _MOST_TRIALS = 40
 
 Problem = tuple[str, Finding]  # with its check id
@@ -60,7 +64,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class _State:
-    problems: dict[tuple[str, str], Finding]  # by check id and summary
+    problems: dict[tuple[str, str], Finding]  # by check id and key
     skipped: set[str]
     errors: set[str]
 
@@ -113,14 +117,14 @@ def _check(source: Source, folder: Folder, texts: dict[str, str], options: Optio
             (copy / name).symlink_to(folder.root / name)
         for name, text in texts.items():
             (copy / name).write_bytes(text.encode())
-        runner = Runner(options)
-        results = runner.run_all(replace(source, path=copy), Front(), _SUITES)
-        runner.release()
+        with closing(Runner(options)) as runner:
+            checks = (check for check in all_checks().values() if not check.needs & _NOT_REPAIRED)
+            results = [runner.run(replace(source, path=copy), check.id, Front()) for check in checks]
     found = {
-        (result.id, finding.summary): finding
+        (result.id, finding.key): finding
         for result in results
-        for finding in result.findings
-        if finding.level != "note" and result.outcome != "accepted"
+        for finding in result.open_findings
+        if finding.level != "note"
     }
     return _State(found, *({result.id for result in results if result.outcome == kind} for kind in ("skip", "error")))
 

@@ -6,10 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from pytest_tokcheck.errors import UsageError
-from pytest_tokcheck.model.folder import SMALL_FILES, Folder
-from pytest_tokcheck.options import Source
-from pytest_tokcheck.sources import parse_source
+from pytest_tokcheck.checkpoint.folder import SMALL_FILES, Folder
+from pytest_tokcheck.config.sources import Source, parse_source
+from pytest_tokcheck.core.errors import UsageError
 
 
 def _git(folder: Path, *arguments: str) -> bytes | None:

@@ -4,8 +4,8 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 
+from pytest_tokcheck.checkpoint.views import View, steps
 from pytest_tokcheck.inputs import texts
-from pytest_tokcheck.model.views import View, steps
 
 _PARTS = ("a", "B", "1", "2", " ", "\n", "\r", "\t", ".", "'", "s", "/", "é", "中")
 

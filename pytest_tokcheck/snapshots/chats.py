@@ -4,16 +4,16 @@ import re
 from functools import partial
 from typing import Any
 
-from pytest_tokcheck.backends.jinja import Refused, RenderError
-from pytest_tokcheck.display import quote
-from pytest_tokcheck.errors import Skip
-from pytest_tokcheck.inputs.chats import Chat
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.coverage import Coverage
-from pytest_tokcheck.model.views import View
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.views import View
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.core.display import quote
+from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.snapshots.document import Section, digest, digest_ids
 from pytest_tokcheck.snapshots.texts import token_lines
 from pytest_tokcheck.snapshots.topic import BadInput, Topic, in_each_view
+from pytest_tokcheck.template.coverage import Coverage
+from pytest_tokcheck.template.sandbox import Refused, RenderError
 
 _UNREACHED = "text in branches that these chats do not take"
 _WITH_PIECES = ("one question", "a finished reply")
@@ -25,7 +25,7 @@ def _own_chats(model: Model) -> dict[str, Chat]:
 
 
 def _section(title: str, chat: Chat, pieces: bool) -> Section:
-    options: dict[str, Any] = {"add_generation_prompt": chat.prompt}
+    options: dict[str, Any] = {"add_generation_prompt": chat.add_generation_prompt}
     options |= {} if chat.tools is None else {"tools": list(chat.tools)}
     options |= {"arguments": dict(chat.arguments)} if chat.arguments else {}
     return Section(title, [*chat.messages, options | ({"pieces": True} if pieces else {})])
@@ -43,7 +43,7 @@ def _chat_of(section: Section) -> Chat:
 
 def _inputs(model: Model) -> list[Section]:
     own = [_section(title, chat, True) for title, chat in _own_chats(model).items()]
-    explored = model.explored[0]
+    explored = model.chat.explored[0]
     return [
         *own,
         *(_section(title, chat, title in _WITH_PIECES) for title, chat in explored.items()),
@@ -57,9 +57,9 @@ def _ids(text: str, pieces: bool, view: View) -> list[str]:
 
 
 def _observe(model: Model, sections: list[Section]) -> list[Section]:
-    coverage = Coverage(model.template)
+    coverage = Coverage(model.chat.template)
     try:
-        views = model.views
+        views = model.tokenizer.views
     except Skip:
         views = []
     observed, room = [], _MOST_TEXT
@@ -81,5 +81,10 @@ def _observe(model: Model, sections: list[Section]) -> list[Section]:
 
 
 CHATS = Topic(
-    "chats", "A rendered chat", lambda model: model.template, _inputs, _observe, lambda model: list(_own_chats(model))
+    "chats",
+    "A rendered chat",
+    lambda model: model.chat.template,
+    _inputs,
+    _observe,
+    lambda model: list(_own_chats(model)),
 )

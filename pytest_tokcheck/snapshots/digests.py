@@ -6,9 +6,9 @@ from itertools import filterfalse, product
 from typing import Any
 from zlib import crc32
 
-from pytest_tokcheck.display import piece, quote
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.views import View, steps
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.views import View, steps
+from pytest_tokcheck.core.display import piece, quote
 from pytest_tokcheck.snapshots.document import Section, digest, digest_ids
 from pytest_tokcheck.snapshots.topic import BadInput, Topic, has_tokenizer, in_each_view, only_input
 
@@ -71,11 +71,11 @@ def _decoding(size: int, view: View) -> list[str]:
 
 def _merges(model: Model, size: int) -> list[str]:
     """A block ends after a merge whose checksum says so. So a lost merge changes one line, not all that follow."""
-    spec = model.algorithm_spec
+    spec = model.tokenizer.algorithm_spec
     if isinstance(spec.get("vocab"), list):
         scores = [f"{score:.6g}" for _, score in spec["vocab"]]
         return [f"scores from id {n} {digest(scores[n : n + size])}" for n in range(0, len(scores), size)]
-    merges = model.merges
+    merges = model.tokenizer.merges
     ends = [n for n, checksum in enumerate(map(crc32, map(str.encode, merges)), start=1) if not checksum % size]
     blocks = [merges[start:end] for start, end in zip([0, *ends], [*ends, len(merges)], strict=True) if start < end]
     return [f"{len(block)} merges from {quote(block[0])[:32].rstrip()} {digest(block)}" for block in blocks]
@@ -85,8 +85,8 @@ def _observe_vocabulary(model: Model, sections: list[Section]) -> list[Section]:
     def lines(section: Section) -> list[str]:
         size = _size_in(section)
         observers: dict[str, Callable[[], list[str]]] = {
-            "tokens": lambda: in_each_view(model.views, partial(_tokens, size)),
-            "decoded tokens": lambda: in_each_view(model.views, partial(_decoding, size)),
+            "tokens": lambda: in_each_view(model.tokenizer.views, partial(_tokens, size)),
+            "decoded tokens": lambda: in_each_view(model.tokenizer.views, partial(_decoding, size)),
             "merges or scores": lambda: _merges(model, size),
         }
         if section.title not in observers:
@@ -97,7 +97,7 @@ def _observe_vocabulary(model: Model, sections: list[Section]) -> list[Section]:
 
 
 def _vocabulary_inputs(model: Model) -> list[Section]:
-    size = _block_size(model.view.size)
+    size = _block_size(model.tokenizer.view.size)
     sizes = {"tokens": size, "decoded tokens": size, "merges or scores": size * 2}
     return [Section(title, [{"block": block}]) for title, block in sizes.items()]
 
@@ -151,10 +151,10 @@ def _observe_encoding(model: Model, sections: list[Section]) -> list[Section]:
     observed = []
     for section in sections:
         if section.title == _REWRITES:
-            observed.append(Section(_REWRITES, [], in_each_view(model.views, _rewrites)))
+            observed.append(Section(_REWRITES, [], in_each_view(model.tokenizer.views, _rewrites)))
             continue
         blocks = _code_point_blocks(section) if section.title.startswith("code points") else _mixed_blocks(section)
-        lines = in_each_view(model.views, partial(_digests, list(blocks), list(blocks.values())))
+        lines = in_each_view(model.tokenizer.views, partial(_digests, list(blocks), list(blocks.values())))
         observed.append(Section(section.title, section.inputs, lines))
     return observed
 

@@ -1,10 +1,10 @@
 """Snapshots of a server: the prompts that it builds, and what it does with stop strings. Its replies may vary."""
 
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.endpoints.protocol import Rejected
 from pytest_tokcheck.endpoints.session import Server, server_of
 from pytest_tokcheck.endpoints.stops import reference, try_stops
-from pytest_tokcheck.inputs import chats
-from pytest_tokcheck.model import Model
 from pytest_tokcheck.snapshots.document import Section
 from pytest_tokcheck.snapshots.texts import token_lines
 from pytest_tokcheck.snapshots.topic import BadInput, Topic
@@ -15,10 +15,10 @@ _STOPS = "stop strings"
 def _inputs(model: Model) -> list[Section]:
     server = server_of(model)
     sections = [Section("raw text", ["Größe: a  12\n\n1. 🦜"])] * server.endpoint.has_raw
-    if server.endpoint.has_chat and model.copies and "strftime_now" not in str(model.template.sources):
+    if server.endpoint.has_chat and model.chat.exists and "strftime_now" not in str(model.chat.template.sources):
         sections += [
-            Section("a chat", list(chats.TWO_TURNS)),
-            Section("a system message", [chats.system(chats.INSTRUCTION), *chats.ONE_TURN]),
+            Section("a chat", list(examples.TWO_TURNS)),
+            Section("a system message", [examples.system(examples.INSTRUCTION), *examples.ONE_TURN]),
         ]
     return sections + [Section(_STOPS)] * (server.endpoint.takes_stops and _is_steady(server))
 
@@ -32,7 +32,7 @@ def _is_steady(server: Server) -> bool:
 def _lines(model: Model, section: Section) -> list[str]:
     server = server_of(model)
     if section.title == _STOPS:
-        trials = try_stops(server, model.view)
+        trials = try_stops(server, model.tokenizer.view)
         return sorted(
             {f"a stop string {t.place}, {'streamed' if t.request.stream else 'whole'}: {t.verdict}" for t in trials}
         )
@@ -46,7 +46,7 @@ def _lines(model: Model, section: Section) -> list[str]:
     except Rejected:
         return ["refused"]
     return (
-        token_lines(model.view, seen.prompt_ids)
+        token_lines(model.tokenizer.view, seen.prompt_ids)
         if seen.prompt_ids
         else [f"{seen.prompt_count or 'no count of'} tokens"]
     )

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
-from pytest_tokcheck.display import quote
-from pytest_tokcheck.errors import Skip
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.config import GENERATION, TOKENIZER_CONFIG
-from pytest_tokcheck.model.views import FLAGS, AddedToken, View
+from pytest_tokcheck.checkpoint.config import GENERATION, TOKENIZER_CONFIG
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.views import FLAGS, AddedToken, View
+from pytest_tokcheck.core.display import quote
+from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.snapshots.document import Section
 from pytest_tokcheck.snapshots.topic import BadInput, Topic, has_tokenizer, in_each_view
 
@@ -17,7 +17,10 @@ _ID_KEYS = ("eos_token_id", "bos_token_id", "pad_token_id", "decoder_start_token
 
 
 def _roles(model: Model) -> list[str]:
-    return [f"{role} {model.role_id(role)} {quote(text)}" for role, text in sorted(model.roles.items())]
+    return [
+        f"{role} {model.tokenizer.special_id(role)} {quote(text)}"
+        for role, text in sorted(model.tokenizer.special_tokens.items())
+    ]
 
 
 def _added(view: View) -> list[str]:
@@ -48,7 +51,7 @@ def _wrapping(view: View) -> list[str]:
 
 
 def _stored(model: Model) -> list[str]:
-    view = model.raw or model.view
+    view = model.tokenizer.raw or model.tokenizer.view
     stored = {"truncation": view.truncation, "padding": view.padding, "dropout": view.dropout}
     return [f"{name} {quote(dict(sorted(v.items())) if isinstance(v, dict) else v)}" for name, v in stored.items()]
 
@@ -58,23 +61,24 @@ def _settings(model: Model) -> list[str]:
     values: dict[str, Any] = {"clean_up_tokenization_spaces": bool(declared.get("clean_up_tokenization_spaces"))}
     for name, default in (("padding_side", "right"), ("truncation_side", "right"), ("model_max_length", None)):
         try:
-            values[name] = getattr(model.loaded.tokenizer, name)
+            values[name] = getattr(model.tokenizer.loaded.tokenizer, name)
         except Skip:
             values[name] = declared.get(name, default)
     if not isinstance(values["model_max_length"], int) or values["model_max_length"] > 10**12:
         values["model_max_length"] = None
     # transformers 4 obeys these two where 5 does not, so a flag counts when it contradicts the tokenizer.
-    for name, added in zip(("add_bos_token", "add_eos_token"), model.view.wrapping, strict=True):
+    for name, added in zip(("add_bos_token", "add_eos_token"), model.tokenizer.view.wrapping, strict=True):
         if declared.get(name) not in (None, bool(added)):
             values[name] = declared[name]
     return [f"{name} {quote(value)}" for name, value in values.items()]
 
 
 def _config_ids(model: Model) -> list[str]:
-    lines = [f"generation stops on {model.view.show(sorted(set(model.stop_ids.ids)))}"]
+    lines = [f"generation stops on {model.tokenizer.view.show(sorted(set(model.stops.ids)))}"]
     for file in (GENERATION, "config.json"):
         lines += [
-            f"{field}: {model.view.show(sorted(set(field.ids)))}" for field in model.config.fields(file, *_ID_KEYS)
+            f"{field}: {model.tokenizer.view.show(sorted(set(field.ids)))}"
+            for field in model.config.fields(file, *_ID_KEYS)
         ]
     return lines + [f"stop string {quote(stop)}" for stop in sorted(model.config.stop_strings)]
 
@@ -87,11 +91,11 @@ def _longest_word(view: View) -> list[str]:
 _SECTIONS: dict[str, Callable[[Model], list[str]]] = {
     "stop ids and other ids in the configs": _config_ids,
     "roles": _roles,
-    "what encoding adds": lambda model: in_each_view(model.views, _wrapping),
+    "what encoding adds": lambda model: in_each_view(model.tokenizer.views, _wrapping),
     "stored in the tokenizer": _stored,
     "settings": _settings,
-    "the longest word": lambda model: in_each_view(model.views, _longest_word),
-    "added tokens": lambda model: in_each_view(model.views, _added),
+    "the longest word": lambda model: in_each_view(model.tokenizer.views, _longest_word),
+    "added tokens": lambda model: in_each_view(model.tokenizer.views, _added),
 }
 
 

@@ -5,12 +5,12 @@ from contextlib import suppress
 from functools import partial
 
 from pytest_tokcheck import reference
-from pytest_tokcheck.display import piece, quote
-from pytest_tokcheck.errors import Skip
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.replies import Replies, Reply
+from pytest_tokcheck.checkpoint.views import View
+from pytest_tokcheck.core.display import piece, quote
+from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.inputs import texts
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.replies import Replies, Reply
-from pytest_tokcheck.model.views import View
 from pytest_tokcheck.snapshots.document import Section
 from pytest_tokcheck.snapshots.topic import BadInput, Topic, has_tokenizer, in_each_view, only_input
 
@@ -31,7 +31,9 @@ def _text_of(section: Section) -> str:
 
 
 def _text_inputs(model: Model) -> list[Section]:
-    markers = dict.fromkeys([*sorted(model.roles.values()), *map(model.view.piece, model.markers)])
+    markers = dict.fromkeys(
+        [*sorted(model.tokenizer.special_tokens.values()), *map(model.tokenizer.view.piece, model.chat.control_ids)]
+    )
     around = [f"there.{marker} a {marker}\n{marker}{marker}b" for marker in markers]
     return [Section(quote(text)) for text in dict.fromkeys([*model.options.texts, *texts.ALL, *around])]
 
@@ -43,7 +45,7 @@ def _encoded(text: str, view: View) -> list[str]:
 
 
 def _observe_texts(model: Model, sections: list[Section]) -> list[Section]:
-    return [Section(s.title, [], in_each_view(model.views, partial(_encoded, _text_of(s)))) for s in sections]
+    return [Section(s.title, [], in_each_view(model.tokenizer.views, partial(_encoded, _text_of(s)))) for s in sections]
 
 
 def _reply(view: View, text: str) -> Reply:
@@ -51,7 +53,7 @@ def _reply(view: View, text: str) -> Reply:
 
 
 def _stream_inputs(model: Model) -> list[Section]:
-    ends = [f"The end.{model.view.piece(token_id)}" for token_id in model.terminators]
+    ends = [f"The end.{model.tokenizer.view.piece(token_id)}" for token_id in model.stops.end_of_turn_ids]
     return [Section(quote(text)) for text in dict.fromkeys([*model.options.texts, *_STREAMED, *ends])]
 
 
@@ -61,7 +63,9 @@ def _streamed(text: str, view: View) -> list[str]:
 
 
 def _observe_streams(model: Model, sections: list[Section]) -> list[Section]:
-    return [Section(s.title, [], in_each_view(model.views, partial(_streamed, _text_of(s)))) for s in sections]
+    return [
+        Section(s.title, [], in_each_view(model.tokenizer.views, partial(_streamed, _text_of(s)))) for s in sections
+    ]
 
 
 def _stop_title(stop: str, place: str) -> str:
@@ -71,7 +75,7 @@ def _stop_title(stop: str, place: str) -> str:
 def _stop_inputs(model: Model) -> list[Section]:
     stops = [*model.options.stop_strings, *model.config.stop_strings, "END", "\nUser:"]
     with suppress(Skip):
-        stops += [model.ending.spelling] if model.ending.kind == "text" else []
+        stops += [model.chat.ending.spelling] if model.chat.ending.kind == "text" else []
     places = {"after a word": "Done{} more", "after a space": "Done. {}ING", "after blank lines": "Done.\n\n{}\nmore"}
     return [
         Section(_stop_title(stop, place), [{"text": form.format(stop), "stop": stop}])
@@ -91,7 +95,11 @@ def _stopped(text: str, stop: str, view: View) -> list[str]:
 def _observe_stops(model: Model, sections: list[Section]) -> list[Section]:
     cases = [only_input(section, text=str, stop=str) for section in sections]
     return [
-        Section(section.title, section.inputs, in_each_view(model.views, partial(_stopped, case["text"], case["stop"])))
+        Section(
+            section.title,
+            section.inputs,
+            in_each_view(model.tokenizer.views, partial(_stopped, case["text"], case["stop"])),
+        )
         for section, case in zip(sections, cases, strict=True)
     ]
 

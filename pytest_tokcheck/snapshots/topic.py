@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.views import View
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.views import View
 from pytest_tokcheck.snapshots.document import Section
 
 
@@ -25,7 +25,7 @@ class Topic:
 
 
 def has_tokenizer(model: Model) -> object:
-    return model.views
+    return model.tokenizer.views
 
 
 def in_each_view(views: Sequence[View], lines_of: Callable[[View], list[str]]) -> list[str]:

@@ -1,14 +1,16 @@
 """Does a running server see the right prompt, stream the right text, and stop? The checks know no protocol."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator
 
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.endpoints.protocol import ServerError
 from pytest_tokcheck.endpoints.session import Server, mark_reported, server_of
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.registry import CheckFunction, check
-from pytest_tokcheck.results import Finding
-from pytest_tokcheck.run import Run
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import CheckFunction, check
+from pytest_tokcheck.engine.run import Run
 
 
 def on_server(function: Callable[[Model, Run, Server], Iterator[Finding]]) -> CheckFunction:
@@ -23,6 +25,7 @@ def on_server(function: Callable[[Model, Run, Server], Iterator[Finding]]) -> Ch
             yield Finding(
                 "fail",
                 f"The server {error}.",
+                key=re.sub(r"\d+(\.\d+)? seconds|[(:].*", "", str(error)),
                 input=model.options.endpoint_label,
                 actual=error.detail,
                 labels=("endpoint", "", "error"),
@@ -33,7 +36,7 @@ def on_server(function: Callable[[Model, Run, Server], Iterator[Finding]]) -> Ch
     return checked
 
 
-@check("endpoint.answers")
+@check("endpoint.answers", Need.ENDPOINT, Need.GENERATIVE)
 @on_server
 def answers(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     """The server gives a whole reply and a stream, in the protocol that was named.
@@ -44,5 +47,5 @@ def answers(model: Model, run: Run, server: Server) -> Iterator[Finding]:
 
     Fix: what the finding says. A key goes in `TOKCHECK_API_KEY`.
     """
-    run.cases += 2
+    run.batch(server.greetings)
     return iter(())

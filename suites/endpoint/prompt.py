@@ -6,17 +6,19 @@ from datetime import datetime, timedelta
 from itertools import chain
 from typing import NamedTuple
 
-from pytest_tokcheck.display import count, excerpt
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.turns import between
+from pytest_tokcheck.checkpoint.views import RAW, View, contrast_ids
+from pytest_tokcheck.conversations import examples
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.core.display import count, excerpt
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.results import Finding, Level
 from pytest_tokcheck.endpoints.protocol import Completion, Rejected
 from pytest_tokcheck.endpoints.session import Server, Turns
-from pytest_tokcheck.errors import Skip
-from pytest_tokcheck.inputs import chats
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.turns import between
-from pytest_tokcheck.model.views import RAW, View, contrast_ids
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding, Level
-from pytest_tokcheck.run import Run
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
 
 from . import on_server
 
@@ -26,8 +28,8 @@ _LONG = "One more line of a long prompt. " * 100 + "Stop."
 # They differ in their turns, their system text and their length, so that counts alone tell the causes apart.
 _CHATS: tuple[Turns, ...] = (
     _SHORT,
-    (("system", chats.INSTRUCTION), ("user", chats.QUESTION)),
-    (("user", chats.QUESTION), ("assistant", chats.ANSWER), ("user", chats.FOLLOW_UP)),
+    (("system", examples.INSTRUCTION), ("user", examples.QUESTION)),
+    (("user", examples.QUESTION), ("assistant", examples.ANSWER), ("user", examples.FOLLOW_UP)),
     (("user", _HARD),),
     (("user", _LONG),),
 )
@@ -88,7 +90,7 @@ _OTHER_TOKENIZER = _Diagnosis(
 _OTHER_TEMPLATE = _Diagnosis("builds another prompt", "It has another chat template than these files.", _OWN_TEMPLATE)
 
 
-@check("endpoint.chat-prompt")
+@check("endpoint.chat-prompt", Need.ENDPOINT, Need.GENERATIVE, Need.TEMPLATE)
 @on_server
 def chat_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     """The server's chat route gives the model the ids that the local template and tokenizer give.
@@ -100,13 +102,12 @@ def chat_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
 
     Fix: give the server the model's own template and tokenizer.
     """
-    model.template  # noqa: B018
     if not server.endpoint.has_chat:
         raise Skip("the server has no chat route")
     return _compare(model, run, server, raw=False)
 
 
-@check("endpoint.raw-prompt")
+@check("endpoint.raw-prompt", Need.ENDPOINT, Need.GENERATIVE)
 @on_server
 def raw_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     """The server's raw route encodes a rendered chat as the local tokenizer does.
@@ -124,8 +125,8 @@ def raw_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
 
 
 def _probes(model: Model, server: Server, raw: bool) -> Iterator[_Probe]:
-    for turns in _CHATS if model.copies else (_SHORT, *_CHATS[-2:]):
-        text = server.render(turns) if model.copies else turns[0][1]
+    for turns in _CHATS if model.chat.exists else (_SHORT, *_CHATS[-2:]):
+        text = server.render(turns) if model.chat.exists else turns[0][1]
         if not text:
             continue
         try:
@@ -138,13 +139,13 @@ def _probes(model: Model, server: Server, raw: bool) -> Iterator[_Probe]:
             raise Skip("the server shows neither the prompt's ids nor their count")
         # The server's day may be another.
         days = [server.render(turns, datetime.now() + timedelta(n)) for n in (-1, 1)] if not raw else []
-        probes = [_Probe(turns, t, _right_ids(model, model.view, t), seen) for t in (text, *days) if t]
+        probes = [_Probe(turns, t, _right_ids(model, model.tokenizer.view, t), seen) for t in (text, *days) if t]
         yield next((probe for probe in probes if probe.agrees(probe.ids)), probes[0])
 
 
 def _right_ids(model: Model, view: View, text: str) -> list[int]:
     """A rendered chat holds its special tokens. Plain text gets them from the tokenizer."""
-    return view.encode(text, special=not model.copies)
+    return view.encode(text, special=not model.chat.exists)
 
 
 def _compare(model: Model, run: Run, server: Server, *, raw: bool) -> Iterator[Finding]:
@@ -152,30 +153,42 @@ def _compare(model: Model, run: Run, server: Server, *, raw: bool) -> Iterator[F
     wrong = [probe for probe in probes if not probe.agrees(probe.ids)]
     if not wrong:
         return
-    if model.raw and all(probe.agrees(_right_ids(model, model.raw, probe.text)) for probe in probes):
+    if model.tokenizer.raw and all(
+        probe.agrees(_right_ids(model, model.tokenizer.raw, probe.text)) for probe in probes
+    ):
         summary = f"The server agrees with {RAW}, and transformers does not."
         cause = "transformers rebuilds the tokenizer, and the server follows the file."
-        yield _finding(model, wrong[0], "note", summary, cause, "see files.views")
+        yield _finding(model, wrong[0], "note", "follows-the-file", summary, cause, "see files.views")
         return
     fitting = (
         diagnosis
         for diagnosis, ids_of in chain(_encoding_faults(model, server, raw), _template_faults(model, server))
-        if any(all(probe.agrees(ids_of(view, probe)) for probe in probes) for view in model.views)
+        if any(all(probe.agrees(ids_of(view, probe)) for probe in probes) for view in model.tokenizer.views)
     )
     harm, cause, fix, level = next(fitting, None) or _unexplained(model, probes, wrong, raw)
     lengths = f"{count(wrong[0].length, 'token')} against {len(wrong[0].ids):,}"
-    yield _finding(model, wrong[0], level, f"The {'raw' if raw else 'chat'} route {harm}: {lengths}.", cause, fix)
+    yield _finding(
+        model,
+        wrong[0],
+        level,
+        harm.partition(",")[0],
+        f"The {'raw' if raw else 'chat'} route {harm}: {lengths}.",
+        cause,
+        fix,
+    )
 
 
 def _encoding_faults(model: Model, server: Server, raw: bool) -> Iterator[_Guess]:
     def right(view: View, probe: _Probe) -> list[int]:
         return _right_ids(model, view, probe.text)
 
-    if bos := model.view.wrapping[0][:1] or [n for n in [model.role_id("bos_token")] if n is not None]:
-        name = model.view.name_of(bos[0])
-        starts_so = _right_ids(model, model.view, server.raw_prompt("Hi"))[:1] == bos
+    if bos := model.tokenizer.view.wrapping[0][:1] or [
+        n for n in [model.tokenizer.special_id("bos_token")] if n is not None
+    ]:
+        name = model.tokenizer.view.name_of(bos[0])
+        starts_so = _right_ids(model, model.tokenizer.view, server.raw_prompt("Hi"))[:1] == bos
         harm = f"adds {'a second' if starts_so else 'a'} BOS, {name}"
-        if raw and model.copies:
+        if raw and model.chat.exists:
             cause = "The raw route encodes with special tokens on, and a rendered chat has all that belong there."
             added = _Diagnosis(harm, cause, server.endpoint.raw_advice, "warn")
         else:
@@ -184,13 +197,13 @@ def _encoding_faults(model: Model, server: Server, raw: bool) -> Iterator[_Guess
         yield added, lambda view, probe: bos + right(view, probe)
         if starts_so:
             yield _NO_BOS._replace(harm=f"{_NO_BOS.harm}, {name}"), lambda view, probe: right(view, probe)[1:]
-    if end := model.terminators[:1]:
+    if end := model.stops.end_of_turn_ids[:1]:
         yield _EXTRA_EOS, lambda view, probe: right(view, probe) + end
     yield _MARKERS_AS_TEXT, lambda view, probe: _as_text(view, probe.text)
 
 
 def _template_faults(model: Model, server: Server) -> Iterator[_Guess]:
-    if not model.copies:
+    if not model.chat.exists:
         return
 
     def without_system(view: View, probe: _Probe) -> list[int]:
@@ -198,8 +211,10 @@ def _template_faults(model: Model, server: Server) -> Iterator[_Guess]:
 
     yield _NO_SYSTEM, without_system
     # What a user's turn opens with, by which the template's own first turn can be cut off.
-    after_reply = between(model.template.attempt(chats.Chat(chats.TWO_TURNS)), chats.ANSWER, chats.FOLLOW_UP) or ""
-    opener = after_reply.partition(model.ending.spelling or "\0")[2].lstrip()
+    after_reply = (
+        between(model.chat.template.attempt(Chat(examples.TWO_TURNS)), examples.ANSWER, examples.FOLLOW_UP) or ""
+    )
+    opener = after_reply.partition(model.chat.ending.spelling or "\0")[2].lstrip()
 
     def without_default(view: View, probe: _Probe) -> list[int]:
         keep = probe.turns[0][0] == "system" or not opener or opener not in probe.text
@@ -223,23 +238,28 @@ def _unexplained(model: Model, probes: list[_Probe], wrong: list[_Probe], raw: b
     if all_shorter and len({probe.length for probe in wrong}) == 1 and wrong[-1].turns[0][1] is _LONG:
         return _CUT_SHORT
     first = wrong[0]
-    same_text = first.seen.prompt_ids and model.view.decode(first.seen.prompt_ids) == model.view.decode(first.ids)
+    same_text = first.seen.prompt_ids and model.tokenizer.view.decode(
+        first.seen.prompt_ids
+    ) == model.tokenizer.view.decode(first.ids)
     only_hard_texts = probes[0] not in wrong and all(len(probe.turns) == 1 for probe in wrong)
     return _OTHER_TOKENIZER if raw or same_text or only_hard_texts else _OTHER_TEMPLATE
 
 
-def _finding(model: Model, probe: _Probe, level: Level, summary: str, cause: str, fix: str) -> Finding:
-    view = model.view
+def _finding(model: Model, probe: _Probe, level: Level, key: str, summary: str, cause: str, fix: str) -> Finding:
+    view = model.tokenizer.view
     expected, actual = (
         f"{count(len(probe.ids), 'token')}: {view.show_near(probe.ids, width=6)}",
         count(probe.length, "token"),
     )
     if probe.seen.prompt_ids:
         expected, actual = contrast_ids(view, probe.ids, view, probe.seen.prompt_ids)
+    messages = [{"role": role, "content": text} for role, text in probe.turns]
     return Finding(
         level,
         summary,
+        key=key,
         input=excerpt(probe.text),
+        request=model.chat.template.request(Chat(messages)) if model.chat.exists else None,
         expected=expected,
         actual=actual,
         labels=("prompt", "local", "server"),

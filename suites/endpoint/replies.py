@@ -3,18 +3,21 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pytest_tokcheck.display import contrast, excerpt, piece, quote
+from pytest_tokcheck.checkpoint.lineage import may_be_base
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.replies import UNFINISHED
+from pytest_tokcheck.checkpoint.turns import THINK_TAG, between
+from pytest_tokcheck.conversations import examples
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.core.display import contrast, excerpt, piece, quote
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.results import Finding, Level
 from pytest_tokcheck.endpoints.protocol import Completion, Rejected, Request
 from pytest_tokcheck.endpoints.session import Server
 from pytest_tokcheck.endpoints.stops import FORCED, LIMIT, QUESTION, reference, try_stops
-from pytest_tokcheck.errors import Skip
-from pytest_tokcheck.inputs import chats
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.replies import UNFINISHED
-from pytest_tokcheck.model.turns import THINK_TAG, between
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding, Level
-from pytest_tokcheck.run import Run
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
 
 from . import on_server
 
@@ -28,6 +31,7 @@ _SHORT_QUESTIONS = (
     "What is 2 + 2?",
     "Thanks, goodbye!",
 )
+_RUNS_ON = {"holds": "end token as text", "invents": "invents a turn", "does": "runs on"}
 _GENEROUS = 128  # tokens
 
 
@@ -42,7 +46,7 @@ def _chunks(completion: Completion) -> str:
     return " | ".join(map(piece, filter(None, completion.chunks)))[:200]
 
 
-@check("endpoint.stream")
+@check("endpoint.stream", Need.ENDPOINT, Need.GENERATIVE)
 @on_server
 def stream(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     """The server's chunks join to its whole reply, and both equal the local decoding of its ids.
@@ -59,7 +63,7 @@ def stream(model: Model, run: Run, server: Server) -> Iterator[Finding]:
         whole = server.ask(plain)
         for request in run.each((plain, replace(plain, stream=True))):
             got = server.ask(request)
-            decoded = model.view.decode(got.ids, hide_special=True) if got.ids else None
+            decoded = model.tokenizer.view.decode(got.ids, hide_special=True) if got.ids else None
             # A chat route may move reasoning out of the text.
             right = decoded if decoded and not THINK_TAG.search(decoded) else whole.text
             fault = _stream_fault(model, got, right)
@@ -80,6 +84,7 @@ def stream(model: Model, run: Run, server: Server) -> Iterator[Finding]:
                 yield Finding(
                     "fail",
                     f"The {_route(request)} {fault[0]}.",
+                    key="leaks" if "leaks" in fault[0] else fault[0],
                     input=_chunks(got) if len(got.chunks) > 1 else quote(QUESTION),
                     expected=expected if right != got.text else "",
                     actual=actual,
@@ -87,7 +92,6 @@ def stream(model: Model, run: Run, server: Server) -> Iterator[Finding]:
                     cause=fault[1],
                     fix="make it decode with skip_special_tokens=True" if "leaks" in fault[0] else _IN_CONTEXT,
                 )
-                return
 
 
 def _core(text: str) -> str:
@@ -96,8 +100,8 @@ def _core(text: str) -> str:
 
 
 def _stream_fault(model: Model, got: Completion, right: str) -> tuple[str, str] | None:
-    view, text = model.view, _core(got.text)
-    for marker in (view.piece(n) for n in (*model.terminators, *model.stop_ids.ids) if n in view.added):
+    view, text = model.tokenizer.view, _core(got.text)
+    for marker in (view.piece(n) for n in (*model.stops.end_of_turn_ids, *model.stops.ids) if n in view.added):
         if marker in text:
             return f"leaks {marker}", "It does not hide special tokens, or its copy of the tokenizer lacks the flag."
     if UNFINISHED in text and (
@@ -116,7 +120,7 @@ def _stream_fault(model: Model, got: Completion, right: str) -> tuple[str, str] 
     return None
 
 
-@check("endpoint.stop-strings")
+@check("endpoint.stop-strings", Need.ENDPOINT, Need.GENERATIVE)
 @on_server
 def stop_strings(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     """The server ends a reply before a stop string, wherever it lies among the tokens, streamed or not.
@@ -127,7 +131,7 @@ def stop_strings(model: Model, run: Run, server: Server) -> Iterator[Finding]:
 
     Fix: match on the decoded text, as `pytest_tokcheck.reference.truncate` does.
     """
-    trials = list(run.each(try_stops(server, model.view)))
+    trials = list(run.each(try_stops(server, model.tokenizer.view)))
     by_design = server.endpoint.keeps_stops
     meanings: dict[str, tuple[Level, str, str]] = {
         "missed": (
@@ -156,6 +160,8 @@ def stop_strings(model: Model, run: Run, server: Server) -> Iterator[Finding]:
             "It stops generating, and cuts nothing from the text.",
         ),
     }
+    if any(trial.verdict == "kept with its token" for trial in trials):
+        del meanings["kept"]  # the same, where the stop string happens to end a token
     for verdict, (level, harm, cause) in meanings.items():
         if found := [trial for trial in trials if trial.verdict == verdict]:
             trial = min(found, key=lambda trial: "ends inside" in trial.place)
@@ -163,6 +169,7 @@ def stop_strings(model: Model, run: Run, server: Server) -> Iterator[Finding]:
                 # TGI says that it looks only at the end of each token.
                 "warn" if by_design and level == "fail" and "ends inside" in trial.place else level,
                 f"The server {harm}" + (f" {trial.place}." if verdict == "missed" else "."),
+                key=verdict + " inside a token" * (by_design and level == "fail" and "ends inside" in trial.place),
                 input=f"{quote(trial.request.stop)}, in the {_route(trial.request)}",
                 expected=excerpt(trial.expected, len(trial.expected)),
                 actual=excerpt(trial.text, len(trial.expected)),
@@ -170,10 +177,9 @@ def stop_strings(model: Model, run: Run, server: Server) -> Iterator[Finding]:
                 cause=cause,
                 fix="cut the text in your client, with pytest_tokcheck.reference.truncate",
             )
-            return
 
 
-@check("endpoint.limit")
+@check("endpoint.limit", Need.ENDPOINT, Need.GENERATIVE)
 @on_server
 def limit(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     """A reply that the token limit ends loses no text: not inside a partial stop string, and not inside a character.
@@ -189,8 +195,8 @@ def limit(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     if server.endpoint.takes_stops:
         short = replace(request, limit=2)
         cases += [replace(short, stop=f"{_core(server.ask(short).text)[-3:]}!§")]
-    ids = model.view.encode(whole)
-    inside = next((n for n in range(1, len(ids)) if model.view.decode(ids[:n]).endswith(UNFINISHED)), None)
+    ids = model.tokenizer.view.encode(whole)
+    inside = next((n for n in range(1, len(ids)) if model.tokenizer.view.decode(ids[:n]).endswith(UNFINISHED)), None)
     cases += [replace(request, limit=inside, force="𓀀" * inside)] if inside else []
     for case in cases:
         for asked in run.each((case, replace(case, stream=True))):
@@ -210,6 +216,7 @@ def limit(model: Model, run: Run, server: Server) -> Iterator[Finding]:
                 "warn",
                 f"The {_route(asked)} loses text when the token limit falls inside "
                 f"{'a partial stop string' if case.stop else 'a character'}.",
+                key="partial-stop-string" if case.stop else "partial-character",
                 input=f"a limit of {case.limit}" + (f", and the stop {quote(case.stop)}" if case.stop else ""),
                 expected=quote(right),
                 actual=quote(got),
@@ -217,10 +224,10 @@ def limit(model: Model, run: Run, server: Server) -> Iterator[Finding]:
                 cause="What the server holds back is not released when the limit ends the reply.",
                 fix="where the end of a cut reply matters, apply stop strings in your client, or do not stream",
             )
-            return
+            break
 
 
-@check("endpoint.ends")
+@check("endpoint.ends", Need.ENDPOINT, Need.GENERATIVE, Need.TEMPLATE)
 @on_server
 def ends(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     """A short chat ends by itself on the server, without a marker or an invented turn.
@@ -231,16 +238,16 @@ def ends(model: Model, run: Run, server: Server) -> Iterator[Finding]:
 
     Fix: give the server the terminator as a stop id.
     """
-    view = model.view
-    gap = between(model.template.attempt(chats.Chat(chats.TWO_TURNS)), chats.ANSWER, chats.FOLLOW_UP) or ""
+    view = model.tokenizer.view
+    gap = between(model.chat.template.attempt(Chat(examples.TWO_TURNS)), examples.ANSWER, examples.FOLLOW_UP) or ""
     header = view.decode(view.encode(gap), hide_special=True).strip(" ")
-    markers = [text for text in (model.ending.spelling, *map(view.piece, model.stop_ids.ids)) if text.strip()]
-    stop_id = view.name_of(model.terminators[0]) if model.terminators else "the terminator"
+    markers = [text for text in (model.chat.ending.spelling, *map(view.piece, model.stops.ids)) if text.strip()]
+    stop_id = view.name_of(model.stops.end_of_turn_ids[0]) if model.stops.end_of_turn_ids else "the terminator"
     for question in run.each(_SHORT_QUESTIONS):
         got = server.ask(Request(server.prompts(question)[0], _GENEROUS))
         text = got.text
         harm = next((f"holds {marker}" for marker in markers if marker in text), None)
-        if harm and text.rstrip().endswith(tuple(markers)) and model.ending.kind != "text":
+        if harm and text.rstrip().endswith(tuple(markers)) and model.chat.ending.kind != "text":
             raise Skip("the reply ends in a marker that is not hidden: see endpoint.stream")
         harm = harm or (
             "invents a turn of the user's" if "\n" in header and header.strip() and header in text else None
@@ -252,9 +259,11 @@ def ends(model: Model, run: Run, server: Server) -> Iterator[Finding]:
         harm = f"does not end within {_GENEROUS} tokens, in {len(_SHORT_QUESTIONS)} tries"
     if harm:
         reasons = "does not end" in harm and (not text or THINK_TAG.search(server.raw_prompt("Hi") + text))
+        unsure = reasons or may_be_base(model)
         yield Finding(
-            "warn" if reasons or model.may_be_base else "fail",
+            "warn" if unsure else "fail",
             f"The server's reply {harm}.",
+            key=f"{'perhaps ' * bool(unsure)}{_RUNS_ON[harm.split()[0]]}",
             input=quote(question),
             actual=excerpt(text, width=240),
             labels=("question", "", "reply"),

@@ -3,20 +3,21 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from pytest_tokcheck.display import common_length, contrast, count, listing, quote
-from pytest_tokcheck.errors import Skip, Unusable
-from pytest_tokcheck.inputs.exploration import FIXED
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.claims import Claims, claims
-from pytest_tokcheck.model.config import ROLES, TOKENIZER_CONFIG, token_text
-from pytest_tokcheck.model.template import Template
-from pytest_tokcheck.model.views import FLAGS, RAW
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding
-from pytest_tokcheck.run import Run
+from pytest_tokcheck.checkpoint.claims import Claims, claims
+from pytest_tokcheck.checkpoint.config import SPECIAL_TOKEN_NAMES, TOKENIZER_CONFIG, token_text
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.views import FLAGS, RAW
+from pytest_tokcheck.conversations.exploration import FIXED
+from pytest_tokcheck.core.display import common_length, contrast, count, listing, quote
+from pytest_tokcheck.core.errors import Skip, Unusable
+from pytest_tokcheck.core.results import Finding
+from pytest_tokcheck.engine.needs import Cost, Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.template.renderer import Template
 
 
-@check("files.agreement")
+@check("files.agreement", Need.VOCABULARY, cost=Cost.HEAVY)
 def agreement(model: Model, run: Run) -> Iterator[Finding]:
     """All files give each id the same token and flags, and each token loads at the id that is declared for it.
 
@@ -27,28 +28,32 @@ def agreement(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: take all tokenizer files from one save.
     """
-    views = model.views
-    used = {*model.markers, *model.stop_ids.ids, *(n for view in views for part in view.wrapping for n in part)}
-    used |= {n for role in ("bos_token", "eos_token", "pad_token") if (n := model.role_id(role)) is not None}
-    findings = []
+    views = model.tokenizer.views
+    used = {*model.chat.control_ids, *model.stops.ids, *(n for view in views for part in view.wrapping for n in part)}
+    used |= {
+        n for role in ("bos_token", "eos_token", "pad_token") if (n := model.tokenizer.special_id(role)) is not None
+    }
     for claim in claims(model):
         if isinstance(claim, Unusable):
             cause = f"The loaders read {RAW}, but converters and older runtimes read this file."
-            findings.append(Finding("warn", f"{claim}.", cause=cause, fix=claim.fix, file=claim.file))
+            key = f"{claim.file} damaged"
+            yield Finding("warn", f"{claim}.", key=key, cause=cause, fix=claim.fix, file=claim.file, line=claim.line)
         else:
-            run.cases += len(claim.pairs)
-            findings += _misnumbered(model, claim, used)
-    findings += [*_in_one_view(model, used), *_roles(model), *_merges(model)]
-    # These are mostly one cause, seen from several files.
-    yield from sorted(findings, key=lambda finding: finding.level != "fail")[:1]
+            run.batch(claim.pairs)
+            yield from _misnumbered(model, claim, used)
+    yield from _in_one_view(model, used)
+    yield from _special_tokens(model)
+    yield from _merges(model)
 
 
 def _misnumbered(model: Model, claim: Claims, used: set[int]) -> Iterator[Finding]:
-    for view in model.views[-1:] if claim.spare else model.views:
+    for view in model.tokenizer.views[-1:] if claim.spare else model.tokenizer.views:
         vocabulary = view.vocabulary
         wrong = view.unlike(claim.pairs)
         # A token that only the config lists is _in_one_view's to report.
-        wrong = [(n, t) for n, t in wrong if view is model.view or claim.spare or view.token(n) or t in vocabulary]
+        wrong = [
+            (n, t) for n, t in wrong if view is model.tokenizer.view or claim.spare or view.token(n) or t in vocabulary
+        ]
         if not wrong:
             continue
         harmful = [] if claim.spare else [(n, t) for n, t in wrong if n in used or vocabulary.get(t) in used]
@@ -57,6 +62,7 @@ def _misnumbered(model: Model, claim: Claims, used: set[int]) -> Iterator[Findin
         yield Finding(
             "fail" if harmful else "warn",
             f"{claim.where} disagrees with {view.name} on {count(len(wrong), 'id')}.",
+            key=f"{claim.file} ids" if claim.spare else "used-ids" if harmful else "unused-ids",
             input=quote(token),
             expected=f"{token_id} {quote(token)}",
             actual=f"{view.show([token_id]) if type(token_id) is int else 'no such id'}; "
@@ -73,15 +79,18 @@ def _misnumbered(model: Model, claim: Claims, used: set[int]) -> Iterator[Findin
 
 
 def _in_one_view(model: Model, used: set[int]) -> Iterator[Finding]:
-    if len(model.views) < 2:
+    if len(model.tokenizer.views) < 2:
         return
-    loaded, raw = model.views
+    loaded, raw = model.tokenizer.views
     if absent := [token for token in loaded.added.values() if raw.id_of(token.text) is None]:
         harmful = [token for token in absent if token.id in used]
         token = (harmful or absent)[0]
+        is_used = token.id in (*model.chat.control_ids, *model.stops.ids, model.tokenizer.special_id("eos_token"))
         yield Finding(
-            "fail" if token.id in (*model.markers, *model.stop_ids.ids, model.role_id("eos_token")) else "warn",
+            "fail" if is_used else "warn",
             f"{RAW} lacks {listing((token.text for token in harmful or absent), 3)}, which AutoTokenizer adds.",
+            key="used-token-missing" if is_used else "unused-token-missing",
+            same_as=("files.agreement/used-ids",),
             input=quote(token.text),
             expected=loaded.show([token.id]),
             actual=raw.show_near(raw.encode(token.text)),
@@ -91,7 +100,7 @@ def _in_one_view(model: Model, used: set[int]) -> Iterator[Finding]:
             fix=f"correct the token's spelling in {TOKENIZER_CONFIG}, or add it to added_tokens in {RAW}",
             file=TOKENIZER_CONFIG,
         )
-    declared = model.tokenizer_folder.json(TOKENIZER_CONFIG).get("added_tokens_decoder") or {}
+    declared = model.files.tokenizer_folder.json(TOKENIZER_CONFIG).get("added_tokens_decoder") or {}
     for token in raw.added.values():
         entry = declared.get(str(token.id))
         if token.id in used and isinstance(entry, dict) and entry.get("content") == token.text:
@@ -103,6 +112,7 @@ def _in_one_view(model: Model, used: set[int]) -> Iterator[Finding]:
                 yield Finding(
                     "warn",
                     f"The files give {token.text} different flags.",
+                    key=f"flags {token.id}",
                     input=quote(token.text),
                     expected=listing(f'"{flag}": {quote(getattr(token, flag))}' for flag in flags),
                     actual=listing(f'"{flag}": {quote(entry[flag])}' for flag in flags),
@@ -113,15 +123,16 @@ def _in_one_view(model: Model, used: set[int]) -> Iterator[Finding]:
                 )
 
 
-def _roles(model: Model) -> Iterator[Finding]:
-    config, legacy = (model.tokenizer_folder.json(file) for file in (TOKENIZER_CONFIG, "special_tokens_map.json"))
-    for role in ROLES:
+def _special_tokens(model: Model) -> Iterator[Finding]:
+    config, legacy = (model.files.tokenizer_folder.json(file) for file in (TOKENIZER_CONFIG, "special_tokens_map.json"))
+    for role in SPECIAL_TOKEN_NAMES:
         first, second = token_text(config.get(role)), token_text(legacy.get(role))
         if first and second and first != second:
-            in_template = bool(model.copies) and any(role in source for source in model.template.sources.values())
+            in_template = model.chat.exists and any(role in source for source in model.chat.template.sources.values())
             yield Finding(
                 "fail" if in_template else "warn",
                 f"The files name two different tokens as {role}.",
+                key=f"{role} in template" if in_template else role,
                 input=role,
                 expected=quote(first),
                 actual=quote(second),
@@ -134,10 +145,10 @@ def _roles(model: Model) -> Iterator[Finding]:
 
 
 def _merges(model: Model) -> Iterator[Finding]:
-    folder = model.tokenizer_folder
-    if not model.raw or "merges.txt" not in folder:
+    folder = model.files.tokenizer_folder
+    if not model.tokenizer.raw or "merges.txt" not in folder:
         return
-    ours = model.merges
+    ours = model.tokenizer.merges
     with suppress(Unusable):
         spare = [line for line in folder.text("merges.txt").split("\n") if line and not line.startswith("#version")]
         # The first line is a header to the loaders, even where it is a merge.
@@ -146,6 +157,7 @@ def _merges(model: Model) -> Iterator[Finding]:
             yield Finding(
                 "warn",
                 f"merges.txt and {RAW} differ from merge {at:,} on.",
+                key="merges",
                 expected=f"{len(ours):,} merges; there {quote(ours[at : at + 1])}",
                 actual=f"{len(spare):,} merges; there {quote(spare[at : at + 1])}",
                 labels=("", RAW, "merges.txt"),
@@ -155,7 +167,7 @@ def _merges(model: Model) -> Iterator[Finding]:
             )
 
 
-@check("files.template-copies")
+@check("files.template-copies", Need.TEMPLATE)
 def template_copies(model: Model, run: Run) -> Iterator[Finding]:
     """All copies of the chat template render alike.
 
@@ -166,11 +178,11 @@ def template_copies(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: keep one copy, or make them the same.
     """
-    winner = model.template
-    if len(model.copies) < 2:
+    winner = model.chat.template
+    if len(model.files.templates) < 2:
         raise Skip("the template has one copy")
-    for copy in model.copies[1:]:
-        other = Template(copy, model.roles, model.options.template_arguments)
+    for copy in model.files.templates[1:]:
+        other = Template(copy, model.tokenizer.special_tokens, model.options.template_arguments)
         titles = (
             ("one question", "a system message", "a second question") if copy.file == "chat_template.json" else FIXED
         )
@@ -181,7 +193,9 @@ def template_copies(model: Model, run: Run) -> Iterator[Finding]:
                 yield Finding(
                     "warn",
                     f"The templates in {winner.file} and {copy.file} render differently.",
+                    key=f"{copy.file} differs",
                     input=str(chat),
+                    request=winner.request(chat),
                     expected=expected,
                     actual=actual,
                     labels=("chat", winner.file, copy.file),

@@ -4,15 +4,16 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from pytest_tokcheck.display import count, listing, quote
-from pytest_tokcheck.errors import Skip
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.config import GENERATION, TOKENIZER_CONFIG, Field
-from pytest_tokcheck.model.tensors import ADAPTER_FILE
-from pytest_tokcheck.model.turns import is_control
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Edit, Finding
-from pytest_tokcheck.run import Run
+from pytest_tokcheck.checkpoint.config import GENERATION, TOKENIZER_CONFIG, Field
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.tensors import ADAPTER_FILE
+from pytest_tokcheck.checkpoint.turns import is_control
+from pytest_tokcheck.core.display import count, listing, quote
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.results import Edit, Finding
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
 
 _ID_KEYS = ("eos_token_id", "bos_token_id", "pad_token_id")
 _NO_LIMIT = 10**9  # transformers stores a huge number for "none"
@@ -22,7 +23,7 @@ def _id_fields(model: Model) -> list[Field]:
     return [field for file in (GENERATION, "config.json") for field in model.config.fields(file, *_ID_KEYS)]
 
 
-@check("files.config-ids")
+@check("files.config-ids", Need.TOKENIZER)
 def config_ids(model: Model, run: Run) -> Iterator[Finding]:
     """Each BOS, EOS and pad id in the configs names a control token of this vocabulary.
 
@@ -33,15 +34,15 @@ def config_ids(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: set the field to the token's id in this vocabulary.
     """
-    view = model.view
+    view = model.tokenizer.view
     for field in run.each(_id_fields(model)):
         values = field.value if isinstance(field.value, list) else [field.value]
         stale = [value for value in values if type(value) is not int or not is_control(view, value)]
         if not stale:
             continue
         role = field.path[-1].removesuffix("_id")
-        stops = field == model.stop_ids.field and model.kind != "encoder"
-        right = [*(model.terminators if role == "eos_token" else []), model.role_id(role)][0]
+        stops = field == model.stops.field and model.kind != "encoder"
+        right = [*(model.stops.end_of_turn_ids if role == "eos_token" else []), model.tokenizer.special_id(role)][0]
         kept = [value for value in values if value not in stale] or ([] if right is None else [right])
         edit = field.set(kept if len(kept) > 1 else kept[0] if kept else None)
         origin = "The value is stale: it belongs to another vocabulary."
@@ -60,6 +61,7 @@ def config_ids(model: Model, run: Run) -> Iterator[Finding]:
         yield Finding(
             "fail" if stops else "warn",
             f"{field} is {what}.",
+            key=f"{field.file.removesuffix('.json')} {' '.join(field.path)}{' stops' * stops}",
             input=f'"{field.path[-1]}": {quote(field.value)}',
             expected="a control token" if right is None else view.show([right]),
             actual=view.show(field.ids) if field.ids else quote(field.value),
@@ -70,7 +72,7 @@ def config_ids(model: Model, run: Run) -> Iterator[Finding]:
         )
 
 
-@check("files.embeddings")
+@check("files.embeddings", Need.VOCABULARY)
 def embeddings(model: Model, run: Run) -> Iterator[Finding]:
     """Every id that the tokenizer gives has a row in the embedding table.
 
@@ -81,11 +83,11 @@ def embeddings(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: resize the embeddings and train the new rows, or use a token that the model already has.
     """
-    if model.is_adapter and ADAPTER_FILE in model.folder:
+    if model.files.is_adapter and ADAPTER_FILE in model.files.folder:
         raise Skip("an adapter may bring rows of its own: see generate.adapter")
     table = None
     with suppress(Skip):
-        table = model.tensors.embeddings
+        table = model.weights.tensors.embeddings
     declared = model.config.number("vocab_size")
     if table:
         rows, source = table.shape[0], f"{table.name} in {table.file}"
@@ -93,20 +95,24 @@ def embeddings(model: Model, run: Run) -> Iterator[Finding]:
         rows, source = declared.value, str(declared)
     else:
         raise Skip("neither weights nor config.json give the size of the embedding table")
-    view = max(model.views, key=lambda view: view.size)
-    run.cases += view.size
-    beyond = sorted({n for n in view.vocabulary.values() if n >= rows})
+    view = max(model.tokenizer.views, key=lambda view: view.size)
+    beyond = sorted({n for n in run.batch(view.vocabulary).values() if n >= rows})
     if not beyond:
         return
     uses = {n: "text" for n in beyond if n not in view.added}
     uses |= {n: str(field) for field in _id_fields(model) for n in field.ids}
-    uses |= {n: role for role in ("bos_token", "eos_token", "pad_token") if (n := model.role_id(role)) is not None}
-    uses |= dict.fromkeys(model.markers, "the template")
+    uses |= {
+        n: role
+        for role in ("bos_token", "eos_token", "pad_token")
+        if (n := model.tokenizer.special_id(role)) is not None
+    }
+    uses |= dict.fromkeys(model.chat.control_ids, "the template")
     used = [n for n in beyond if n in uses]
     first = (used or beyond)[0]
     yield Finding(
         "fail" if used else "warn",
         f"{view.name_of(first)} has no row in the embedding table" + (f", and {uses[first]} uses it." if used else "."),
+        key="used-id" if used else "unused-id",
         input=quote(view.piece(first)),
         expected=f"ids below {rows}, from {source}",
         actual=f"{count(len(beyond), 'id')} beyond: {listing(map(view.name_of, beyond), 4)}",
@@ -131,7 +137,7 @@ def max_length(model: Model, run: Run) -> Iterator[Finding]:
     limit = model.config.read(TOKENIZER_CONFIG).get("model_max_length")
     if context is None or not isinstance(limit, int | float):
         raise Skip("the configs do not give both model_max_length and the model's context")
-    run.cases += 1
+    run.one(limit)
     config = model.config.read("config.json")
     relative = re.search("rope|rotary|alibi|relative", " ".join([*config, str(config.get("position_embedding_type"))]))
     absolute = not relative and (model.kind != "causal" or context.path == ("n_positions",))
@@ -145,6 +151,7 @@ def max_length(model: Model, run: Run) -> Iterator[Finding]:
     yield Finding(
         "warn",
         f"model_max_length is {limit:,}, {problem} the model's context of {context.value:,}.",
+        key=f"{problem} context",
         input=f"a text of {context.value if problem != 'above' else limit:,} tokens, with truncation=True",
         expected=f"{context.value:,}, from {context}",
         actual=f"{limit:,}, from {TOKENIZER_CONFIG}",

@@ -5,22 +5,23 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from pytest_tokcheck.backends.loader import has_tokenizer_class, quiet, transformers_version
-from pytest_tokcheck.display import excerpt, quote
-from pytest_tokcheck.errors import Skip, first_line
+from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG
+from pytest_tokcheck.checkpoint.folder import Folder
+from pytest_tokcheck.checkpoint.loading import open_loaded, open_raw
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.views import RAW, LoadedView, contrast_ids
+from pytest_tokcheck.core.display import excerpt, quote
+from pytest_tokcheck.core.errors import Skip, first_line
+from pytest_tokcheck.core.results import Edit, Finding, Level
+from pytest_tokcheck.engine.needs import Cost, Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
 from pytest_tokcheck.inputs import texts
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.config import TOKENIZER_CONFIG
-from pytest_tokcheck.model.folder import Folder
-from pytest_tokcheck.model.loading import open_raw
-from pytest_tokcheck.model.views import RAW, contrast_ids
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Edit, Finding, Level
-from pytest_tokcheck.run import Run
 
 _ONLY_IN_VERSION_5 = ("TokenizersBackend", "PythonBackend", "SentencePieceBackend", "MistralCommonBackend")
 
 
-@check("files.stored-limits")
+@check("files.stored-limits", Need.GENERATIVE, Need.TOKENIZER)
 def stored_limits(model: Model, run: Run) -> Iterator[Finding]:
     """A generative model's tokenizer.json stores no truncation and no padding.
 
@@ -31,18 +32,18 @@ def stored_limits(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: set `truncation` and `padding` to null in tokenizer.json.
     """
-    model.require_generative()
-    raw = model.raw
+    raw = model.tokenizer.raw
     if raw is None:
         raise Skip(f"the folder has no {RAW}")
-    run.cases += 2
     level: Level = "warn" if model.kind == "unknown" else "fail"
+    run.batch((raw.truncation, raw.padding))
     if raw.truncation:
         limit = raw.truncation["max_length"]
         edit = Edit(RAW, ("truncation",), None)
         yield Finding(
             level,
             f"{RAW} cuts every text to {limit:,} tokens.",
+            key="truncation",
             input=f"a text of {limit + 1:,} tokens",
             expected=f"{limit + 1:,} ids",
             actual=f"{limit:,} ids: {quote(raw.truncation)}",
@@ -61,6 +62,7 @@ def stored_limits(model: Model, run: Run) -> Iterator[Finding]:
         yield Finding(
             level,
             f"{RAW} pads {'every text' if raw.padding['length'] else 'each batch'}.",
+            key="padding",
             input='"Hi", in a batch with a longer text',
             expected=raw.show(raw.encode("Hi")),
             actual=f"{len(padded):,} ids: {raw.show_near(padded, width=4)}",
@@ -85,30 +87,31 @@ def portable(model: Model, run: Run) -> Iterator[Finding]:
     if not model.config.has(TOKENIZER_CONFIG):
         raise Skip(f"the folder has no {TOKENIZER_CONFIG}")
     config = model.config.read(TOKENIZER_CONFIG)
-    run.cases += 2
-    if (name := config.get("tokenizer_class")) in _ONLY_IN_VERSION_5:
+    if (name := run.one(config.get("tokenizer_class"))) in _ONLY_IN_VERSION_5:
         edit = Edit(TOKENIZER_CONFIG, ("tokenizer_class",), "PreTrainedTokenizerFast")
         yield Finding(
             "warn",
             f"transformers 4 cannot load this folder: it has no class {name}.",
+            key="version-5-class",
             input=f'"tokenizer_class": "{name}"',
             actual=f"ValueError: Tokenizer class {name} does not exist",
             labels=("input", "", "transformers 4"),
             cause="That name came with transformers 5, which also knows the older one.",
             fix=str(edit),
             file=edit.file,
-            edits=(edit,) if model.raw else (),
+            edits=(edit,) if model.tokenizer.raw else (),
         )
     elif isinstance(name, str) and "auto_map" not in config and not has_tokenizer_class(name):
         yield Finding(
             "warn",
             f"transformers has no class {name}.",
+            key="unknown-class",
             input=f'"tokenizer_class": {quote(name)}',
             cause="transformers 5 falls back to a general class. transformers 4 cannot load the folder.",
             fix=f"in {TOKENIZER_CONFIG}, correct the name, or write PreTrainedTokenizerFast",
             file=TOKENIZER_CONFIG,
         )
-    if isinstance(extra := config.get("extra_special_tokens"), list):
+    if isinstance(extra := run.one(config.get("extra_special_tokens")), list):
         edits = (
             Edit(TOKENIZER_CONFIG, ("extra_special_tokens",), {}),
             Edit(
@@ -120,6 +123,7 @@ def portable(model: Model, run: Run) -> Iterator[Finding]:
         yield Finding(
             "warn",
             "transformers 4 cannot load this folder: extra_special_tokens is a list.",
+            key="extra-special-tokens",
             input=f'"extra_special_tokens": {quote(extra)[:80]}',
             actual="AttributeError: 'list' object has no attribute 'keys'",
             labels=("input", "", "transformers 4"),
@@ -130,22 +134,24 @@ def portable(model: Model, run: Run) -> Iterator[Finding]:
         )
 
 
-@check("files.reload")
+@check("files.reload", Need.TOKENIZER, cost=Cost.SLOW)
 def reload(model: Model, run: Run) -> Iterator[Finding]:
     """Loading the tokenizer and saving it gives a tokenizer.json that behaves as the original does.
 
     Every trainer does this, so each fine-tune inherits the saved file. The order of keys and the format of merges may
-    change. A difference that files.views reports is not reported again. The `quick` profile skips this check.
+    change. A difference that files.views reports is not reported again. A tokenizer in memory is compared
+    with what AutoTokenizer loads after a save. The `quick` profile skips this check.
 
     Example: the loader adds a token that only tokenizer_config.json names, and the saved file splits text around it.
 
     Fix: make the original files agree, or copy them into a fine-tune in place of the saved ones.
     """
-    if run.options.profile == "quick":
-        raise Skip("the quick profile leaves it out")
-    loaded, raw = model.loaded, model.raw
+    loaded, raw = model.tokenizer.loaded, model.tokenizer.raw
     if raw is None or loaded.backend is None:
         raise Skip(f"the folder has no {RAW}")
+    if model.source.objects:
+        yield from _lost_in_saving(model, run)
+        return
     try:
         with TemporaryDirectory(prefix="tokcheck-") as scratch, quiet():
             loaded.tokenizer.save_pretrained(scratch)
@@ -155,7 +161,11 @@ def reload(model: Model, run: Run) -> Iterator[Finding]:
     except Exception as error:
         cause = f"save_pretrained, or reading what it wrote, raises {first_line(error)}"
         yield Finding(
-            "warn", "The tokenizer cannot be saved.", cause=cause, fix=f"correct that value in {TOKENIZER_CONFIG}"
+            "warn",
+            "The tokenizer cannot be saved.",
+            key="cannot-save",
+            cause=cause,
+            fix=f"correct that value in {TOKENIZER_CONFIG}",
         )
         return
     assert saved
@@ -169,6 +179,8 @@ def reload(model: Model, run: Run) -> Iterator[Finding]:
             yield Finding(
                 "warn",
                 f"Saving with transformers {transformers_version()} changes what {RAW} does.",
+                key="changes-ids",
+                same_as=("files.agreement/used-", "files.agreement/unused-token", "files.agreement/flags"),
                 input=excerpt(text),
                 expected=expected,
                 actual=actual,
@@ -176,5 +188,27 @@ def reload(model: Model, run: Run) -> Iterator[Finding]:
                 cause=f"The loader adds to the file what {TOKENIZER_CONFIG} says, and save_pretrained writes the sum.",
                 fix=f"make {RAW} and {TOKENIZER_CONFIG} list the same added tokens, with the same flags",
                 file=RAW,
+            )
+            return
+
+
+def _lost_in_saving(model: Model, run: Run) -> Iterator[Finding]:
+    now = model.tokenizer.loaded
+    later = LoadedView(open_loaded(model.files.folder, trust_remote_code=False))
+    for text in run.each((*texts.ALL, model.chat.sample_text)):
+        if (before := now.encode(text, special=True)) != (after := later.encode(text, special=True)):
+            expected, actual = contrast_ids(now, before, later, after)
+            yield Finding(
+                "fail" if text in texts.ORDINARY else "warn",
+                "The tokenizer gives other ids after it is saved and loaded again.",
+                key=f"{'ordinary' if text in texts.ORDINARY else 'rare'} text changes",
+                input=excerpt(text),
+                expected=expected,
+                actual=actual,
+                labels=("input", "in memory", "loaded again"),
+                cause=f"It loads as a {type(later.tokenizer).__name__}, without what was changed in memory.",
+                fix="save it as PreTrainedTokenizerFast(tokenizer_object=tokenizer.backend_tokenizer), "
+                "with its special tokens and its chat template",
+                file=TOKENIZER_CONFIG,
             )
             return

@@ -4,21 +4,24 @@ import json
 from collections.abc import Callable, Iterator
 
 from pytest_tokcheck.backends.loader import load_tokenizer, transformers_version
-from pytest_tokcheck.display import contrast, excerpt, quote
-from pytest_tokcheck.errors import Skip
-from pytest_tokcheck.inputs import chats, texts
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.config import TOKENIZER_CONFIG
-from pytest_tokcheck.model.losses import is_harmed
-from pytest_tokcheck.model.views import LOADED, RAW, LoadedView, View, contrast_ids
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Edit, Finding
-from pytest_tokcheck.run import Run
+from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.round_trip import is_harmed
+from pytest_tokcheck.checkpoint.views import LOADED, RAW, LoadedView, View, contrast_ids
+from pytest_tokcheck.conversations import examples
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.core.display import contrast, excerpt, quote
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.results import Edit, Finding
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.inputs import texts
 
 _KEEP_THE_FILE = Edit(TOKENIZER_CONFIG, ("tokenizer_class",), "PreTrainedTokenizerFast")
 
 
-@check("files.views")
+@check("files.views", Need.TOKENIZER, Need.RANDOM_INPUTS)
 def views(model: Model, run: Run) -> Iterator[Finding]:
     """AutoTokenizer and the raw tokenizer.json give the same ids and the same text.
 
@@ -29,7 +32,7 @@ def views(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: set `tokenizer_class` to `PreTrainedTokenizerFast`. The check tries that before it says so.
     """
-    loaded, raw = model.loaded, model.raw
+    loaded, raw = model.tokenizer.loaded, model.tokenizer.raw
     if raw is None:
         raise Skip(f"the folder has no {RAW}")
 
@@ -42,7 +45,7 @@ def views(model: Model, run: Run) -> Iterator[Finding]:
     def lost(text: str) -> bool:
         return model.kind == "causal" and is_harmed(loaded, text) and not is_harmed(raw, text)
 
-    prompt = model.template.attempt(chats.Chat(chats.TWO_TURNS)) if model.copies else None
+    prompt = model.chat.template.attempt(Chat(examples.TWO_TURNS)) if model.chat.exists else None
     fixed = list(run.each((*texts.ORDINARY, *run.options.texts, *filter(None, [prompt]), *texts.RARE)))
     harmed = next(filter(lost, texts.ORDINARY), None)
     text = harmed or next(filter(differs, fixed), None) or run.search_texts(differs)
@@ -58,6 +61,7 @@ def views(model: Model, run: Run) -> Iterator[Finding]:
         "fail" if harmed else "warn",
         f"transformers {transformers_version()} {'loses text that' if harmed else 'and'} {RAW} "
         f"{'keeps' if harmed else f'disagree on {excerpt(text, width=40)}'}.",
+        key="loses-text" if harmed else "differ",
         input=excerpt(text),
         expected=expected,
         actual=actual,
@@ -96,9 +100,13 @@ def _difference(loaded: LoadedView, raw: View) -> str:
 
 def _class_change(model: Model, is_mended: Callable[[View], bool]) -> tuple[Edit, ...]:
     """The edits that make the loader keep the file, if they do so on a copy."""
-    folder = model.tokenizer_folder
+    folder = model.files.tokenizer_folder
     # A class also supplies the special tokens that the config leaves out.
-    implied = {role: text for role, text in model.roles.items() if role not in model.config.declared_roles}
+    implied = {
+        role: text
+        for role, text in model.tokenizer.special_tokens.items()
+        if role not in model.config.declared_special_tokens
+    }
     edits = (_KEEP_THE_FILE, *(Edit(TOKENIZER_CONFIG, (role,), text) for role, text in implied.items()))
     with folder.scratch_copy() as copy:
         config = folder.json(TOKENIZER_CONFIG) | {str(edit.path[0]): edit.value for edit in edits}

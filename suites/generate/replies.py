@@ -4,16 +4,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from statistics import median
 
-from pytest_tokcheck.display import excerpt, listing, quote
-from pytest_tokcheck.errors import Skip
-from pytest_tokcheck.inputs import chats
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.rows import untrained_rows
-from pytest_tokcheck.model.trial import Attempt, Trial, trial_of
-from pytest_tokcheck.model.turns import THINK_TAG, between, is_control
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Edit, Finding, Level
-from pytest_tokcheck.run import Run
+from pytest_tokcheck.checkpoint.embedding_rows import untrained_rows
+from pytest_tokcheck.checkpoint.lineage import may_be_base
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.trial import Attempt, Trial, trial_of
+from pytest_tokcheck.checkpoint.turns import THINK_TAG, between, is_control
+from pytest_tokcheck.conversations import examples
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.core.display import excerpt, listing, quote
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.results import Edit, Finding, Level
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
 
 # The median probability of stopping after a finished answer. SmolLM2-135M's is about 0.5.
 _WILLING = 0.1
@@ -22,7 +25,7 @@ _RETRAIN = (
 )
 
 
-@check("generate.stops")
+@check("generate.stops", Need.GENERATIVE, Need.WEIGHTS)
 def stops(model: Model, run: Run) -> Iterator[Finding]:
     """The weights end a reply on a stop id: a plain one, one in a longer chat, and a tool call.
 
@@ -35,7 +38,7 @@ def stops(model: Model, run: Run) -> Iterator[Finding]:
     Fix: add the marker that the model picks to the stop ids; or train again, with the terminator in the labels.
     """
     trial = trial_of(model, run.front.progress)
-    run.cases += len(trial.attempts)
+    run.batch(trial.attempts)
     for kind in ("plain", "multi-turn", "tool-call"):
         attempts = [attempt for attempt in trial.attempts if attempt.exchange.kind == kind]
         ended = sum(_ends(model, attempt.generated) for attempt in attempts)
@@ -49,14 +52,15 @@ def stops(model: Model, run: Run) -> Iterator[Finding]:
             raise Skip("the weights spell the terminator out: see generate.leaks")
         reasoning = all(_is_reasoning(model, attempt) for attempt in attempts)
         certain = kind != "tool-call" and 4 * ended <= len(attempts) and not reasoning
-        level: Level = "fail" if certain and not (model.copies and model.may_be_base) else "warn"
+        level: Level = "fail" if certain and not (model.chat.exists and may_be_base(model)) else "warn"
         yield _never_stops(model, trial, attempts, level, f"{ended} of {len(attempts)} {kind} replies")
-        return
+        if kind == "plain":
+            return  # Weights that end no plain reply end no other.
 
 
 def _ends(model: Model, ids: Sequence[int]) -> bool:
-    text = model.view.decode(ids)
-    return bool(ids) and (ids[-1] in model.stop_ids.ids or any(stop in text for stop in model.config.stop_strings))
+    text = model.tokenizer.view.decode(ids)
+    return bool(ids) and (ids[-1] in model.stops.ids or any(stop in text for stop in model.config.stop_strings))
 
 
 def _is_willing(model: Model, attempts: list[Attempt]) -> bool:
@@ -64,27 +68,32 @@ def _is_willing(model: Model, attempts: list[Attempt]) -> bool:
         a
         for a in attempts
         if _ends(model, a.continued[:2])
-        or model.view.decode(a.continued).lstrip().startswith(tuple(model.config.stop_strings))
+        or model.tokenizer.view.decode(a.continued).lstrip().startswith(tuple(model.config.stop_strings))
     ]
-    return median(attempt.chance(model.stop_ids.ids) for attempt in attempts) >= _WILLING or 3 * len(at_once) >= len(
+    return median(attempt.chance(model.stops.ids) for attempt in attempts) >= _WILLING or 3 * len(at_once) >= len(
         attempts
     )
 
 
 def _is_reasoning(model: Model, attempt: Attempt) -> bool:
     """Whether the limit cut a reply inside its reasoning block."""
-    prompt = model.template.attempt(chats.Chat(chats.ONE_TURN)) if model.copies else None
-    tags = THINK_TAG.findall((between(prompt, chats.QUESTION) or "") + model.view.decode(attempt.generated))
+    prompt = model.chat.template.attempt(Chat(examples.ONE_TURN)) if model.chat.exists else None
+    tags = THINK_TAG.findall(
+        (between(prompt, examples.QUESTION) or "") + model.tokenizer.view.decode(attempt.generated)
+    )
     return bool(tags) and "/" not in tags[-1]
 
 
 def _odds(model: Model, attempt: Attempt, ids: Sequence[int]) -> str:
-    odds = (f"{model.view.name_of(n)}: rank {attempt.rank(n):,}, probability {attempt.chance([n]):.2g}" for n in ids)
+    name_of = model.tokenizer.view.name_of
+    name_of = model.tokenizer.view.name_of
+    odds = (f"{name_of(n)}: rank {attempt.rank(n):,}, probability {attempt.chance([n]):.2g}" for n in ids)
     return listing(odds, 3) or "there is none"
 
 
 def _around(model: Model, attempt: Attempt) -> str:
-    return f"{quote(attempt.exchange.last_words)}, then {excerpt(model.view.decode(attempt.continued), width=120)}"
+    continued = model.tokenizer.view.decode(attempt.continued)
+    return f"{quote(attempt.exchange.last_words)}, then {excerpt(continued, width=120)}"
 
 
 def _needs_more_tokens(model: Model, trial: Trial, attempts: list[Attempt]) -> Finding:
@@ -92,7 +101,8 @@ def _needs_more_tokens(model: Model, trial: Trial, attempts: list[Attempt]) -> F
     return Finding(
         "note",
         f"No reply ended within {trial.limit} tokens: the model {why}, and stops after a finished answer.",
-        actual=_odds(model, max(attempts, key=lambda attempt: attempt.chance(model.stop_ids.ids)), model.stop_ids.ids),
+        key="needs-more-tokens",
+        actual=_odds(model, max(attempts, key=lambda attempt: attempt.chance(model.stops.ids)), model.stops.ids),
         labels=("", "", "stop id"),
         cause="It only needs more tokens.",
         fix="give it more tokens, with a generous max_new_tokens",
@@ -100,22 +110,24 @@ def _needs_more_tokens(model: Model, trial: Trial, attempts: list[Attempt]) -> F
 
 
 def _never_stops(model: Model, trial: Trial, attempts: list[Attempt], level: Level, replies: str) -> Finding:
-    view, stop_ids = model.view, model.stop_ids.ids
+    view, stop_ids = model.tokenizer.view, model.stops.ids
     example = next(attempt for attempt in attempts if not _ends(model, attempt.generated))
     firsts = [attempt.continued[0] for attempt in attempts]
     picked = max(firsts, key=firsts.count)
-    opener = picked in model.markers and picked not in model.terminators
+    opener = picked in model.chat.control_ids and picked not in model.stops.end_of_turn_ids
     edits: tuple[Edit, ...] = ()
+    same_as: tuple[str, ...] = ("generate.adapter/used", "generate.tied-head/head-missing")
     sure = median(attempt.chance([picked]) for attempt in attempts) >= _WILLING
     if sure and is_control(view, picked) and not opener and picked not in stop_ids:
         example = next(attempt for attempt in attempts if attempt.continued[0] == picked)
-        edits = (model.stop_ids.set([*stop_ids, picked]),)
+        edits = (model.stops.set([*stop_ids, picked]),)
         cause = (
             f"They end a reply with {view.name_of(picked)} (probability {example.chance([picked]):.2g}), "
             f"which is no stop id."
         )
         fix = str(edits[0])
     elif reason := _row_trouble(model):
+        same_as += ("generate.rows/",)
         cause, fix = (
             f"The terminator's row is untrained: {reason}.",
             "train the embeddings and the head too (modules_to_save), with the terminator in the labels",
@@ -135,6 +147,8 @@ def _never_stops(model: Model, trial: Trial, attempts: list[Attempt], level: Lev
     return Finding(
         level,
         f"The weights do not stop: {replies} ended within {trial.limit} tokens.",
+        key=f"{example.exchange.kind} {'runs on' if level == 'fail' else 'may run on'}",
+        same_as=same_as,
         input=f"{quote(example.exchange.question)} gives {excerpt(view.decode(example.generated), width=160)}",
         expected=_odds(model, example, stop_ids),
         actual=_around(model, example),
@@ -148,27 +162,34 @@ def _never_stops(model: Model, trial: Trial, attempts: list[Attempt], level: Lev
 
 def _row_trouble(model: Model) -> str | None:
     with suppress(Skip):
-        for row in untrained_rows(model, model.terminators, near_mean=True):
+        for row in untrained_rows(model, model.stops.end_of_turn_ids, near_mean=True):
             return f"in {row.table.name}, it {row.problem}"
     return None
 
 
 def _invents_turn(model: Model, ids: Sequence[int]) -> bool:
-    if not model.copies or model.kind == "seq2seq":
+    if not model.chat.exists or model.kind == "seq2seq":
         return False
-    gap = between(model.template.attempt(chats.Chat(chats.TWO_TURNS)), chats.ANSWER, chats.FOLLOW_UP) or ""
-    header = gap.rpartition(model.ending.spelling or "\0")[2].strip()
-    return bool(header) and header in model.view.decode(ids)
+    gap = between(model.chat.template.attempt(Chat(examples.TWO_TURNS)), examples.ANSWER, examples.FOLLOW_UP) or ""
+    header = gap.rpartition(model.chat.ending.spelling or "\0")[2].strip()
+    return bool(header) and header in model.tokenizer.view.decode(ids)
 
 
 def _spelled(model: Model, attempt: Attempt, outputs: Sequence[Sequence[int]] = ()) -> tuple[str, str] | None:
     """A marker that the model writes in ordinary tokens, and the text around it."""
-    view = model.view
+    view = model.tokenizer.view
     markers = [
-        view.piece(n) for n in (*model.terminators, *model.stop_ids.ids, model.role_id("eos_token")) if n in view.added
+        view.piece(n)
+        for n in (*model.stops.end_of_turn_ids, *model.stops.ids, model.tokenizer.special_id("eos_token"))
+        if n in view.added
     ]
-    if model.copies and model.kind != "seq2seq" and model.ending.kind == "text" and not model.config.stop_strings:
-        markers.append(model.ending.spelling)
+    if (
+        model.chat.exists
+        and model.kind != "seq2seq"
+        and model.chat.ending.kind == "text"
+        and not model.config.stop_strings
+    ):
+        markers.append(model.chat.ending.spelling)
     for ids in outputs or (attempt.generated, attempt.continued):
         text = (attempt.exchange.last_words if ids is attempt.continued else "") + view.decode(
             [n for n in ids if n not in view.added]
@@ -178,7 +199,7 @@ def _spelled(model: Model, attempt: Attempt, outputs: Sequence[Sequence[int]] = 
     return None
 
 
-@check("generate.leaks")
+@check("generate.leaks", Need.GENERATIVE, Need.WEIGHTS)
 def leaks(model: Model, run: Run) -> Iterator[Finding]:
     """A reply holds no terminator as text, and no invented turn.
 
@@ -197,8 +218,9 @@ def leaks(model: Model, run: Run) -> Iterator[Finding]:
                 yield Finding(
                     level,
                     f"The weights write {marker} as text{'' if level == 'fail' else ', when sampled'}.",
+                    key=f"end token as text{' when sampled' * (level != 'fail')}",
                     input=quote(attempt.exchange.question),
-                    expected=_odds(model, attempt, model.stop_ids.ids),
+                    expected=_odds(model, attempt, model.stops.ids),
                     actual=text,
                     labels=("question", "stop id", "reply"),
                     cause="They spell the marker out in ordinary tokens, as training rows had it. "
@@ -211,12 +233,14 @@ def leaks(model: Model, run: Run) -> Iterator[Finding]:
     sampled = [a for a in attempts if _invents_turn(model, _before_terminator(model, a.sampled))]
     if (inventing or sampled) and _is_willing(model, attempts):  # else generate.stops reports it
         example = (inventing or sampled)[0]
+        certain = len(inventing) > 1 and not may_be_base(model)
         yield Finding(
-            "fail" if len(inventing) > 1 and not model.may_be_base else "warn",
+            "fail" if certain else "warn",
             f"The weights invent a turn of the user's in {len(inventing or sampled)} of {len(attempts)} replies.",
+            key="invents-turns" if certain else "invents-a-turn",
             input=quote(example.exchange.question),
-            expected=_odds(model, example, model.stop_ids.ids),
-            actual=excerpt(model.view.decode(example.generated if inventing else example.sampled), width=200),
+            expected=_odds(model, example, model.stops.ids),
+            actual=excerpt(model.tokenizer.view.decode(example.generated if inventing else example.sampled), width=200),
             labels=("question", "stop id", "reply"),
             cause="They write the next header without the terminator before it.",
             fix=_RETRAIN,
@@ -224,10 +248,10 @@ def leaks(model: Model, run: Run) -> Iterator[Finding]:
 
 
 def _before_terminator(model: Model, ids: list[int]) -> list[int]:
-    return ids[: next((n for n, token_id in enumerate(ids) if token_id in model.terminators), len(ids))]
+    return ids[: next((n for n, token_id in enumerate(ids) if token_id in model.stops.end_of_turn_ids), len(ids))]
 
 
-@check("generate.padding")
+@check("generate.padding", Need.GENERATIVE, Need.WEIGHTS)
 def padding(model: Model, run: Run) -> Iterator[Finding]:
     """Says whether a batch, padded as the tokenizer pads it, generates what its prompts do alone.
 
@@ -243,19 +267,20 @@ def padding(model: Model, run: Run) -> Iterator[Finding]:
         "The capital of France is",
         "Here is a much longer prompt, which makes the short one need a lot of padding:",
     )
-    prompts = list(map(model.prompt_ids, run.each(questions)))
+    prompts = list(map(model.chat.prompt_ids, run.each(questions)))
     if max(map(max, prompts)) >= weights.rows:
         raise Skip("the prompts hold ids beyond the embeddings: see files.embeddings")
-    left = model.loaded.tokenizer.padding_side == "left"
-    alone = weights.generate(prompts[:1], 5, model.stop_ids.ids)[0]
-    batched = weights.generate(prompts, 5, model.stop_ids.ids, pad_left=left)[0]
+    left = model.tokenizer.loaded.tokenizer.padding_side == "left"
+    alone = weights.generate(prompts[:1], 5, model.stops.ids)[0]
+    batched = weights.generate(prompts, 5, model.stops.ids, pad_left=left)[0]
     if batched != alone and not left and model.kind != "seq2seq":
         yield Finding(
             "note",
             "The tokenizer pads on the right, which changes what a batch generates.",
+            key="right-side",
             input=quote(questions[0]),
-            expected=quote(model.view.decode(alone)),
-            actual=quote(model.view.decode(batched)),
+            expected=quote(model.tokenizer.view.decode(alone)),
+            actual=quote(model.tokenizer.view.decode(batched)),
             labels=("", "alone", "in a batch"),
             cause="A causal model continues from the last position, which is then padding.",
             fix='when generating in batches, pass padding_side="left"',

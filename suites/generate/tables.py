@@ -3,22 +3,25 @@
 import re
 from collections.abc import Iterator
 
-from pytest_tokcheck.display import listing, quote
-from pytest_tokcheck.errors import Skip
-from pytest_tokcheck.inputs import chats
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.adapter import SavedRows, saved_rows
-from pytest_tokcheck.model.rows import sample_ids, untrained_rows
-from pytest_tokcheck.model.tensors import ADAPTER_FILE, DamagedWeights, Tensors
-from pytest_tokcheck.model.turns import control_ids
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding
-from pytest_tokcheck.run import Run
+from pytest_tokcheck.checkpoint.adapter import SavedRows, saved_rows
+from pytest_tokcheck.checkpoint.embedding_rows import sample_ids, untrained_rows
+from pytest_tokcheck.checkpoint.lineage import may_be_base
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.tensors import ADAPTER_FILE, DamagedWeights, StoredTensors, Tensors
+from pytest_tokcheck.checkpoint.turns import control_ids
+from pytest_tokcheck.conversations import examples
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.core.display import listing, quote
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.results import Finding
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
 
 _TRAIN_ROWS = 'train again with modules_to_save=["embed_tokens", "lm_head"], or with trainable_token_indices'
 
 
-@check("generate.shapes", proves_suite=False)
+@check("generate.shapes", Need.GENERATIVE, Need.TENSORS, proves_suite=False)
 def shapes(model: Model, run: Run) -> Iterator[Finding]:
     """The weight files are whole, and the embeddings and the head have the size that config.json gives.
 
@@ -28,22 +31,23 @@ def shapes(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: download the shard again; or resize the embeddings and save the model, which updates the config too.
     """
-    model.require_generative()
     try:
-        run.cases += (Tensors(model.folder, adapter=True) if model.is_adapter else model.tensors).check_local_files()
+        tensors = StoredTensors(model.files.folder, adapter=True) if model.files.is_adapter else model.weights.tensors
+        run.batch(tensors.check_local_files() or tensors.names)
     except DamagedWeights as damage:
         yield Finding(
             "fail",
             f"{damage}.",
+            key="damaged",
             cause="The weights cannot be loaded.",
             fix="download or save them again",
             file=damage.file,
         )
         return
     declared = model.config.number("vocab_size")
-    if model.is_adapter or not declared:
+    if model.files.is_adapter or not declared:
         return
-    for table in filter(None, (model.tensors.embeddings, model.tensors.head)):
+    for table in filter(None, (model.weights.tensors.embeddings, model.weights.tensors.head)):
         # Quantizers pack a head into other shapes, and some vision models keep a few image rows beside the text's.
         if (
             table.shape[0] != declared.value
@@ -54,6 +58,7 @@ def shapes(model: Model, run: Run) -> Iterator[Finding]:
             yield Finding(
                 "fail",
                 f"{table.name} has {table.shape[0]:,} rows, and vocab_size is {declared.value:,}.",
+                key="vocab-size",
                 expected=f"{declared.value:,}, from {declared}",
                 actual=f"{list(table.shape)}, from {table.file}",
                 cause="The config and the weights were not saved together, so loading raises a size mismatch.",
@@ -63,7 +68,7 @@ def shapes(model: Model, run: Run) -> Iterator[Finding]:
             return
 
 
-@check("generate.tied-head", proves_suite=False)
+@check("generate.tied-head", Need.GENERATIVE, Need.TENSORS, proves_suite=False)
 def tied_head(model: Model, run: Run) -> Iterator[Finding]:
     """With `tie_word_embeddings` on, a stored head equals the embeddings. With it off, a head is stored.
 
@@ -73,24 +78,22 @@ def tied_head(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: set `tie_word_embeddings` to what the weights have.
     """
-    model.require_generative()
-    if model.is_adapter:
+    if model.files.is_adapter:
         raise Skip("an adapter has no config of its own")
-    tensors, flags = model.tensors, model.config.fields("config.json", "tie_word_embeddings")
+    tensors, flags = model.weights.tensors, model.config.fields("config.json", "tie_word_embeddings")
     embeddings, head = tensors.embeddings, tensors.head
     if embeddings is None or len({field.value for field in flags}) != 1:
         raise Skip("config.json does not say plainly whether the head is tied")
-    flag = flags[0]
-    run.cases += 1
+    flag = run.one(flags[0])
     if flag.value and head and head.shape == embeddings.shape:
-        ids = [*model.terminators, *model.markers, *sample_ids(head.shape[0])]
+        ids = [*model.stops.end_of_turn_ids, *model.chat.control_ids, *sample_ids(head.shape[0])]
         ids = [n for n in ids if n < head.shape[0]]
         ours, theirs = head.rows(ids), embeddings.rows(ids)
         gaps = abs(ours - theirs).max(axis=1) / (abs(theirs).max(axis=1) + 1e-12)
         if gaps.max() <= 0.01:  # more than storing one in 16 bits can explain
             return
         summary = "tie_word_embeddings is on, but the stored head is not the embeddings."
-        evidence = f"the row of {model.view.name_of(ids[gaps.argmax()])} in {head} differs"
+        evidence = f"the row of {model.tokenizer.view.name_of(ids[gaps.argmax()])} in {head} differs"
         cause = "Runtimes that obey the flag replace the trained head by the embeddings."
     elif not flag.value and not head and not any(re.search("head|output|proj_out", name) for name in tensors.names):
         summary, evidence = "tie_word_embeddings is off, but no head is stored.", f"only {embeddings}"
@@ -101,6 +104,7 @@ def tied_head(model: Model, run: Run) -> Iterator[Finding]:
     yield Finding(
         "fail",
         summary,
+        key="head-differs" if flag.value else "head-missing",
         expected=f"{flag}: {quote(flag.value)}",
         actual=evidence,
         labels=("", "config", "weights"),
@@ -111,7 +115,7 @@ def tied_head(model: Model, run: Run) -> Iterator[Finding]:
     )
 
 
-@check("generate.rows", proves_suite=False)
+@check("generate.rows", Need.GENERATIVE, Need.TENSORS, proves_suite=False)
 def rows(model: Model, run: Run) -> Iterator[Finding]:
     """The rows of the template's markers are trained: not zero, and no copies of unused rows.
 
@@ -122,19 +126,26 @@ def rows(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: train the embeddings and the head too, or start from a model that has learned these markers.
     """
-    model.require_generative()
-    model.tensors  # noqa: B018
-    plain = control_ids(model.view, model.template.attempt(chats.Chat(chats.TWO_TURNS)) or "") if model.copies else []
-    ids = list(run.each(dict.fromkeys((*model.terminators, *model.markers))))
+    model.weights.tensors  # noqa: B018
+    plain = (
+        control_ids(model.tokenizer.view, model.chat.template.attempt(Chat(examples.TWO_TURNS)) or "")
+        if model.chat.exists
+        else []
+    )
+    ids = list(run.each(dict.fromkeys((*model.stops.end_of_turn_ids, *model.chat.control_ids))))
     found = list(untrained_rows(model, ids))
-    everyday = [row for row in found if row.token_id in (*plain, *model.terminators)]
+    everyday = [row for row in found if row.token_id in (*plain, *model.stops.end_of_turn_ids)]
     if found:
         first = (everyday or found)[0]
-        names = listing(dict.fromkeys(model.view.piece(row.token_id) for row in everyday or found), 4)
+        names = listing(dict.fromkeys(model.tokenizer.view.piece(row.token_id) for row in everyday or found), 4)
+        certain = everyday and model.chat.exists and not may_be_base(model)
+        is_new = model.files.is_adapter and model.base.tokenizer.view.token(first.token_id) is None
         yield Finding(
-            "fail" if everyday and model.copies and not model.may_be_base else "warn",
+            "fail" if certain else "warn",
             f"The model has no trained row for {names}.",
-            input=model.view.show([first.token_id]),
+            key="everyday-token" if certain else "rare-token",
+            same_as=("generate.adapter/used",) * is_new,
+            input=model.tokenizer.view.show([first.token_id]),
             expected="a row of its own",
             actual=f"in {first.table}, it {first.problem}",
             cause="The rows are untrained, as the base reserved them or resizing made them, "
@@ -144,7 +155,7 @@ def rows(model: Model, run: Run) -> Iterator[Finding]:
         )
 
 
-@check("generate.adapter", proves_suite=False)
+@check("generate.adapter", Need.TENSORS, proves_suite=False)
 def adapter(model: Model, run: Run) -> Iterator[Finding]:
     """An adapter fits its base, and saves the embedding and head rows of the tokens that it adds.
 
@@ -154,41 +165,45 @@ def adapter(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: train with `modules_to_save=["embed_tokens", "lm_head"]`, or with `trainable_token_indices`.
     """
-    if not model.is_adapter:
+    if not model.files.is_adapter:
         raise Skip("the model is no adapter")
-    own, (embeddings, head) = Tensors(model.folder, adapter=True), saved_rows(model.folder)
-    base, view = model.base, model.view
+    own, (embeddings, head) = StoredTensors(model.files.folder, adapter=True), saved_rows(model.files.folder)
+    base, view = model.base, model.tokenizer.view
     try:
-        yield from _misfit(own, model.tensors, run)
-        tied = model.tensors.head is None
+        yield from _misfit(own, model.weights.tensors, run)
+        tied = model.weights.tensors.head is None
     except Skip:  # The base's files are enough for the rest.
         tied = all(field.value for field in model.config.fields("config.json", "tie_word_embeddings"))
-    used = dict.fromkeys((*model.terminators, *model.markers))
-    new = [n for n in run.each(view.added) if base.view.token(n) is None]
+    used = dict.fromkeys((*model.stops.end_of_turn_ids, *model.chat.control_ids))
+    new = [n for n in run.each(view.added) if base.tokenizer.view.token(n) is None]
     if tied and not head.table and (embeddings.trainable or not _is_copied(model)):
         head = embeddings  # one table serves as both
     for part, saved, wanted in (
         ("embedding", embeddings, new),
-        ("head", head, [n for n in new if n in model.terminators]),
+        ("head", head, [n for n in new if n in model.stops.end_of_turn_ids]),
     ):
         # Padding is masked, so its row may be anything.
-        if lacking := [n for n in wanted if not saved.covers(n) and (n in used or n != model.role_id("pad_token"))]:
+        if lacking := [
+            n for n in wanted if not saved.covers(n) and (n in used or n != model.tokenizer.special_id("pad_token"))
+        ]:
             yield _lacking(model, part, saved, lacking, any(n in used for n in lacking))
-            return
+            if set(model.stops.end_of_turn_ids) & set(lacking):
+                return  # One fix saves both tables.
 
 
 def _is_copied(model: Model) -> bool:
     """modules_to_save trains a copy of the embeddings, which a tied head does not follow unless PEFT is told to."""
-    config = model.folder.json("adapter_config.json")
+    config = model.files.folder.json("adapter_config.json")
     return bool(re.search("embed|wte", str(config.get("modules_to_save")))) and not config.get("ensure_weight_tying")
 
 
 def _lacking(model: Model, part: str, saved: SavedRows, ids: list[int], used: bool) -> Finding:
     return Finding(
         "fail" if used else "warn",
-        f"The adapter adds {listing(map(model.view.name_of, ids), 3)}, "
+        f"The adapter adds {listing(map(model.tokenizer.view.name_of, ids), 3)}, "
         f"and saves no {part} row for {'it' if len(ids) == 1 else 'them'}.",
-        input=model.view.show(ids[:1]),
+        key=f"{'used' if used else 'unused'} token without {part}",
+        input=model.tokenizer.view.show(ids[:1]),
         expected=f"a row in {ADAPTER_FILE}",
         actual=f"{saved.table} has {saved.table.shape[0]:,} rows"
         if saved.table
@@ -211,6 +226,7 @@ def _misfit(own: Tensors, base: Tensors, run: Run) -> Iterator[Finding]:
             yield Finding(
                 "fail",
                 "The adapter does not fit its base.",
+                key="misfit",
                 input=name,
                 expected=f"{list(theirs.shape)}, from {theirs}",
                 actual=str(list(ours.shape)),

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterator
 
-from pytest_tokcheck.display import listing
-from pytest_tokcheck.errors import Skip
-from pytest_tokcheck.model import Model
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.core.display import listing
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.results import Finding
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
 from pytest_tokcheck.peers import peers_of
 from pytest_tokcheck.peers.peer import Peer
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding
-from pytest_tokcheck.run import Run
 
 _NO_PEER = "another implementation: pass --tokcheck-against PATH"
 
@@ -26,7 +27,7 @@ def peers_that(model: Model, can: Callable[[Peer], object], what: str) -> list[P
     raise Skip(listing(reasons) or f"there is no other form that shows {what}")
 
 
-@check("parity.reads")
+@check("parity.reads", Need.TOKENIZER, Need.OTHER_FORMS)
 def reads(model: Model, run: Run) -> Iterator[Finding]:
     """Each other form of the model can be read by its own library.
 
@@ -40,11 +41,23 @@ def reads(model: Model, run: Run) -> Iterator[Finding]:
     for damage, asked in run.each(peers.damaged):
         if asked or not damage.file.endswith(".model"):  # files.agreement reports that one
             cause = "Whatever serves the model from it cannot load it."
-            yield Finding("fail" if asked else "warn", f"{damage}.", cause=cause, fix=damage.fix, file=damage.file)
-    for peer in peers.opened:
+            yield Finding(
+                "fail" if asked else "warn",
+                f"{damage}.",
+                key=f"{damage.file} unreadable",
+                cause=cause,
+                fix=damage.fix,
+                file=damage.file,
+            )
+    for peer in run.each(peers.opened):
         if peer.refusal:
             cause = "The file is faulty, or this build of the runtime is too old for it."
-            yield Finding("warn", f"{peer.refusal}.", cause=cause, fix="export it again, or upgrade the runtime")
+            yield Finding(
+                "warn",
+                f"{peer.refusal}.",
+                key=f"{peer.name} refused",
+                cause=cause,
+                fix="export it again, or upgrade the runtime",
+            )
     if peers.skipped or not (peers.opened or peers.damaged):
         raise Skip(listing(peers.skipped) or _NO_PEER)
-    run.cases += len(peers.opened)

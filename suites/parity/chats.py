@@ -3,20 +3,21 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pytest_tokcheck.backends import minijinja
-from pytest_tokcheck.backends.jinja import Broken, RenderError
-from pytest_tokcheck.display import contrast, excerpt
-from pytest_tokcheck.inputs import chats as c
-from pytest_tokcheck.inputs.chats import Chat
-from pytest_tokcheck.inputs.exploration import FIXED
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.template import Template
-from pytest_tokcheck.model.views import contrast_ids
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.views import contrast_ids
+from pytest_tokcheck.conversations import examples as c
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.conversations.exploration import FIXED
+from pytest_tokcheck.core.display import contrast, excerpt
+from pytest_tokcheck.core.results import Finding
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
 from pytest_tokcheck.peers.mistral import MistralCommon
 from pytest_tokcheck.peers.peer import Peer
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding
-from pytest_tokcheck.run import Run
+from pytest_tokcheck.template import minijinja
+from pytest_tokcheck.template.renderer import Template
+from pytest_tokcheck.template.sandbox import Broken, RenderError
 
 from . import peers_that
 
@@ -33,13 +34,13 @@ _RARER = {
     "a tool call with a JSON result": Chat(_JSON_ROUND, tools=c.TOOLS),
     "a tool result in plain text": Chat(c.TOOL_ROUND, tools=c.TOOLS),
     "a reply's trailing newline": Chat((*c.ONE_TURN, c.assistant(f"{c.ANSWER}\n"), c.user(c.FOLLOW_UP))),
-    "a finished reply": Chat(c.ANSWERED, prompt=False),
+    "a finished reply": Chat(c.ANSWERED, add_generation_prompt=False),
 }
 _CHATS = _ORDINARY | _RARER
 _PLAIN = "The quick brown fox"
 
 
-@check("parity.chats")
+@check("parity.chats", Need.PLAIN_CHAT, Need.TOKENIZER, Need.OTHER_FORMS)
 def chats(model: Model, run: Run) -> Iterator[Finding]:
     """Each other implementation builds the same prompt for a chat.
 
@@ -50,12 +51,11 @@ def chats(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: change the template until both agree, or export the model again.
     """
-    model.template.need(Chat(c.ONE_TURN), "a plain chat")
     for peer in peers_that(model, lambda peer: peer.has_chats, "chats"):
-        other = peer.template(model.template)
-        if isinstance(peer, MistralCommon) and peer.encode_all([_PLAIN]) != model.view.encode_all([_PLAIN]):
+        other = peer.template(model.chat.template)
+        if isinstance(peer, MistralCommon) and peer.encode_all([_PLAIN]) != model.tokenizer.view.encode_all([_PLAIN]):
             continue  # It has another vocabulary, which parity.ids reports.
-        run.cases += len(_CHATS)
+        run.batch(_CHATS)
         if other or isinstance(peer, MistralCommon):
             findings = list(_differences(model, peer, other))
         else:
@@ -63,7 +63,11 @@ def chats(model: Model, run: Run) -> Iterator[Finding]:
                 "It was lost in the export, so a server guesses the format.",
                 "export it again with the template",
             )
-            findings = [Finding("fail", f"{peer.name} has no chat template.", cause=cause, fix=fix)]
+            findings = [
+                Finding(
+                    "fail", f"{peer.name} has no chat template.", key=f"{peer.name} no template", cause=cause, fix=fix
+                )
+            ]
         if peer.is_draft:
             cause = "Its config is that of another model. A draft model is given ids, and needs no template."
             fix = "if it is to be given chats, give it this model's template"
@@ -72,7 +76,7 @@ def chats(model: Model, run: Run) -> Iterator[Finding]:
 
 
 def _differences(model: Model, peer: Peer, other: Template | None) -> Iterator[Finding]:
-    template = model.template
+    template = model.chat.template
     found = {title: pair for title, chat in _CHATS.items() if (pair := _contrast(model, peer, other, chat))}
     ordinary = [title for title in found if title in _ORDINARY]
     # Some of Mistral's templates add a default system message, which mistral-common leaves to the caller.
@@ -83,7 +87,9 @@ def _differences(model: Model, peer: Peer, other: Template | None) -> Iterator[F
         yield Finding(
             "fail" if title in _ORDINARY and not by_default else "warn",
             f"{peer.name} builds another prompt for {title}.",
+            key=f"{peer.name} {title}",
             input=str(_CHATS[title]),
+            request=template.request(_CHATS[title]),
             expected=found[title][0],
             actual=found[title][1],
             labels=("chat", "this model", peer.name),
@@ -103,7 +109,7 @@ def _adds_system_text(template: Template) -> bool:
 
 
 def _contrast(model: Model, peer: Peer, other: Template | None, chat: Chat) -> tuple[str, str] | None:
-    ours = model.template.attempt(chat)
+    ours = model.chat.template.attempt(chat)
     if ours is None:
         return None
     if other:
@@ -112,13 +118,17 @@ def _contrast(model: Model, peer: Peer, other: Template | None, chat: Chat) -> t
         except RenderError as error:
             return excerpt(ours), f"its template raises: {error}"
         return None if theirs == ours else contrast(ours, theirs)
-    ids = peer.encode_chat(chat) if chat.prompt else None
-    if ids is None or ids in [view.encode(ours) for view in model.views] or (chat.tools and "tide_table" not in ours):
+    ids = peer.encode_chat(chat) if chat.add_generation_prompt else None
+    if (
+        ids is None
+        or ids in [view.encode(ours) for view in model.tokenizer.views]
+        or (chat.tools and "tide_table" not in ours)
+    ):
         return None
-    return contrast_ids(model.view, model.view.encode(ours), model.view, ids)
+    return contrast_ids(model.tokenizer.view, model.tokenizer.view.encode(ours), model.tokenizer.view, ids)
 
 
-@check("parity.minijinja")
+@check("parity.minijinja", Need.PLAIN_CHAT)
 def minijinja_engine(model: Model, run: Run) -> Iterator[Finding]:
     """minijinja, set up as TGI sets it up, renders the template as jinja2 does.
 
@@ -128,8 +138,7 @@ def minijinja_engine(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: trim with `{%-` and `-%}`, and keep to what both engines know.
     """
-    template = model.template
-    template.need(Chat(c.ONE_TURN), "a plain chat")
+    template = model.chat.template
     titles = ("a second question", "a system message", "think tags in an earlier reply", "tools", "a tool result")
     for chat in run.each(template.dialect.adapt(FIXED[title]) for title in titles):
         if (ours := template.attempt(chat)) is None:
@@ -146,7 +155,9 @@ def minijinja_engine(model: Model, run: Run) -> Iterator[Finding]:
         yield Finding(
             "warn",
             f"minijinja, which TGI uses, {harm}.",
+            key="whitespace" if spacing else "differs" if harm.startswith("renders") else "crashes",
             input=str(chat),
+            request=template.request(chat),
             expected=evidence[0],
             actual=evidence[1],
             labels=("chat", "jinja2", "minijinja"),
@@ -164,4 +175,3 @@ def minijinja_engine(model: Model, run: Run) -> Iterator[Finding]:
             ),
             file=template.file,
         )
-        return

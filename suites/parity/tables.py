@@ -3,17 +3,18 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from pytest_tokcheck.display import common_length, count, listing, quote, ranges
+from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.turns import MARKER_SHAPE, is_control
+from pytest_tokcheck.checkpoint.views import View
+from pytest_tokcheck.core.display import common_length, count, listing, quote, ranges
+from pytest_tokcheck.core.results import Finding, Level
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
 from pytest_tokcheck.inputs import texts
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.config import TOKENIZER_CONFIG
-from pytest_tokcheck.model.turns import MARKER_SHAPE, is_control
-from pytest_tokcheck.model.views import View
 from pytest_tokcheck.peers.peer import Peer
 from pytest_tokcheck.peers.sentencepiece import SentencePiece
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding, Level
-from pytest_tokcheck.run import Run
 
 from . import peers_that
 
@@ -21,15 +22,22 @@ _EXPORT_AGAIN = "export it again from these files"
 
 
 def _finding(
-    peer: Peer, level: Level, summary: str, ours: str, theirs: str, cause: str, fix: str = _EXPORT_AGAIN
+    peer: Peer, key: str, level: Level, summary: str, ours: str, theirs: str, cause: str, fix: str = _EXPORT_AGAIN
 ) -> Finding:
     level = "warn" if peer.own and level == "fail" else level
     return Finding(
-        level, summary, expected=ours, actual=theirs, labels=("", "this model", peer.name), cause=cause, fix=fix
+        level,
+        summary,
+        key=f"{peer.name} {key}",
+        expected=ours,
+        actual=theirs,
+        labels=("", "this model", peer.name),
+        cause=cause,
+        fix=fix,
     )
 
 
-@check("parity.vocabulary")
+@check("parity.vocabulary", Need.VOCABULARY, Need.OTHER_FORMS)
 def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
     """Each other form has the same token at each id, the same merges, and hides the same markers.
 
@@ -43,11 +51,11 @@ def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
     # files.agreement compares the folder's own SentencePiece file.
     for peer in peers_that(model, lambda p: p.tokens and not (p.own and isinstance(p, SentencePiece)), "its tokens"):
         assert peer.tokens
-        run.cases += len(peer.tokens)
-        wrong = _other_ids(model.views[-1], peer, peer.tokens)
+        run.batch(peer.tokens)
+        wrong = _other_ids(model.tokenizer.views[-1], peer, peer.tokens)
         harmful = [n for n in wrong if _is_in_use(model, n)]
         if wrong:
-            yield _other_tokens(model.views[-1], peer, peer.tokens, wrong, harmful)
+            yield _other_tokens(model.tokenizer.views[-1], peer, peer.tokens, wrong, harmful)
         if not harmful:
             yield from _other_merges(model, peer)
             yield from _shown_markers(model, peer)
@@ -66,16 +74,17 @@ def _other_ids(view: View, peer: Peer, theirs: Mapping[int, str]) -> list[int]:
 
 
 def _is_in_use(model: Model, token_id: int) -> bool:
-    view = model.views[-1]
+    view = model.tokenizer.views[-1]
     piece = view.piece(token_id)
     is_text = not (token_id in view.added or MARKER_SHAPE.fullmatch(piece) or piece.startswith("["))
-    return is_text or token_id in model.markers or token_id in model.stop_ids.ids
+    return is_text or token_id in model.chat.control_ids or token_id in model.stops.ids
 
 
 def _other_tokens(view: View, peer: Peer, theirs: Mapping[int, str], wrong: list[int], harmful: list[int]) -> Finding:
     first = (harmful or wrong)[0]
     return _finding(
         peer,
+        "used ids" if harmful else "unused ids",
         "fail" if harmful else "warn",
         f"{peer.name} has {'other tokens' if harmful else 'other names'} for "
         f"{count(len(wrong), 'id' if harmful else 'unused id')}: {ranges(wrong)}.",
@@ -88,10 +97,11 @@ def _other_tokens(view: View, peer: Peer, theirs: Mapping[int, str], wrong: list
 
 
 def _other_merges(model: Model, peer: Peer) -> Iterator[Finding]:
-    if peer.merges and (ours := model.merges) and peer.merges != ours:
+    if peer.merges and (ours := model.tokenizer.merges) and peer.merges != ours:
         at = common_length(ours, peer.merges)
         yield _finding(
             peer,
+            "merges lost" if len(peer.merges) < len(ours) * 0.9 else "merges",
             # Converters list the merges of one vocabulary in several ways. parity.ids shows whether text is harmed.
             "fail" if len(peer.merges) < len(ours) * 0.9 and peer.encodes else "warn",
             f"{peer.name} has other merges, from rank {at:,} on.",
@@ -102,12 +112,13 @@ def _other_merges(model: Model, peer: Peer) -> Iterator[Finding]:
 
 
 def _shown_markers(model: Model, peer: Peer) -> Iterator[Finding]:
-    view = model.views[-1]
-    special = {n for n in (*model.markers, *model.stop_ids.ids) if n in view.added and view.added[n].special}
+    view = model.tokenizer.views[-1]
+    special = {n for n in (*model.chat.control_ids, *model.stops.ids) if n in view.added and view.added[n].special}
     if peer.hidden is not None and (shown := sorted(special - peer.hidden)):
         yield _finding(
             peer,
-            "fail" if set(shown) & set(model.terminators) else "warn",
+            "end-of-turn shown" if set(shown) & set(model.stops.end_of_turn_ids) else "special tokens shown",
+            "fail" if set(shown) & set(model.stops.end_of_turn_ids) else "warn",
             f"{peer.name} does not treat {listing(map(view.name_of, shown), 3)} as special.",
             "a special token",
             "an ordinary or user-defined token",
@@ -115,7 +126,7 @@ def _shown_markers(model: Model, peer: Peer) -> Iterator[Finding]:
         )
 
 
-@check("parity.ends")
+@check("parity.ends", Need.TOKENIZER, Need.OTHER_FORMS)
 def ends(model: Model, run: Run) -> Iterator[Finding]:
     """Each other form starts a prompt, stops a reply and ends a training text with the same tokens.
 
@@ -125,7 +136,7 @@ def ends(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: set the export's BOS rule and end tokens to those of this model.
     """
-    terminators = model.terminators if model.kind != "encoder" else []
+    terminators = model.stops.end_of_turn_ids if model.kind != "encoder" else []
     peers = peers_that(model, lambda p: p.stop_ids is not None or p.training_end is not None, "its end tokens")
     for peer in run.each(peers):
         for finding in _ends_of(model, peer, terminators):
@@ -142,43 +153,46 @@ def _ends_of(model: Model, peer: Peer, terminators: list[int]) -> Iterator[Findi
     if peer.training_end is not None and terminators and peer.training_end not in terminators:
         yield _finding(
             peer,
+            "training end",
             "fail",
             f"{peer.name} ends a sequence with another token.",
-            model.view.show(terminators),
-            model.view.show([peer.training_end]),
+            model.tokenizer.view.show(terminators),
+            model.tokenizer.view.show([peer.training_end]),
             "Its preprocessor appends that end token, so a fine-tune learns the wrong way to stop.",
-            f"set its end token to {model.view.name_of(terminators[0])}, "
+            f"set its end token to {model.tokenizer.view.name_of(terminators[0])}, "
             "or pass add_end_token=False and append it yourself",
         )
     yield from _stop_lines(model, peer, stops_there)
 
 
 def _wrapping(model: Model, peer: Peer) -> Iterator[Finding]:
-    prefixes, suffixes = ([view.wrapping[end] for view in model.views] for end in (0, 1))
-    flag, bos = model.config.read(TOKENIZER_CONFIG).get("add_bos_token"), model.role_id("bos_token")
+    prefixes, suffixes = ([view.wrapping[end] for view in model.tokenizer.views] for end in (0, 1))
+    flag, bos = model.config.read(TOKENIZER_CONFIG).get("add_bos_token"), model.tokenizer.special_id("bos_token")
     if isinstance(flag, bool):  # llama.cpp's converter follows the flag where it contradicts the post-processor.
         prefixes.append([bos] if flag and bos is not None else [])
     for rule, end, theirs, ours in (("BOS", "before", peer.prefix, prefixes), ("EOS", "after", peer.suffix, suffixes)):
         if theirs is not None and theirs not in ours:
             yield _finding(
                 peer,
+                f"{rule} rule",
                 "fail",
                 f"{peer.name} has another {rule} rule.",
-                f"{end} a text: {model.view.show(ours[0])}",
-                f"{end} a text: {model.view.show(theirs)}",
+                f"{end} a text: {model.tokenizer.view.show(ours[0])}",
+                f"{end} a text: {model.tokenizer.view.show(theirs)}",
                 f"Its add_{rule.lower()}_token, or that token's id, differs, so prompts gain or lose a token.",
             )
 
 
 def _stops_on_text(model: Model, peer: Peer) -> Iterator[Finding]:
-    view = model.view
-    extra = [n for n in peer.stop_ids or () if n not in model.stop_ids.ids and view.token(n) is not None]
+    view = model.tokenizer.view
+    extra = [n for n in peer.stop_ids or () if n not in model.stops.ids and view.token(n) is not None]
     if text := [n for n in extra if not is_control(view, n)]:
         yield _finding(
             peer,
+            "stops on text",
             "fail",
             f"{peer.name} stops on {view.name_of(text[0])}, which is ordinary text.",
-            view.show(model.stop_ids.ids),
+            view.show(model.stops.ids),
             view.show(peer.stop_ids or ()),
             "Every reply is cut where that token first comes.",
             f"remove {text[0]} from its stop ids",
@@ -186,16 +200,17 @@ def _stops_on_text(model: Model, peer: Peer) -> Iterator[Finding]:
 
 
 def _missing_stop_id(model: Model, peer: Peer, terminator: int) -> Iterator[Finding]:
-    view = model.view
-    if view.piece(terminator) in (peer.stop_strings or ()) or terminator not in model.stop_ids.ids:
+    view = model.tokenizer.view
+    if view.piece(terminator) in (peer.stop_strings or ()) or terminator not in model.stops.ids:
         return
     # A converter takes the tokenizer's EOS, and llama.cpp then knows the usual terminators by their text.
-    faithful = peer.name.endswith(".gguf") and model.role_id("eos_token") in (peer.stop_ids or ())
+    faithful = peer.name.endswith(".gguf") and model.tokenizer.special_id("eos_token") in (peer.stop_ids or ())
     yield _finding(
         peer,
+        "stop id left to the runtime" if faithful else "stop id missing",
         "warn" if faithful else "fail",
         f"{peer.name} lacks the stop id {view.name_of(terminator)}.",
-        view.show(model.stop_ids.ids),
+        view.show(model.stops.ids),
         view.show(peer.stop_ids or ()),
         "Replies end in that token, so a runtime that goes by the stop ids runs on.",
         f"make {view.name_of(terminator)} its EOS or end-of-turn token",
@@ -204,10 +219,11 @@ def _missing_stop_id(model: Model, peer: Peer, terminator: int) -> Iterator[Find
 
 def _stop_lines(model: Model, peer: Peer, stops_there: bool) -> Iterator[Finding]:
     lines = listing(map(quote, peer.stop_strings or ()))
-    ending = model.ending.spelling if model.copies else ""
+    ending = model.chat.ending.spelling if model.chat.exists else ""
     if wide := [stop for stop in peer.stop_strings or () if stop and any(stop in text for text in texts.ORDINARY[:12])]:
         yield _finding(
             peer,
+            "stop line too wide",
             "fail",
             f"The Modelfile stops on {quote(wide[0])}, which occurs inside replies.",
             quote(ending),
@@ -215,10 +231,11 @@ def _stop_lines(model: Model, peer: Peer, stops_there: bool) -> Iterator[Finding
             "Ollama cuts every reply there.",
             "remove that PARAMETER stop line",
         )
-    elif peer.stop_strings and ending and not any(stop in model.format_text for stop in peer.stop_strings):
+    elif peer.stop_strings and ending and not any(stop in model.chat.sample_text for stop in peer.stop_strings):
         level: Level = "warn" if stops_there else "fail"
         yield _finding(
             peer,
+            "stop lines" if stops_there else "stop lines only",
             level,
             "The Modelfile's stop lines are another chat format's.",
             quote(ending),

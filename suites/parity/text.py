@@ -3,17 +3,19 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from pytest_tokcheck.display import contrast, count, excerpt, listing, quote
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.views import contrast_ids
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.conversations.examples import TWO_TURNS
+from pytest_tokcheck.core.display import contrast, count, excerpt, listing, quote
+from pytest_tokcheck.core.results import Finding, Level, slug
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
 from pytest_tokcheck.inputs import texts
-from pytest_tokcheck.inputs.chats import TWO_TURNS, Chat
 from pytest_tokcheck.inputs.mixes import mixes
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.views import contrast_ids
 from pytest_tokcheck.peers.folder import NativePeer
 from pytest_tokcheck.peers.peer import Peer
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding, Level
-from pytest_tokcheck.run import Run
 
 from . import peers_that
 
@@ -33,7 +35,7 @@ _Encode = Callable[[Sequence[str]], list[list[int]]]
 
 def _encoder(model: Model, peer: Peer) -> _Encode:
     """The folder's own SentencePiece file may number its pieces otherwise, which files.agreement judges."""
-    view = model.views[-1]
+    view = model.tokenizer.views[-1]
     unlike = view.unlike(peer.tokens.items()) if peer.own and peer.tokens else []
     if moved := {n: view.vocabulary[token] for n, token in unlike if token in view.vocabulary}:
         return lambda batch: [[moved.get(n, n) for n in ids] for ids in peer.encode_all(batch)]
@@ -42,9 +44,9 @@ def _encoder(model: Model, peer: Peer) -> _Encode:
 
 def _differing(model: Model, encode: _Encode, batch: Sequence[str]) -> list[str]:
     """To match either of the model's views is to match the model."""
-    answers = zip(batch, encode(batch), *(view.encode_all(batch) for view in model.views), strict=False)
+    answers = zip(batch, encode(batch), *(view.encode_all(batch) for view in model.tokenizer.views), strict=False)
     # Unigram libraries break a tie between equal scores, as in "aaaaaa", each in its own order.
-    ties = model.view.algorithm == "Unigram"
+    ties = model.tokenizer.view.algorithm == "Unigram"
     return [
         text
         for text, theirs, *ours in answers
@@ -76,7 +78,7 @@ def _shortest(model: Model, encode: _Encode, starts: list[str]) -> list[str]:
     return current
 
 
-@check("parity.ids")
+@check("parity.ids", Need.TOKENIZER, Need.OTHER_FORMS)
 def ids(model: Model, run: Run) -> Iterator[Finding]:
     """Each other implementation gives thousands of texts the same ids.
 
@@ -88,16 +90,16 @@ def ids(model: Model, run: Run) -> Iterator[Finding]:
     Fix: serve with the implementation that the model was trained with, or correct the other's split pattern.
     """
     peers = peers_that(model, lambda peer: not peer.encodes, "ids")
-    markers = [token.text for token in model.view.added.values() if token.special]
+    markers = [token.text for token in model.tokenizer.view.added.values() if token.special]
     ordinary = (*texts.ORDINARY, *run.options.texts)
     cases = [*ordinary, *texts.RARE, *mixes(run.options.by_profile(500, 3000, 30_000), run.options.seed)]
     cases = [text for text in cases if not any(marker in text for marker in markers[:300])]
     reported: set[str] = set()
     for peer in peers:
         encode = _encoder(model, peer)
-        run.cases += len(cases)
+        run.batch(cases)
         wrong = _differing(model, encode, cases)
-        if not model.raw and not peer.own:
+        if not model.tokenizer.raw and not peer.own:
             # Our views are then only conversions of the folder's own file, and to match that is to match the model.
             for source in (other for other in peers if other.own):
                 pairs = zip(wrong, encode(wrong), _encoder(model, source)(wrong), strict=False)
@@ -113,12 +115,13 @@ def ids(model: Model, run: Run) -> Iterator[Finding]:
             if level == "fail" or cause not in reported:
                 reported.add(cause)
                 yield _difference(model, peer, peers, level, cause, text, extent)
-    if len(model.views) == 2 and not reported:
-        pairs = zip(cases, *(view.encode_all(cases) for view in model.views), strict=True)
+    if len(model.tokenizer.views) == 2 and not reported:
+        pairs = zip(cases, *(view.encode_all(cases) for view in model.tokenizer.views), strict=True)
         if odd := next((text for text, loaded, raw in pairs if loaded != raw), None):
             yield Finding(
                 "note",
                 f"On {excerpt(odd, width=40)}, {_sides(model, peers, odd)}",
+                key="views-differ",
                 cause="The model's two views differ.",
                 fix="see files.views",
             )
@@ -141,7 +144,7 @@ def _by_cause(model: Model, encode: _Encode, wrong: list[str], ordinary: Sequenc
 
 def _sides(model: Model, peers: list[Peer], text: str) -> str:
     camps: dict[tuple[int, ...], list[str]] = {}
-    for view in model.views:
+    for view in model.tokenizer.views:
         camps.setdefault(tuple(view.encode(text)), []).append(view.name)
     for peer in peers:
         camps.setdefault(tuple(_encoder(model, peer)([text])[0]), []).append(peer.name)
@@ -154,11 +157,13 @@ def _sides(model: Model, peers: list[Peer], text: str) -> str:
 def _difference(
     model: Model, peer: Peer, peers: list[Peer], level: Level, cause: str, text: str, extent: str
 ) -> Finding:
-    view = model.views[-1]
+    view = model.tokenizer.views[-1]
     expected, actual = contrast_ids(view, view.encode(text), view, _encoder(model, peer)([text])[0])
     return Finding(
         level,
         f"{peer.name} gives other ids for {cause}.",
+        key=f"{peer.name} {cause}{' in ordinary text' * (level == 'fail')}",
+        same_as=(f"parity.vocabulary/{slug(peer.name)}-used-ids",),
         input=quote(text),
         expected=expected,
         actual=actual,
@@ -170,7 +175,7 @@ def _difference(
     )
 
 
-@check("parity.markers")
+@check("parity.markers", Need.TOKENIZER, Need.OTHER_FORMS)
 def markers(model: Model, run: Run) -> Iterator[Finding]:
     """Each other implementation reads the template's markers as single ids, and encodes the text beside them alike.
 
@@ -180,7 +185,7 @@ def markers(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: declare the markers as special tokens in the other implementation.
     """
-    view, used = model.view, list(dict.fromkeys((*model.markers, *model.terminators)))
+    view, used = model.tokenizer.view, list(dict.fromkeys((*model.chat.control_ids, *model.stops.end_of_turn_ids)))
     cases = [(n, context.format(view.piece(n))) for n in used for context in ("there.{}", "a {} b", "a\n{}\n")]
     cases = [(n, text) for n, text in cases if n in view.encode(text)]  # tokens.markers reports the others
     for peer in peers_that(model, lambda peer: peer.reads_markers and not peer.encodes, "ids"):
@@ -191,6 +196,7 @@ def markers(model: Model, run: Run) -> Iterator[Finding]:
             yield Finding(
                 "fail",
                 f"{peer.name} spells {names} out as text.",
+                key=f"{peer.name} as text",
                 input=quote(text),
                 expected=view.show_near(view.encode(text)),
                 actual=view.show_near(theirs),
@@ -198,12 +204,12 @@ def markers(model: Model, run: Run) -> Iterator[Finding]:
                 cause="It does not know them as special tokens, so the model reads no turns in a chat.",
                 fix=f"declare {names} as special tokens there, or pass it ids and not text",
             )
-        elif model.copies:
+        elif model.chat.exists:
             yield from _around_markers(model, peer)
 
 
 def _around_markers(model: Model, peer: Peer) -> Iterator[Finding]:
-    view, prompt = model.views[-1], model.template.attempt(Chat(TWO_TURNS))
+    view, prompt = model.tokenizer.views[-1], model.chat.template.attempt(Chat(TWO_TURNS))
     if not prompt or not _differing(model, peer.encode_all, [prompt]):
         return
     if _differing(model, peer.encode_all, texts.ORDINARY):
@@ -213,6 +219,7 @@ def _around_markers(model: Model, peer: Peer) -> Iterator[Finding]:
         # Other libraries each have their own way with the space after a marker, which no file can change.
         "fail" if isinstance(peer, NativePeer) and not peer.is_draft else "warn",
         f"{peer.name} gives the text beside a marker other ids.",
+        key=f"{peer.name} whitespace",
         input=excerpt(prompt),
         expected=expected,
         actual=actual,
@@ -222,7 +229,7 @@ def _around_markers(model: Model, peer: Peer) -> Iterator[Finding]:
     )
 
 
-@check("parity.decoding")
+@check("parity.decoding", Need.TOKENIZER, Need.OTHER_FORMS)
 def decoding(model: Model, run: Run) -> Iterator[Finding]:
     """Each other implementation decodes the same ids to the same text.
 
@@ -232,7 +239,7 @@ def decoding(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: copy the decoder from this model.
     """
-    view = model.views[-1]
+    view = model.tokenizer.views[-1]
     cases = [text for text in texts.ALL if text == text.strip(" ")]
     for peer in peers_that(model, lambda peer: not peer.encodes and peer.decode([5]) is not None, "decoded text"):
         for text, theirs, ours in run.each(zip(cases, peer.encode_all(cases), view.encode_all(cases), strict=True)):
@@ -241,12 +248,13 @@ def decoding(model: Model, run: Run) -> Iterator[Finding]:
             if (
                 theirs == ours
                 and not any(n in view.added and view.added[n].special for n in ours)
-                and got not in [each.decode(ours) for each in model.views]
+                and got not in [each.decode(ours) for each in model.tokenizer.views]
             ):
                 expected, actual = contrast(view.decode(ours), got)
                 yield Finding(
                     "fail" if text in texts.ORDINARY and not peer.own else "warn",
                     f"{peer.name} decodes the same ids to other text.",
+                    key=f"{peer.name} {'ordinary' if text in texts.ORDINARY else 'rare'} text",
                     input=view.show_near(ours),
                     expected=expected,
                     actual=actual,

@@ -2,21 +2,27 @@
 
 from collections.abc import Iterator
 
-from pytest_tokcheck.display import excerpt, listing, quote
-from pytest_tokcheck.errors import Skip
-from pytest_tokcheck.inputs import chats
-from pytest_tokcheck.inputs.chats import Chat
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.config import GENERATION, TOKENIZER_CONFIG
-from pytest_tokcheck.model.turns import Ending, is_control
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Edit, Finding, Level
-from pytest_tokcheck.run import Run
+from pytest_tokcheck.checkpoint.config import GENERATION, TOKENIZER_CONFIG
+from pytest_tokcheck.checkpoint.lineage import may_be_base
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.turns import Ending, is_control
+from pytest_tokcheck.conversations import examples
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.core.display import excerpt, listing, quote
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.results import Edit, Finding, Level, slug
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
 
 _RUNS_ON = "The model will run on to the token limit and invent further turns."
+_CHATS = {
+    "reply": Chat.of(examples.ANSWERED),
+    "tool call": Chat(examples.CALLED, add_generation_prompt=False, tools=examples.TOOLS[:1]),
+}
 
 
-@check("stop.turn-end")
+@check("stop.turn-end", Need.GENERATIVE, Need.PLAIN_CHAT, Need.TOKENIZER)
 def turn_end(model: Model, run: Run) -> Iterator[Finding]:
     """The token that closes a reply, and a tool call, is a stop id.
 
@@ -29,40 +35,50 @@ def turn_end(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: add the terminator's id to `eos_token_id` in generation_config.json.
     """
-    model.require_generative()
     if model.kind == "seq2seq":
         raise Skip("an encoder-decoder model's reply is no part of its chat")
-    endings = {"reply": model.ending, "tool call": model.turns.tool_call()}
-    stops, view = model.stop_ids, model.view
+    endings = {"reply": model.chat.ending, "tool call": model.chat.turns.tool_call()}
+    stops = model.stops
     missing: dict[int, tuple[str, Ending]] = {}
     for what, ending in endings.items():
         if ending is None:
             continue
-        run.cases += 1
-        if set(ending.markers) & set(stops.ids) or any(stop in ending.text for stop in model.config.stop_strings):
+        if set(run.one(ending).markers) & set(stops.ids) or any(
+            stop in ending.text for stop in model.config.stop_strings
+        ):
             continue
         if ending.kind == "none" or (ending.kind == "next-role" and _closes_turns(model, ending)):
             yield _unterminated(model, what, ending)
             break
         if ending.terminator is not None:
             missing.setdefault(ending.terminator, (what, ending))
-    if not missing:
-        return
-    terminator, (what, ending) = next(iter(missing.items()))
-    opener = model.role_id("bos_token") if model.role_id("bos_token") in model.markers else None
+    for terminator, (what, ending) in missing.items():
+        yield _not_stopped(model, what, ending, terminator)
+
+
+def _not_stopped(model: Model, what: str, ending: Ending, terminator: int) -> Finding:
+    stops, view = model.stops, model.tokenizer.view
+    opener = (
+        model.tokenizer.special_id("bos_token")
+        if model.tokenizer.special_id("bos_token") in model.chat.control_ids
+        else None
+    )
     kept = [n for n in stops.ids if is_control(view, n) and n != opener]
-    edit = stops.set([*kept, *missing])
+    edit = stops.set([*kept, terminator])
     level, cause = _harm(model, terminator)
-    if kept and terminator == model.role_id("eos_token") == model.role_id("unk_token"):
+    if kept and terminator == model.tokenizer.special_id("eos_token") == model.tokenizer.special_id("unk_token"):
         edit = Edit(TOKENIZER_CONFIG, ("eos_token",), view.piece(kept[0]))
         cause = f"The template writes eos_token, which {TOKENIZER_CONFIG} sets to the unknown token."
     subject = "Replies" if what == "reply" else "Tool calls"
-    ids = view.encode(chats.ANSWER + ending.text)
+    ids = view.encode(examples.ANSWER + ending.text)
     end = ids.index(terminator) + 1 if terminator in ids else len(ids)
-    yield Finding(
+    return Finding(
         level,
         f"{subject} end in {view.name_of(terminator)}, which does not stop generation.",
-        input=str(Chat(chats.ANSWERED if what == "reply" else chats.CALLED, prompt=False)),
+        key=f"{what} {'runs on' if level == 'fail' else 'may run on'}",
+        same_as=(f"files.config-ids/{slug(stops.source.removesuffix('.json'))}-eos-token-id-stops",) * (not kept),
+        input=str(_CHATS[what]),
+        request=model.chat.template.request(_CHATS[what]),
         expected=f"... {view.show(ids[max(0, end - 2) : end], '  ')}",
         actual=f"{view.show(stops.ids, '  ')}   from {stops.source}",
         labels=("", f"{what} ends", "stop ids"),
@@ -74,7 +90,7 @@ def turn_end(model: Model, run: Run) -> Iterator[Finding]:
 
 
 def _harm(model: Model, terminator: int) -> tuple[Level, str]:
-    stops = model.stop_ids
+    stops = model.stops
     if not stops.field and not model.config.has("config.json"):
         return (
             "warn",
@@ -83,7 +99,7 @@ def _harm(model: Model, terminator: int) -> tuple[Level, str]:
         )
     if stops.field and stops.field.value is None:
         return "fail", f"{GENERATION} has no eos_token_id, and hides that of config.json. {_RUNS_ON}"
-    if model.may_be_base:
+    if may_be_base(model):
         return (
             "warn",
             "No config names a token of the template. In a base model that is harmless; "
@@ -94,34 +110,39 @@ def _harm(model: Model, terminator: int) -> tuple[Level, str]:
 
 def _closes_turns(model: Model, ending: Ending) -> bool:
     """A format that stops on the next role has a marker for each role, and closes no turn. Others lost theirs."""
-    view, turns = model.view, model.turns
+    view, turns = model.tokenizer.view, model.chat.turns
     paired = any(view.piece(n).replace("/", "") == ending.spelling for n in turns.prompt_markers)
-    return paired or bool(set(turns.user_markers) & set(model.stop_ids.ids))
+    return paired or bool(set(turns.user_markers) & set(model.stops.ids))
 
 
 def _unterminated(model: Model, what: str, ending: Ending) -> Finding:
-    view = model.view
-    closers = [n for n in model.turns.user_markers if n in model.stop_ids.ids]
-    wanted = closers or list(model.stop_ids.ids)
+    view = model.tokenizer.view
+    closers = [n for n in model.chat.turns.user_markers if n in model.stops.ids]
+    wanted = closers or list(model.stops.ids)
     name = view.piece(wanted[0]) if wanted else "the EOS token"
     # Some old formats leave EOS out of the history, and the model writes it all the same.
     certain = bool(
-        closers or what != "reply" or ending.kind == "next-role" or set(model.markers) - {model.role_id("bos_token")}
+        closers
+        or what != "reply"
+        or ending.kind == "next-role"
+        or set(model.chat.control_ids) - {model.tokenizer.special_id("bos_token")}
     )
     return Finding(
         "fail" if certain else "warn",
         f"The template writes no terminator after a {what}.",
-        input=str(Chat(chats.ANSWERED if what == "reply" else chats.CALLED, prompt=False)),
+        key=f"{what} {'left open' if certain else 'without EOS'}",
+        input=str(_CHATS[what]),
+        request=model.chat.template.request(_CHATS[what]),
         expected=quote(name),
         actual=excerpt(ending.text),
         labels=("chat", "expected", f"after the {what}"),
-        cause=f"{model.template} leaves the {what} open, so a model trained on these chats never learns to stop.",
-        fix=f"in {model.template}, write {name} after each {what}",
-        file=model.template.file,
+        cause=f"{model.chat.template} leaves the {what} open, so a model trained on these chats never learns to stop.",
+        fix=f"in {model.chat.template}, write {name} after each {what}",
+        file=model.chat.template.file,
     )
 
 
-@check("stop.plain-text")
+@check("stop.plain-text", Need.GENERATIVE, Need.PLAIN_CHAT, Need.TOKENIZER)
 def plain_text(model: Model, run: Run) -> Iterator[Finding]:
     """The terminator is one id, or a configured stop string.
 
@@ -132,9 +153,7 @@ def plain_text(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: add the marker to `stop_strings` and cut it from the text; or add it as a special token, and train again.
     """
-    model.require_generative()
-    ending, view = model.ending, model.view
-    run.cases += 1
+    ending, view = run.one(model.chat.ending), model.tokenizer.view
     if ending.kind != "text":
         return
     marker = ending.spelling
@@ -147,6 +166,7 @@ def plain_text(model: Model, run: Run) -> Iterator[Finding]:
     yield Finding(
         "warn" if configured else "fail",
         f"Replies end in {marker}, which is plain text and no token of this vocabulary.",
+        key="stop-string" if configured else "no-token",
         input=quote(marker),
         expected="one id, whatever precedes it",
         actual="\n".join(f"{quote(text):{width}}  {' '.join(map(str, view.encode(text)))}" for text in spellings),
@@ -154,8 +174,8 @@ def plain_text(model: Model, run: Run) -> Iterator[Finding]:
         cause=f"The stop string {listing(map(quote, configured))} ends generation, "
         f"but transformers leaves it in the text."
         if configured
-        else f"{model.template} writes it, and its ids depend on the text before it, so no stop id matches.\n"
+        else f"{model.chat.template} writes it, and its ids depend on the text before it, so no stop id matches.\n"
         "It shows in replies, and the model runs on. If the template is another model's, restore this one's own.",
         fix=f"{cut}; or {retrain}" if configured else f"use a stop string ({edit}) and {cut};\n  or {retrain}",
-        file=model.template.file,
+        file=model.chat.template.file,
     )

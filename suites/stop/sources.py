@@ -2,21 +2,23 @@
 
 from collections.abc import Iterator
 
-from pytest_tokcheck.display import common_length, listing, quote
-from pytest_tokcheck.errors import Skip
-from pytest_tokcheck.inputs import chats, texts
-from pytest_tokcheck.inputs.chats import Chat
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.config import GENERATION, TOKENIZER_CONFIG
-from pytest_tokcheck.model.turns import is_control
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Edit, Finding
-from pytest_tokcheck.run import Run
+from pytest_tokcheck.checkpoint.config import GENERATION, TOKENIZER_CONFIG
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.turns import is_control
+from pytest_tokcheck.conversations import examples
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.core.display import common_length, listing, quote
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.results import Edit, Finding, short_digest
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.inputs import texts
 
 _LONG = 32  # tokens. Many replies are shorter.
 
 
-@check("stop.sources")
+@check("stop.sources", Need.GENERATIVE, Need.TOKENIZER)
 def sources(model: Model, run: Run) -> Iterator[Finding]:
     """Each file that names an end token names the terminator.
 
@@ -28,21 +30,21 @@ def sources(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: add the terminator to the file, or pass it to the runtime as a stop id.
     """
-    model.require_generative()
-    view, stops, eos = model.view, model.stop_ids, model.role_id("eos_token")
-    if not model.terminators:
+    view, stops, eos = model.tokenizer.view, model.stops, model.tokenizer.special_id("eos_token")
+    if not model.stops.end_of_turn_ids:
         raise Skip("no token ends a reply")
-    terminator = model.terminators[0]
-    run.cases += 1
+    terminator = run.one(model.stops.end_of_turn_ids[0])
     if terminator not in stops.ids:
-        if model.copies and model.kind != "seq2seq":
+        if model.chat.exists and model.kind != "seq2seq":
             raise Skip("the terminator is no stop id: see stop.turn-end")
         if all(is_control(view, n) for n in stops.ids) and stops.field:  # files.config-ids reports the others
             edit = stops.field.set([*stops.ids, terminator] if stops.ids else terminator)
-            others = {model.role_id(role) for role in ("bos_token", "pad_token", "unk_token")}
+            others = {model.tokenizer.special_id(role) for role in ("bos_token", "pad_token", "unk_token")}
+            certain = model.kind == "seq2seq" or (stops.ids and set(stops.ids) <= others)
             yield Finding(
-                "fail" if model.kind == "seq2seq" or (stops.ids and set(stops.ids) <= others) else "warn",
+                "fail" if certain else "warn",
                 f"The tokenizer's EOS, {view.name_of(terminator)}, does not stop generation.",
+                key="eos-does-not-stop" if certain else "stops-on-another-token",
                 expected=view.show([terminator]),
                 actual=f"{view.show(stops.ids)}   from {stops.source}",
                 labels=("", "texts end in", "stop ids"),
@@ -64,6 +66,7 @@ def sources(model: Model, run: Run) -> Iterator[Finding]:
         yield Finding(
             "warn" if len(lacking) == 2 else "note",
             f"Replies end in {view.name_of(terminator)}, but {' and '.join(lacking)}.",
+            key="only-one-source" if len(lacking) == 2 else "one-source-lacks-it",
             cause=" ".join(f"{reader} read only {what.partition(' is ')[0]}." for what, reader in lacking.items()),
             fix=str(edits[0])
             if len(lacking) == 2
@@ -73,7 +76,7 @@ def sources(model: Model, run: Run) -> Iterator[Finding]:
         )
 
 
-@check("stop.too-wide")
+@check("stop.too-wide", Need.GENERATIVE, Need.TOKENIZER)
 def too_wide(model: Model, run: Run) -> Iterator[Finding]:
     """No stop id or stop string occurs inside a reply.
 
@@ -83,20 +86,22 @@ def too_wide(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: take it out of generation_config.json.
     """
-    model.require_generative()
-    view, stops = model.view, model.stop_ids
+    view, stops = model.tokenizer.view, model.stops
     replies = (
-        (chats.reasoned(chats.ANSWER, chats.THOUGHT), None, chats.ANSWER),
-        (chats.CALLED[1], chats.TOOLS, "Fremantle"),
+        (examples.reasoned(examples.ANSWER, examples.THOUGHT), None, examples.ANSWER),
+        (examples.CALLED[1], examples.TOOLS, "Fremantle"),
     )
     insides = [texts.ENGLISH[1], texts.ENGLISH[2], texts.LAYOUT[2]]
-    for reply, tools, last in replies if model.copies else ():
-        prompt = model.template.attempt(Chat(chats.ONE_TURN, tools=tools)) or ""
-        whole = model.template.attempt(Chat((*chats.ONE_TURN, reply), prompt=False, tools=tools)) or ""
+    for reply, tools, last in replies if model.chat.exists else ():
+        prompt = model.chat.template.attempt(Chat(examples.ONE_TURN, tools=tools)) or ""
+        whole = (
+            model.chat.template.attempt(Chat((*examples.ONE_TURN, reply), add_generation_prompt=False, tools=tools))
+            or ""
+        )
         # Without a header in the prompt, the reply's own header would look like a part of it.
-        asks = prompt != model.template.attempt(Chat(chats.ONE_TURN, prompt=False, tools=tools))
+        asks = prompt != model.chat.template.attempt(Chat(examples.ONE_TURN, add_generation_prompt=False, tools=tools))
         start = (
-            common_length(prompt, whole) if asks and whole.startswith(prompt.rstrip()) else whole.find(chats.THOUGHT)
+            common_length(prompt, whole) if asks and whole.startswith(prompt.rstrip()) else whole.find(examples.THOUGHT)
         )
         if last in whole and start > 0:
             insides.append(whole[start : whole.rindex(last) + len(last)])
@@ -106,7 +111,7 @@ def too_wide(model: Model, run: Run) -> Iterator[Finding]:
         strings = [stop for stop in model.config.stop_strings if stop in inside and stop not in _after_a_reply(model)]
         if early and stops.field:
             edit, name = stops.field.set([n for n in stops.ids if n not in early]), view.name_of(early[0])
-        elif strings and model.copies:
+        elif strings and model.chat.exists:
             kept = [stop for stop in model.config.stop_strings if stop not in strings]
             edit, name = Edit(GENERATION, ("stop_strings",), kept or None), listing(map(quote, strings))
         else:
@@ -114,6 +119,7 @@ def too_wide(model: Model, run: Run) -> Iterator[Finding]:
         yield Finding(
             "fail",
             f"{name} stops generation, and occurs inside replies.",
+            key=f"stop id {early[0]}" if early and stops.field else f"stop string {short_digest(strings[0])}",
             input=quote(inside),
             expected="the whole reply",
             actual=quote(inside.partition(view.piece(early[0]) if early else strings[0])[0]),
@@ -123,18 +129,17 @@ def too_wide(model: Model, run: Run) -> Iterator[Finding]:
             file=edit.file,
             edits=(edit,) if edit.value != [] else (),
         )
-        return
 
 
 def _after_a_reply(model: Model) -> str:
     """Some formats end a turn with a blank line, and so have none inside one."""
     try:
-        return model.ending.text if model.ending.kind in ("none", "text") else ""
+        return model.chat.ending.text if model.chat.ending.kind in ("none", "text") else ""
     except Skip:
         return ""
 
 
-@check("stop.suppressed")
+@check("stop.suppressed", Need.GENERATIVE, Need.TOKENIZER)
 def suppressed(model: Model, run: Run) -> Iterator[Finding]:
     """No setting of generation_config.json keeps a reply from ending.
 
@@ -144,15 +149,14 @@ def suppressed(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: remove the setting.
     """
-    model.require_generative()
     if not model.config.has(GENERATION):
         raise Skip(f"the folder has no {GENERATION}")
-    ends = set(model.terminators or model.stop_ids.ids)
-    run.cases += 1
+    ends = set(model.stops.end_of_turn_ids or model.stops.ids)
+    run.one(model.config.read(GENERATION))
     for field in model.config.fields(GENERATION, "suppress_tokens", "min_new_tokens", "min_length"):
         if field.path == ("suppress_tokens",) and (banned := ends & set(field.ids)):
             edit = field.set([n for n in field.ids if n not in banned] or None)
-            summary = f"The model may never write {listing(map(model.view.name_of, banned))}."
+            summary = f"The model may never write {listing(map(model.tokenizer.view.name_of, banned))}."
         elif field.path != ("suppress_tokens",) and model.kind == "causal" and max(field.ids, default=0) >= _LONG:
             edit, summary = field.set(None), f"No reply may end before {field.value} tokens."
         else:
@@ -160,6 +164,7 @@ def suppressed(model: Model, run: Run) -> Iterator[Finding]:
         yield Finding(
             "fail",
             summary,
+            key=field.path[-1],
             input=f'"{field.path[-1]}": {quote(field.value)[:80]}',
             cause=f"{field} keeps the stop id from being chosen, so replies run on.",
             fix=str(edit),

@@ -5,14 +5,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from pytest_tokcheck.backends.streamers import stop_string_lengths
-from pytest_tokcheck.display import piece, quote
-from pytest_tokcheck.errors import Skip
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.replies import Replies, Reply
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding
-from pytest_tokcheck.run import Run
-from pytest_tokcheck.user_code import describe_failure, user_function
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.replies import Replies, Reply
+from pytest_tokcheck.config.user_code import describe_failure
+from pytest_tokcheck.core.display import piece, quote
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.results import Finding, short_digest
+from pytest_tokcheck.engine.needs import Cost, Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
 
 # Where a stop string stands: at the edge of tokens, inside one, after each kind of text, and after a false start.
 _PLACES = (
@@ -30,7 +31,7 @@ _LONG_STOP = "### A stop string that is longer than any buffer of a fixed size w
 def _stop_strings(model: Model) -> list[str]:
     stops = [*model.options.stop_strings, *model.config.stop_strings]
     with suppress(Skip):
-        stops += [model.ending.spelling] if model.ending.kind == "text" else []
+        stops += [model.chat.ending.spelling] if model.chat.ending.kind == "text" else []
     return list(dict.fromkeys([*stops, "END", "\nUser:", "ell", "🦜"]))
 
 
@@ -39,7 +40,7 @@ def _texts(stop: str) -> list[str]:
     return [place.format(stop, half=half) for place in _PLACES] + [f"Hello{half}", f"Done{half} more"]
 
 
-@check("stop.strings")
+@check("stop.strings", Need.GENERATIVE, Need.TOKENIZER, Need.TORCH, cost=Cost.SLOW)
 def strings(model: Model, run: Run) -> Iterator[Finding]:
     """`generate(stop_strings=...)` stops at the token that completes a stop string.
 
@@ -51,9 +52,8 @@ def strings(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: cut the decoded text with `pytest_tokcheck.reference.truncate`.
     """
-    if run.options.profile == "quick":
-        raise Skip("the quick profile leaves it out")
-    replies, view = Replies(model), model.loaded
+    replies, view = Replies(model), model.tokenizer.loaded
+    configured = (*run.options.stop_strings, *model.config.stop_strings)
     for stop in _stop_strings(model):
         cases = [view.encode("Say") + replies.whole(text).ids for text in _texts(stop)]
         if stop not in view.decode(cases[0]):
@@ -65,16 +65,18 @@ def strings(model: Model, run: Run) -> Iterator[Finding]:
         for ids, length in run.each(zip(cases, lengths, strict=True)):
             right = next((n for n in range(1, len(ids) + 1) if stop in view.decode(ids[:n])), None)
             if length != right:
+                harm = "misses" if length is None else "misplaces"
                 yield Finding(
                     "warn",
-                    f"transformers {'misses' if length is None else 'misplaces'} the stop string {quote(stop)}.",
+                    f"transformers {harm} the stop string {quote(stop)}.",
+                    key=f"{harm} {short_digest(stop) if stop in configured else 'a sample'}",
                     input=view.show(ids),
                     expected=f"stops after {right} ids" if right else "does not stop",
                     actual=f"stops after {length} ids" if length else "does not stop",
                     cause="Its table of each token's text differs from what this decoder writes.",
                     fix="match on the decoded text, with pytest_tokcheck.reference.truncate",
                 )
-                return
+                break
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class _Case:
         ] or [text]
 
 
-@check("stop.user-code")
+@check("stop.user-code", Need.USER_CODE, Need.RANDOM_INPUTS)
 def user_code(model: Model, run: Run) -> Iterator[Finding]:
     """Your own `truncate` yields exactly the text before the first stop string.
 
@@ -106,7 +108,7 @@ def user_code(model: Model, run: Run) -> Iterator[Finding]:
     """
     from hypothesis import strategies as st
 
-    function, path = user_function(run.options, "truncate")
+    function, path = run.user_code.function("truncate"), run.user_code.path
 
     def wrong(case: _Case) -> tuple[str, bool] | None:
         try:
@@ -120,22 +122,26 @@ def user_code(model: Model, run: Run) -> Iterator[Finding]:
 
     fragment = st.lists(st.sampled_from("ab c"), min_size=1, max_size=3).map("".join)
     random_cases = st.builds(_Case, st.lists(fragment, max_size=5), st.lists(fragment, min_size=1, max_size=2))
-    case = next((case for case in run.each(_truncation_cases(model)) if wrong(case)), None) or run.search(
-        random_cases, wrong
-    )
-    if case is None or not (outcome := wrong(case)):
-        return
-    got, crashed = outcome
+    fixed = list(filter(wrong, run.each(_truncation_cases(model))))
+    for case in (*fixed, None if fixed else run.search(random_cases, wrong)):
+        if case and (outcome := wrong(case)):
+            yield _finding(run, case, *outcome)
+
+
+def _finding(run: Run, case: _Case, got: str, crashed: bool) -> Finding:
+    path = run.user_code.path
     harm, cause = ("raises", "It must take any chunks and stops.") if crashed else _diagnose(case, got)
-    yield Finding(
+    return Finding(
         "fail",
         f"truncate in {path.name} {harm}.",
+        key=harm,
         input=f"chunks {' | '.join(map(piece, case.chunks))}\nstops {quote(case.stops)}",
         expected=quote(case.right_answers()[0]),
         actual=got if crashed else quote(got),
         cause=cause,
         fix="use pytest_tokcheck.reference.truncate, which matches on text and holds back a possible beginning",
         file=path.name,
+        line=run.user_code.line_of("truncate"),
     )
 
 

@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator
 
-from pytest_tokcheck.display import excerpt, quote
-from pytest_tokcheck.errors import Skip
-from pytest_tokcheck.inputs import chats
-from pytest_tokcheck.inputs.chats import ANSWER, FOLLOW_UP, INSTRUCTION, QUESTION, Chat
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.turns import between, control_ids
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding
-from pytest_tokcheck.run import Run
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.turns import between, control_ids
+from pytest_tokcheck.conversations import examples
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.conversations.examples import ANSWER, FOLLOW_UP, INSTRUCTION, QUESTION
+from pytest_tokcheck.core.display import excerpt, quote
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.results import Finding
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.template.renderer import Template
 
 
-@check("stop.every-turn")
+@check("stop.every-turn", Need.GENERATIVE, Need.PLAIN_CHAT, Need.TOKENIZER)
 def every_turn(model: Model, run: Run) -> Iterator[Finding]:
     """The terminator closes the last reply as well as earlier ones, and closes each once.
 
@@ -24,44 +27,50 @@ def every_turn(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: write the terminator once after every reply.
     """
-    model.require_generative()
-    template, view = model.template, model.view
-    if model.ending.terminator not in model.stop_ids.ids:
+    template, view = model.chat.template, model.tokenizer.view
+    if model.chat.ending.terminator not in model.stops.ids:
         raise Skip("no stop id closes a reply: see stop.turn-end")
-    end = model.ending.spelling
-    finished, longer = Chat(chats.ANSWERED, prompt=False), Chat((chats.system(INSTRUCTION), *chats.TWO_TURNS))
-    text = template.attempt(longer) or template.attempt(longer := Chat(chats.TWO_TURNS))
+    end = model.chat.ending.spelling
+    finished, longer = (
+        Chat(examples.ANSWERED, add_generation_prompt=False),
+        Chat((examples.system(INSTRUCTION), *examples.TWO_TURNS)),
+    )
+    text = template.attempt(longer) or template.attempt(longer := Chat(examples.TWO_TURNS))
     last, earlier = between(template.attempt(finished), ANSWER), between(text, ANSWER, FOLLOW_UP)
     after_system, after_user = between(text, INSTRUCTION, QUESTION) or "", between(text, QUESTION, ANSWER) or ""
     if last is None or earlier is None:
         raise Skip("the template does not write a reply in both places")
-    run.cases += 3
+    run.batch((finished, longer))
     opening = (text or "").partition(QUESTION)[0].rstrip()
     # A format may have another closer for earlier replies. Then more stands there than what opens a user's turn.
     left_open = end not in earlier and opening.endswith(earlier.strip())
-    if end not in last and (end in after_user or model.ending.terminator == model.role_id("eos_token")):
-        what, chat, written = "does not close the last reply", finished, last
-    elif end in last and left_open and end in after_user:
-        what, chat, written = "does not close earlier replies", longer, earlier
-    elif (
+    faults = []
+    if end not in last and (
+        end in after_user or model.chat.ending.terminator == model.tokenizer.special_id("eos_token")
+    ):
+        faults.append(("does not close the last reply", finished, last))
+    if end in last and left_open and end in after_user:
+        faults.append(("does not close earlier replies", longer, earlier))
+    if (
         after_system.lstrip().startswith(end)
         and earlier.lstrip().startswith(end)
         and end not in after_user
-        and model.ending.kind == "token"
+        and model.chat.ending.kind == "token"
         and control_ids(view, after_user)[:1] == control_ids(view, earlier)[1:2] != []
     ):
-        what, chat, written = "does not close a user's turn", longer, after_user
-    elif earlier.count(end) > 1 or last.count(end) > 1:
-        what, chat, written = (
-            "closes a reply twice",
-            *((longer, earlier) if earlier.count(end) > 1 else (finished, last)),
-        )
-    else:
-        return
-    yield Finding(
+        faults.append(("does not close a user's turn", longer, after_user))
+    twice = ((longer, earlier), (finished, last))
+    faults += [("closes a reply twice", chat, written) for chat, written in twice if written.count(end) > 1]
+    return (_finding(template, end, *fault) for fault in faults)
+
+
+def _finding(template: Template, end: str, what: str, chat: Chat, written: str) -> Finding:
+    return Finding(
         "warn",
         f"The terminator {end} {what}.",
+        key=what,
         input=str(chat),
+        request=template.request(chat),
         expected=f"{quote(end)} once",
         actual=excerpt(written),
         labels=("chat", "expected", "after that turn"),

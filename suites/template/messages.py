@@ -4,16 +4,18 @@ import html
 import re
 from collections.abc import Iterator, Sequence
 
-from pytest_tokcheck.display import contrast, excerpt, quote
-from pytest_tokcheck.inputs import chats, texts
-from pytest_tokcheck.inputs.chats import Chat, Message
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.template import Template
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding, Level
-from pytest_tokcheck.run import Run
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.conversations import examples
+from pytest_tokcheck.conversations.chat import Chat, Message
+from pytest_tokcheck.core.display import contrast, excerpt, quote
+from pytest_tokcheck.core.results import Finding, Level
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.inputs import texts
+from pytest_tokcheck.template.renderer import Template
 
-_SYSTEM = chats.system(chats.INSTRUCTION)
+_SYSTEM = examples.system(examples.INSTRUCTION)
 _OPEN, _CLOSE = "Zq7", "7qZ"  # around a text, to find it again and to keep trimming from touching it
 
 
@@ -21,7 +23,7 @@ def _key(message: Message) -> str:
     return str(message["content"]).split()[0].strip(",.").lower()
 
 
-@check("template.messages")
+@check("template.messages", Need.PLAIN_CHAT)
 def messages(model: Model, run: Run) -> Iterator[Finding]:
     """Each message appears in the prompt once and in order, or the template refuses the chat.
 
@@ -32,33 +34,39 @@ def messages(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: write the role in the template, or call `raise_exception` for it.
     """
-    template = model.template
-    template.need(Chat(chats.ONE_TURN), "a plain chat")
-    late_system = (*chats.ANSWERED, _SYSTEM, chats.user(chats.FOLLOW_UP))
+    template = model.chat.template
+    late_system = (*examples.ANSWERED, _SYSTEM, examples.user(examples.FOLLOW_UP))
     cases: list[tuple[Level, Chat]] = [
-        ("fail", Chat(chats.ONE_TURN)),
-        ("fail", Chat(chats.TWO_TURNS)),
-        ("fail", Chat(chats.ANSWERED, prompt=False)),
-        ("fail", Chat((_SYSTEM, *chats.ONE_TURN))),
-        ("fail", Chat((_SYSTEM, *chats.TWO_TURNS))),
-        ("fail", Chat((_SYSTEM, *chats.history(run.options.by_profile(12, 60, 300))))),
-        ("fail", Chat(chats.history(run.options.by_profile(12, 60, 300)))),
-        ("fail", Chat((*chats.ANSWERED, *chats.ANSWERED, *chats.ONE_TURN))),
-        ("warn", Chat((_SYSTEM, *chats.ANSWERED), prompt=False)),
-        ("warn", Chat((_SYSTEM, *chats.ONE_TURN), tools=chats.TOOLS)),
+        ("fail", Chat(examples.ONE_TURN)),
+        ("fail", Chat(examples.TWO_TURNS)),
+        ("fail", Chat(examples.ANSWERED, add_generation_prompt=False)),
+        ("fail", Chat((_SYSTEM, *examples.ONE_TURN))),
+        ("fail", Chat((_SYSTEM, *examples.TWO_TURNS))),
+        ("fail", Chat((_SYSTEM, *examples.history(run.options.by_profile(12, 60, 300))))),
+        ("fail", Chat(examples.history(run.options.by_profile(12, 60, 300)))),
+        ("fail", Chat((*examples.ANSWERED, *examples.ANSWERED, *examples.ONE_TURN))),
+        ("warn", Chat((_SYSTEM, *examples.ANSWERED), add_generation_prompt=False)),
+        ("warn", Chat((_SYSTEM, *examples.ONE_TURN), tools=examples.TOOLS)),
         ("warn", Chat(late_system)),
-        ("warn", Chat((*chats.ONE_TURN, chats.user(chats.FOLLOW_UP)))),
-        ("warn", Chat(({"role": "developer", "content": chats.INSTRUCTION}, *chats.ONE_TURN))),
+        ("warn", Chat((*examples.ONE_TURN, examples.user(examples.FOLLOW_UP)))),
+        ("warn", Chat(({"role": "developer", "content": examples.INSTRUCTION}, *examples.ONE_TURN))),
     ]
+    always: set[tuple[str, str]] = set()  # what happens to a role in the simplest chats, and so in all
     for level, chat in run.each(cases):
-        text = template.attempt(chat)
-        if text is not None and (fault := _misplaced(chat.messages, text.lower())):
-            message, what = fault
-            role = message["role"]
+        text = template.attempt(chat) or ""
+        for message, what in _misplaced(chat.messages, text.lower()) if text else ():
+            role, when = message["role"], _circumstance(chat, message)
+            if (role, what) in always:
+                continue
+            always |= set() if when else {(role, what)}
+            done = {"drops": "dropped", "repeats": "repeated", "moves": "moved"}[what]
+            key = f"{done} in a long chat" if len(chat.messages) > 4 else f"{role} {done}{when}"
             yield Finding(
                 level,
-                f"The template {what} {'an' if role[0] == 'a' else 'a'} {role} message{_circumstance(chat, message)}.",
+                f"The template {what} {'an' if role[0] == 'a' else 'a'} {role} message{when}.",
+                key=key,
                 input=str(chat),
+                request=template.request(chat),
                 expected=f"{quote(message['content'])} once, in its place",
                 actual=excerpt(text, max(0, text.lower().find(_key(message))), 240),
                 labels=("chat", "expected", "prompt"),
@@ -66,33 +74,37 @@ def messages(model: Model, run: Run) -> Iterator[Finding]:
                 fix=f"in {template}, write each {role} message once, or refuse the chat with raise_exception",
                 file=template.file,
             )
-            return
 
 
-def _misplaced(given: Sequence[Message], prompt: str) -> tuple[Message, str] | None:
+def _misplaced(given: Sequence[Message], prompt: str) -> Iterator[tuple[Message, str]]:
     previous = -1
     for message in given:
         times, sent = prompt.count(_key(message)), given.count(message)
         if times != sent:
-            return message, "repeats" if times > sent else "drops"
-        if message["role"] in ("user", "assistant"):
+            yield message, "repeats" if times > sent else "drops"
+        elif message["role"] in ("user", "assistant"):
             previous = prompt.find(_key(message), previous + 1)
             if previous < 0:
-                return message, "moves"
-    return None
+                yield message, "moves"
 
 
 def _circumstance(chat: Chat, message: Message) -> str:
     if len(chat.messages) > 4:
         return f" in a chat of {len(chat.messages)} messages"
     if message["role"] != "system":
-        return ""
+        return " that follows another" if [m["role"] for m in chat.messages] == ["user", "user"] else ""
     if message is not chat.messages[0]:
         return " that is not the first"
-    return " when there are tools" if chat.tools else "" if chat.prompt else " when the assistant speaks last"
+    return (
+        " when there are tools"
+        if chat.tools
+        else ""
+        if chat.add_generation_prompt
+        else " when the assistant speaks last"
+    )
 
 
-@check("template.content")
+@check("template.content", Need.PLAIN_CHAT, Need.RANDOM_INPUTS)
 def content(model: Model, run: Run) -> Iterator[Finding]:
     """A message's text reaches the prompt as it was written.
 
@@ -103,8 +115,7 @@ def content(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: remove the filter from the template.
     """
-    template = model.template
-    template.need(Chat(chats.ONE_TURN), "a plain chat")
+    template = model.chat.template
     long = " ".join(f"Line {number} goes on." for number in range(run.options.by_profile(500, 4000, 40_000)))
 
     def changed(given: Sequence[Message]) -> tuple[Message, str] | None:
@@ -118,10 +129,10 @@ def content(model: Model, run: Run) -> Iterator[Finding]:
 
     def in_each_role(text: str) -> list[list[Message]]:
         return [
-            [chats.user(text)],
-            [chats.system(text), *chats.ONE_TURN],
-            [chats.user(text), chats.assistant(text), chats.user(text)],
-            [*chats.ONE_TURN, chats.assistant(text)],
+            [examples.user(text)],
+            [examples.system(text), *examples.ONE_TURN],
+            [examples.user(text), examples.assistant(text), examples.user(text)],
+            [*examples.ONE_TURN, examples.assistant(text)],
         ]
 
     fixed = (chat for text in (*texts.ORDINARY, "{{ x }} {% y %} %s {0} \\n None", long) for chat in in_each_role(text))
@@ -141,7 +152,9 @@ def content(model: Model, run: Run) -> Iterator[Finding]:
         yield Finding(
             "fail" if ordinary and not only_line_ends else "warn",
             f"The template {how} the text of {message['role']} messages.",
+            key=f"{how} {'rare text' if not ordinary else 'line ends' if only_line_ends else 'text'}",
             input=str(Chat(given)),
+            request=template.request(Chat(given)),
             expected=expected,
             actual=actual,
             labels=("", "message", "in the prompt"),
@@ -149,8 +162,7 @@ def content(model: Model, run: Run) -> Iterator[Finding]:
             fix=f"in {template}, write the content with no filter but trim",
             file=template.file,
         )
-    else:
-        yield from strays
+    yield from strays
 
 
 def _lines(text: str) -> list[str]:
@@ -171,9 +183,9 @@ def _how(sent: str, written: str) -> str:
 
 def _strays(template: Template, run: Run) -> Iterator[Finding]:
     """Python values where text belongs, and escaped markers."""
-    plain = Chat((_SYSTEM, *chats.TWO_TURNS))
+    plain = Chat((_SYSTEM, *examples.TWO_TURNS))
     source = "".join(template.sources.values())
-    for chat in run.each((Chat(chats.TWO_TURNS), plain)):
+    for chat in run.each((Chat(examples.TWO_TURNS), plain)):
         prompt = template.attempt(chat) or ""
         signs = ["'role':", "'content':", "&lt;", "<built-in", "<generator", "<function", "<Namespace", "<bound"]
         signs = [sign for sign in signs if sign not in source]
@@ -186,20 +198,21 @@ def _strays(template: Template, run: Run) -> Iterator[Finding]:
 
 
 def _parts(template: Template, run: Run) -> Iterator[Finding]:
-    listed = Chat([chats.user(chats.parts(chats.QUESTION))])
+    listed = run.one(Chat([examples.user(examples.parts(examples.QUESTION))]))
     prompt = template.attempt(listed)
-    run.cases += 1
     if prompt is not None and "'type': 'text'" in prompt:
         yield _stray(template, "warn", listed, prompt, "[{'type'", "Content given as a list of parts shows as")
     elif (
         prompt is not None
-        and chats.QUESTION not in prompt
-        and chats.QUESTION in (template.attempt(Chat(chats.ONE_TURN)) or "")
+        and examples.QUESTION not in prompt
+        and examples.QUESTION in (template.attempt(Chat(examples.ONE_TURN)) or "")
     ):
         yield Finding(
             "warn",
             "Content given as a list of parts is dropped.",
+            key="parts-dropped",
             input=str(listed),
+            request=template.request(listed),
             actual=excerpt(prompt, len(prompt), 160),
             labels=("chat", "", "prompt"),
             cause=f"{template} writes content only if it is a string, and OpenAI clients may send parts.",
@@ -212,7 +225,9 @@ def _stray(template: Template, level: Level, chat: Chat, prompt: str, sign: str,
     return Finding(
         level,
         f"{lead} {'escaped HTML' if sign == '&lt;' else 'a Python value'}.",
+        key="python-value" if level == "fail" else "parts-as-python-value",
         input=str(chat),
+        request=template.request(chat),
         actual=excerpt(prompt, prompt.find(sign), 160),
         labels=("chat", "", "prompt"),
         cause=f"{template} writes a value as it is, without checking that it is the text which was meant.",

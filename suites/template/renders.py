@@ -3,18 +3,18 @@
 import re
 from collections.abc import Iterator
 
-from pytest_tokcheck.backends.jinja import Broken, Refused, RenderError, Runaway
-from pytest_tokcheck.display import contrast, excerpt, listing
-from pytest_tokcheck.inputs import chats
-from pytest_tokcheck.inputs.chats import Chat
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.template import Template
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding, Level
-from pytest_tokcheck.run import Run
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.conversations import examples
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.core.display import contrast, excerpt, listing
+from pytest_tokcheck.core.results import Finding, Level
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.template.renderer import Template
+from pytest_tokcheck.template.sandbox import Broken, Refused, RenderError, Runaway
 
-_SYSTEM = chats.system(chats.INSTRUCTION)
-_ONE_QUESTION = Chat(chats.ONE_TURN)
+_SYSTEM = examples.system(examples.INSTRUCTION)
+_ONE_QUESTION = Chat(examples.ONE_TURN)
 _TURN_END = re.compile(r"^<.*(im_end|eot|turn).*>$", re.IGNORECASE)
 
 
@@ -29,23 +29,27 @@ def renders(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: correct the line that the finding names.
     """
-    if not model.copies and (finding := _missing(model)):
-        yield finding
+    if not model.chat.exists and (finding := _missing(model)):
+        yield run.one(finding)
         return
-    template = model.template
-    if "default" not in template.sources:
+    template = model.chat.template
+    if "default" not in run.batch(template.sources):
         yield Finding(
             "fail",
             f"The templates are named {listing(template.sources)}, and none is named default.",
-            input=str(Chat(chats.ONE_TURN)),
+            key="no-default",
+            input=str(Chat(examples.ONE_TURN)),
+            request=template.request(Chat(examples.ONE_TURN)),
             cause="apply_chat_template raises on every chat for which it is not told a name.",
             fix=f'in {template.file}, name one of them "default"',
             file=template.file,
         )
         return
-    if finding := _first_crash(template, run) or _crash_with_tools(template, run):
-        yield finding
+    crashes = list(_crashes(template, run))
+    yield from crashes
+    if any(crash.level == "fail" for crash in crashes):
         return
+    yield from filter(None, [_crash_with_tools(template, run)])
     try:
         prompts = sorted({template.render(_ONE_QUESTION) for _ in range(24)})
     except RenderError as error:
@@ -56,7 +60,9 @@ def renders(model: Model, run: Run) -> Iterator[Finding]:
         yield Finding(
             "fail",
             "The same chat renders differently from call to call.",
+            key="random",
             input=str(_ONE_QUESTION),
+            request=template.request(_ONE_QUESTION),
             expected=once,
             actual=again,
             labels=("chat", "once", "again"),
@@ -68,20 +74,22 @@ def renders(model: Model, run: Run) -> Iterator[Finding]:
         yield Finding(
             "warn",
             f"The template crashes unless it is given {listing(missing)}.",
+            key="needs-arguments",
             input=str(_ONE_QUESTION),
+            request=template.request(_ONE_QUESTION),
             cause=f"{template} uses these variables without a default, and servers do not pass them.",
             fix="give each a default in the template; or, for these checks, set template-arguments",
             file=template.file,
         )
 
 
-def _first_crash(template: Template, run: Run) -> Finding | None:
+def _crashes(template: Template, run: Run) -> Iterator[Finding]:
     refusable = (
-        Chat(chats.TWO_TURNS),
-        Chat((_SYSTEM, *chats.ONE_TURN)),
-        Chat((_SYSTEM, *chats.TWO_TURNS)),
-        Chat(chats.ANSWERED, prompt=False),
-        Chat(chats.history(20)),
+        Chat(examples.TWO_TURNS),
+        Chat((_SYSTEM, *examples.ONE_TURN)),
+        Chat((_SYSTEM, *examples.TWO_TURNS)),
+        Chat(examples.ANSWERED, add_generation_prompt=False),
+        Chat(examples.history(20)),
     )
     cases: list[tuple[Chat, Level | None]] = [(_ONE_QUESTION, "fail"), *((chat, None) for chat in refusable)]
     cases += [(Chat.of(messages), "warn") for messages in run.options.chats]
@@ -90,15 +98,16 @@ def _first_crash(template: Template, run: Run) -> Finding | None:
             template.render(chat)
         except Refused as refusal:
             if if_refused:
-                return _crash(template, chat, refusal, if_refused)
+                yield _crash(template, chat, refusal, if_refused)
         except Broken as error:
-            return _crash(template, chat, error, "fail")
-    return None
+            yield _crash(template, chat, error, "fail")
 
 
 def _crash_with_tools(template: Template, run: Run) -> Finding | None:
     """Only a runaway, or a syntax error in the template for tools. template.tools reports the other crashes."""
-    for chat in run.each((Chat(chats.ONE_TURN, tools=chats.TOOLS), Chat(chats.TOOL_ROUND, tools=chats.TOOLS))):
+    for chat in run.each(
+        (Chat(examples.ONE_TURN, tools=examples.TOOLS), Chat(examples.TOOL_ROUND, tools=examples.TOOLS))
+    ):
         try:
             template.render(chat)
         except RenderError as error:
@@ -119,11 +128,9 @@ def _missing(model: Model) -> Finding | None:
     """Only a chat model stops on a second marker while its tokenizer calls that one EOS, or says so on its card."""
     if model.kind != "causal":
         return None
-    view, eos = model.view, model.role_id("eos_token")
-    tagged = "conversational" in str(model.card.get("tags")) or "chat" in (model.card.get("tags") or ())
-    turn_ends = [
-        n for n in dict.fromkeys((eos, *model.stop_ids.ids)) if n is not None and _TURN_END.search(view.piece(n))
-    ]
+    view, eos = model.tokenizer.view, model.tokenizer.special_id("eos_token")
+    tagged = "conversational" in str(model.files.card.get("tags")) or "chat" in (model.files.card.get("tags") or ())
+    turn_ends = [n for n in dict.fromkeys((eos, *model.stops.ids)) if n is not None and _TURN_END.search(view.piece(n))]
     if not turn_ends and not tagged:
         return None
     # Base models of a chat family list its turn end too, but do not make it their tokenizer's EOS.
@@ -132,7 +139,8 @@ def _missing(model: Model) -> Finding | None:
     return Finding(
         "fail" if certain else "warn",
         "The model has no chat template.",
-        input=str(Chat(chats.ONE_TURN)),
+        key="missing" if certain else "perhaps-missing",
+        input=str(Chat(examples.ONE_TURN)),
         expected="a prompt",
         actual="apply_chat_template raises ValueError",
         cause=f"This looks like a chat model: {proof}. "
@@ -157,7 +165,9 @@ def _crash(template: Template, chat: Chat, error: RenderError, level: Level) -> 
     return Finding(
         level,
         summary,
+        key=summary.removeprefix("The template "),
         input=str(chat),
+        request=template.request(chat),
         expected=excerpt(lines[error.line - 1].strip(), width=160) if error.line and error.line <= len(lines) else "",
         actual=error.message,
         labels=("chat", f"line {error.line}", "error"),
@@ -166,4 +176,5 @@ def _crash(template: Template, chat: Chat, error: RenderError, level: Level) -> 
         if role
         else f"correct {where}",
         file=template.file,
+        line=template.line_in_file(chat, error.line),
     )

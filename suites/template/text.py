@@ -6,22 +6,23 @@ import unicodedata
 from collections.abc import Iterator
 from datetime import datetime
 
-from pytest_tokcheck.display import contrast, count, excerpt, listing, quote, ranges
-from pytest_tokcheck.errors import Skip
-from pytest_tokcheck.inputs import chats
-from pytest_tokcheck.inputs.chats import Chat
-from pytest_tokcheck.inputs.exploration import FIXED
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.template import GIVEN_VARIABLES
-from pytest_tokcheck.model.turns import MARKER_SHAPE, THINK_TAG, between
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding
-from pytest_tokcheck.run import Run
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.turns import MARKER_SHAPE, THINK_TAG, between
+from pytest_tokcheck.conversations import examples
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.conversations.exploration import FIXED
+from pytest_tokcheck.core.display import contrast, count, excerpt, listing, quote, ranges
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.results import Finding
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.template.renderer import GIVEN_VARIABLES
 
 _PLAIN = [FIXED[title] for title in ("a second question", "a system message", "a finished reply")]
 
 
-@check("template.whitespace")
+@check("template.whitespace", Need.PLAIN_CHAT)
 def whitespace(model: Model, run: Run) -> Iterator[Finding]:
     """No indentation of the template's source, and no carriage return, reaches the prompt.
 
@@ -31,8 +32,7 @@ def whitespace(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: write `{{-` and `-}}`.
     """
-    template = model.template
-    template.need(_PLAIN[0], "a plain chat")
+    template = model.chat.template
     edge = "|".join([MARKER_SHAPE.pattern, *(re.escape(m["content"]) for chat in _PLAIN for m in chat.messages)])
     stray = re.compile(rf"\r|\A\s+(?:{edge})|(?:\A|\n|{edge})(?:  +|\t+)(?:{edge}|\Z)|(?:{edge})\n*(?:  +|\t+)\n")
     for chat in run.each(_PLAIN):
@@ -43,7 +43,9 @@ def whitespace(model: Model, run: Run) -> Iterator[Finding]:
                 "warn",
                 f"{'Carriage returns' if returns else 'Stray whitespace'} from the template's source "
                 f"{'reach' if returns else 'reaches'} the prompt.",
+                key="carriage-returns" if returns else "indentation",
                 input=str(chat),
+                request=template.request(chat),
                 actual=excerpt(prompt, found.start()),
                 labels=("chat", "", "prompt"),
                 cause=f"{template} writes {'Windows line ends' if returns else 'its own indentation'}, "
@@ -52,7 +54,6 @@ def whitespace(model: Model, run: Run) -> Iterator[Finding]:
                 + ("replace \\r\\n with \\n" if returns else "trim around each expression with {{- and -}}"),
                 file=template.file,
             )
-            return
 
 
 # What an editor, a merge or a copy leaves in a template, and how it shows in a plain chat's prompt.
@@ -65,7 +66,7 @@ _DEBRIS = {
 }
 
 
-@check("template.debris")
+@check("template.debris", Need.PLAIN_CHAT)
 def debris(model: Model, run: Run) -> Iterator[Finding]:
     """Nothing that an editor, a merge or a copy left in the template reaches the prompt.
 
@@ -75,7 +76,7 @@ def debris(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: remove what the finding names.
     """
-    template = model.template
+    template = model.chat.template
     prompt = template.need(_PLAIN[0], "a plain chat")
     for name, (pattern, fix) in run.each(_DEBRIS.items()):
         if found := re.search(pattern, prompt):
@@ -85,17 +86,18 @@ def debris(model: Model, run: Run) -> Iterator[Finding]:
             yield Finding(
                 "fail",
                 f"The prompt holds {name}.",
+                key=name.partition(" in place")[0].removeprefix("a "),
                 input=str(_PLAIN[0]),
+                request=template.request(_PLAIN[0]),
                 actual=excerpt(prompt, found.end()),
                 labels=("chat", "", "prompt"),
                 cause=f"{template} writes it as text, and the model reads it.",
                 fix=f"in {template}, {fix}",
                 file=template.file,
             )
-            return
 
 
-@check("template.thinking")
+@check("template.thinking", Need.PLAIN_CHAT)
 def thinking(model: Model, run: Run) -> Iterator[Finding]:
     """A reply holds one reasoning block, and it is closed.
 
@@ -105,32 +107,41 @@ def thinking(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: write one opening and one closing tag.
     """
-    template = model.template
-    template.need(Chat(chats.ONE_TURN), "a plain chat")
+    template = model.chat.template
     if not any(THINK_TAG.search(source) for source in template.sources.values()):
         raise Skip("the template has no reasoning tags")
     switches = [
         {name: value} for name in template.free_variables if re.search("think|reason", name) for value in (True, False)
     ]
-    replies = (chats.assistant(chats.ANSWER), chats.reasoned(chats.ANSWER, chats.THOUGHT))
+    replies = (examples.assistant(examples.ANSWER), examples.reasoned(examples.ANSWER, examples.THOUGHT))
     for arguments in ({}, *switches):
-        cases = [Chat(chats.ONE_TURN, arguments=arguments)]
-        cases += [Chat((*chats.ONE_TURN, reply), prompt=False, arguments=arguments) for reply in replies]
+        cases = [Chat(examples.ONE_TURN, arguments=arguments)]
+        cases += [
+            Chat((*examples.ONE_TURN, reply), add_generation_prompt=False, arguments=arguments) for reply in replies
+        ]
         for chat in run.each(cases):
-            turn = between(template.attempt(chat), chats.QUESTION, None if chat.prompt else chats.ANSWER) or ""
+            turn = (
+                between(
+                    template.attempt(chat), examples.QUESTION, None if chat.add_generation_prompt else examples.ANSWER
+                )
+                or ""
+            )
             tags = ["/" in tag[0] for tag in THINK_TAG.finditer(turn)]
             # Some formats mark a reply without reasoning by the closing tag alone.
             allowed = [
                 [],
                 [False, True],
-                *([[False]] if chat.prompt else []),
-                *([[True]] if chats.THOUGHT not in turn else []),
+                *([[False]] if chat.add_generation_prompt else []),
+                *([[True]] if examples.THOUGHT not in turn else []),
             ]
             if tags not in allowed:
+                place = "the prompt" if chat.add_generation_prompt else "a reply"
                 yield Finding(
                     "warn",
-                    f"The reasoning tags of {'the prompt' if chat.prompt else 'a reply'} are not one balanced block.",
+                    f"The reasoning tags of {place} are not one balanced block.",
+                    key=f"unbalanced in {place}",
                     input=str(chat),
+                    request=template.request(chat),
                     expected="one opening tag, then one closing tag",
                     actual=excerpt(turn, len(turn)),
                     cause=f"{template} writes {count(tags.count(False), 'opening tag')} and "
@@ -139,10 +150,9 @@ def thinking(model: Model, run: Run) -> Iterator[Finding]:
                     fix=f"in {template}, write each tag once",
                     file=template.file,
                 )
-                return
 
 
-@check("template.markers")
+@check("template.markers", Need.PLAIN_CHAT, Need.TOKENIZER)
 def markers(model: Model, run: Run) -> Iterator[Finding]:
     """What the template writes as a marker is spelled as the vocabulary spells it.
 
@@ -152,11 +162,10 @@ def markers(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: spell the marker as the vocabulary does.
     """
-    template, view = model.template, model.view
-    template.need(_PLAIN[0], "a plain chat")
+    template, view = model.chat.template, model.tokenizer.view
     text = "".join(template.attempt(chat) or "" for chat in _PLAIN)
-    unwritten = {_loose(t.text): t.text for t in view.added.values() if t.text not in model.format_text}
-    written = [view.piece(n) for n in model.markers]
+    unwritten = {_loose(t.text): t.text for t in view.added.values() if t.text not in model.chat.sample_text}
+    written = [view.piece(n) for n in model.chat.control_ids]
     for marker in run.each(
         dict.fromkeys(
             match[0] for match in re.finditer(rf"{MARKER_SHAPE.pattern}|<\|[^<>\n]{{1,40}}>|\[[\\/]?\w+\]", text)
@@ -178,6 +187,7 @@ def markers(model: Model, run: Run) -> Iterator[Finding]:
                 "fail" if meant else "warn",
                 f"The template writes {marker}, which is no token"
                 + (f", though {meant} is." if meant else f", unlike {kin[0]}."),
+                key=f"{'misspelt' if meant else 'no token'} {marker}",
                 input=quote(marker),
                 expected=view.show(view.encode(meant)) if meant else "one id",
                 actual=view.show_near(view.encode(marker)),
@@ -187,14 +197,13 @@ def markers(model: Model, run: Run) -> Iterator[Finding]:
                 else f"unless the model was trained this way, restore {marker} as an added token",
                 file=template.file,
             )
-            return
 
 
 def _loose(marker: str) -> str:
     return unicodedata.normalize("NFKC", marker).replace("\u2581", "_").replace(" ", "_").replace("\\", "/").lower()
 
 
-@check("template.variables")
+@check("template.variables", Need.PLAIN_CHAT)
 def variables(model: Model, run: Run) -> Iterator[Finding]:
     """The template uses no misspelt variable, and no special token that the tokenizer lacks.
 
@@ -204,11 +213,10 @@ def variables(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: correct the name, or define the token in tokenizer_config.json.
     """
-    template = model.template
-    template.need(Chat(chats.ONE_TURN), "a plain chat")
+    template = model.chat.template
     known = [*GIVEN_VARIABLES, "bos_token", "eos_token"]
     source = "".join(template.sources.values())
-    run.cases += 1
+    run.one(source)
     for name in run.each(template.free_variables):
         if re.search(rf"(set|for)\s+{name}\b|\b{name}\s+is\s+(not\s+)?(un)?defined", source):
             continue
@@ -217,6 +225,7 @@ def variables(model: Model, run: Run) -> Iterator[Finding]:
             yield Finding(
                 "warn",
                 f"The template uses {name}, which nothing defines.",
+                key=name,
                 input=name,
                 expected=close[0] if name != "eos_token" else "the tokenizer's EOS token",
                 actual="undefined, so empty or false",
@@ -228,7 +237,7 @@ def variables(model: Model, run: Run) -> Iterator[Finding]:
             )
 
 
-@check("template.clock")
+@check("template.clock", Need.PLAIN_CHAT)
 def clock(model: Model, run: Run) -> Iterator[Finding]:
     """Says whether the prompt depends on today's date.
 
@@ -238,9 +247,8 @@ def clock(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: pass a fixed date where the template takes one.
     """
-    template = model.template
-    template.need(Chat(chats.ONE_TURN), "a plain chat")
-    for chat in run.each((Chat(chats.ONE_TURN), Chat(chats.ONE_TURN, tools=chats.TOOLS))):
+    template = model.chat.template
+    for chat in run.each((Chat(examples.ONE_TURN), Chat(examples.ONE_TURN, tools=examples.TOOLS))):
         now = template.attempt(chat)
         if now is not None and now != (
             later := template.render_as_is(template.dialect.adapt(chat), now=datetime(2031, 8, 9, 10, 11))
@@ -250,7 +258,9 @@ def clock(model: Model, run: Run) -> Iterator[Finding]:
             yield Finding(
                 "note",
                 "The prompt holds today's date.",
+                key="date",
                 input=str(chat),
+                request=template.request(chat),
                 expected=expected,
                 actual=actual,
                 labels=("", "", ""),
@@ -262,7 +272,7 @@ def clock(model: Model, run: Run) -> Iterator[Finding]:
             return
 
 
-@check("template.coverage")
+@check("template.coverage", Need.PLAIN_CHAT)
 def coverage(model: Model, run: Run) -> Iterator[Finding]:
     """Says which branches of the template no chat reaches.
 
@@ -273,18 +283,18 @@ def coverage(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: add a chat that takes the branch to `chats` in the settings, or set `template-arguments`.
     """
-    template = model.template
-    template.need(Chat(chats.ONE_TURN), "a plain chat")
-    measured = model.explored[1]
+    template = model.chat.template
+    measured = model.chat.explored[1]
     for messages in run.options.chats:
         measured.render(Chat.of(messages))
     total, unreached = len(list(measured.branches())), measured.unreached()
-    run.cases += len(model.explored[0])
+    run.batch(model.chat.explored[0])
     if unreached:
         yield Finding(
             "note",
             f"No chat reached {len(unreached)} of the template's {total} branches, "
             f"at line {ranges((b.line for b in unreached), most=20)}.",
+            key="unreached",
             cause=f"They need an input that could not be derived from {template}.",
             fix='to check them, add such a chat to "chats" in the settings',
             file=template.file,

@@ -4,23 +4,24 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 
-from pytest_tokcheck.backends.jinja import Broken, Refused, RenderError
-from pytest_tokcheck.display import contrast, excerpt, quote
-from pytest_tokcheck.errors import Skip
-from pytest_tokcheck.inputs import chats
-from pytest_tokcheck.inputs.chats import Chat
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.template import Template, with_string_arguments
-from pytest_tokcheck.model.turns import between
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding, Level
-from pytest_tokcheck.run import Run
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.turns import between
+from pytest_tokcheck.conversations import examples
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.core.display import contrast, excerpt, quote
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.results import Finding, Level
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.template.renderer import Template, with_string_arguments
+from pytest_tokcheck.template.sandbox import Broken, Refused, RenderError
 
-_OFFERED = Chat(chats.ONE_TURN, tools=chats.TOOLS)
-_ROUND = Chat(chats.TOOL_ROUND, tools=chats.TOOLS)
-_CALLED = Chat(chats.CALLED, prompt=False, tools=chats.TOOLS)
+_OFFERED = Chat(examples.ONE_TURN, tools=examples.TOOLS)
+_ROUND = Chat(examples.TOOL_ROUND, tools=examples.TOOLS)
+_CALLED = Chat(examples.CALLED, add_generation_prompt=False, tools=examples.TOOLS)
 _ESCAPED_HTML = re.compile(r"&#34;|&quot;|&amp;|&#39;")
 _UNESCAPE = "remove the escape or safe filter"
 _USE_JSON = "write them with tojson"
@@ -33,7 +34,7 @@ def _mentions(template: Template, word: str) -> bool:
 
 def _offers_tools(template: Template) -> bool:
     offered = template.attempt(_OFFERED)
-    changes = template.dialect.tools or (offered is not None and offered != template.attempt(Chat(chats.ONE_TURN)))
+    changes = template.dialect.tools or (offered is not None and offered != template.attempt(Chat(examples.ONE_TURN)))
     return changes and _mentions(template, "tools")
 
 
@@ -50,7 +51,9 @@ class _Prompt:
         return Finding(
             level,
             summary,
+            key=re.sub(r'"[^"]*"|<\w+>', "", summary),
             input=str(self.chat),
+            request=self.template.request(self.chat),
             expected=wanted,
             actual=excerpt(self.text, at, 200),
             labels=("chat", "expected", "prompt"),
@@ -60,7 +63,7 @@ class _Prompt:
         )
 
 
-@check("template.tools")
+@check("template.tools", Need.PLAIN_CHAT)
 def tools(model: Model, run: Run) -> Iterator[Finding]:
     """Where a template takes tools, each one's name, description and parameters reach the prompt.
 
@@ -70,12 +73,11 @@ def tools(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: loop over the tools, and write each with `tojson`.
     """
-    template = model.template
-    template.need(Chat(chats.ONE_TURN), "a plain chat")
+    template = model.chat.template
     try:
-        template.render(_OFFERED)
+        template.render(run.one(_OFFERED))
     except Broken as error:
-        unwrapped = template.attempt(replace(_OFFERED, tools=[tool["function"] for tool in chats.TOOLS]))
+        unwrapped = template.attempt(replace(_OFFERED, tools=[tool["function"] for tool in examples.TOOLS]))
         if unwrapped and "tide_table" in unwrapped:
             yield _crash(template, "warn", _OFFERED, error, 'tools in their usual {"type": "function"} wrapper')
         else:
@@ -85,7 +87,8 @@ def tools(model: Model, run: Run) -> Iterator[Finding]:
         raise Skip("the template refuses tools") from None
     if not _offers_tools(template):
         raise Skip("the template ignores tools")
-    yield from islice(chain(_missing_parts(template, run), _escaped_definitions(template)), 1)
+    yield from islice(_missing_parts(template, run), 1)  # A lost tool takes its parameters with it.
+    yield from _escaped_definitions(template)
 
 
 def _missing_parts(template: Template, run: Run) -> Iterator[Finding]:
@@ -94,7 +97,9 @@ def _missing_parts(template: Template, run: Run) -> Iterator[Finding]:
         "parameter": ("harbour", "days_ahead", "jetty"),
         "description": ("crossings",),
     }
-    for messages in run.each((chats.ONE_TURN, (chats.system(chats.INSTRUCTION), *chats.ONE_TURN), chats.TWO_TURNS)):
+    for messages in run.each(
+        (examples.ONE_TURN, (examples.system(examples.INSTRUCTION), *examples.ONE_TURN), examples.TWO_TURNS)
+    ):
         chat = replace(_OFFERED, messages=messages)
         if text := template.attempt(chat):
             prompt, fix = _Prompt(template, chat, text), "write every tool in full"
@@ -115,7 +120,7 @@ def _escaped_definitions(template: Template) -> Iterator[Finding]:
         yield warn("Non-ASCII text in tool definitions is escaped.", wanted='"Málaga"', near="\\u00e1", fix=_NO_ASCII)
 
 
-@check("template.tool-calls")
+@check("template.tool-calls", Need.PLAIN_CHAT)
 def tool_calls(model: Model, run: Run) -> Iterator[Finding]:
     """Where a template takes tools, calls and their results reach the prompt, with arguments encoded once.
 
@@ -126,13 +131,12 @@ def tool_calls(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: write every call and result, and apply `tojson` once.
     """
-    template = model.template
-    template.need(Chat(chats.ONE_TURN), "a plain chat")
+    template = model.chat.template
     writes_calls = _mentions(template, "tool_calls")
     if not writes_calls and not _offers_tools(template):
         raise Skip("the template ignores tools")
     try:
-        text = template.render(_ROUND)
+        text = template.render(run.one(_ROUND))
     except Refused:
         raise Skip("the template refuses tool calls") from None
     except Broken as error:
@@ -140,46 +144,58 @@ def tool_calls(model: Model, run: Run) -> Iterator[Finding]:
             raise Skip("the template cannot render tools: see template.tools") from None
         yield _crash(template, "fail" if writes_calls else "warn", _ROUND, error, "a tool call and its result")
         return
-    run.cases += 4
-    findings = [*_losses(template, text), *_incomplete_call(template, text), *_arguments(template)]
-    yield from sorted(findings, key=lambda finding: ("fail", "warn", "note").index(finding.level))[:1]
+    yield from _losses(template, text, run)
+    yield from _incomplete_call(template, text)
+    yield from _arguments(template)
 
 
-def _losses(template: Template, text: str) -> Iterator[Finding]:
-    parallel = replace(_ROUND, messages=chats.PARALLEL_ROUND)
-    later = replace(_ROUND, messages=(*chats.TOOL_ROUND, chats.assistant(chats.ANSWER), chats.user(chats.FOLLOW_UP)))
-    beside = replace(
-        _ROUND, messages=(*chats.ONE_TURN, chats.calling(chats.TIDE_CALL, content=chats.ANSWER), chats.TOOL_ROUND[-1])
+def _losses(template: Template, text: str, run: Run) -> Iterator[Finding]:
+    parallel = replace(_ROUND, messages=examples.PARALLEL_ROUND)
+    later = replace(
+        _ROUND, messages=(*examples.TOOL_ROUND, examples.assistant(examples.ANSWER), examples.user(examples.FOLLOW_UP))
     )
-    long = replace(_ROUND, messages=(*chats.CALLED, chats.result_of(chats.TIDE_CALL, "Ebb. " * 2000 + "Slackwater")))
+    beside = replace(
+        _ROUND,
+        messages=(
+            *examples.ONE_TURN,
+            examples.calling(examples.TIDE_CALL, content=examples.ANSWER),
+            examples.TOOL_ROUND[-1],
+        ),
+    )
+    long = replace(
+        _ROUND, messages=(*examples.CALLED, examples.result_of(examples.TIDE_CALL, "Ebb. " * 2000 + "Slackwater"))
+    )
     wanted: list[tuple[Level, str, Chat, str]] = [
-        ("fail", "A tool's result", _ROUND, chats.TIDE_RESULT),
-        ("fail", "The first of two tool results", parallel, chats.TIDE_RESULT),
-        ("fail", "The second of two tool results", parallel, chats.FERRY_RESULT),
-        ("fail", "The user's question before a tool call", _ROUND, chats.QUESTION),
+        ("fail", "A tool's result", _ROUND, examples.TIDE_RESULT),
+        ("fail", "The first of two tool results", parallel, examples.TIDE_RESULT),
+        ("fail", "The second of two tool results", parallel, examples.FERRY_RESULT),
+        ("fail", "The user's question before a tool call", _ROUND, examples.QUESTION),
         ("fail", "The end of a long tool result", long, "Slackwater"),
         ("warn", "A tool call", _ROUND, "Fremantle"),
         ("warn", "The first of two parallel calls", parallel, "Fremantle"),
         ("warn", "The second of two parallel calls", parallel, "Rottnest"),
-        ("warn", "An earlier turn's tool result", later, chats.TIDE_RESULT),
-        ("warn", "A reply's text beside its tool call", beside, chats.ANSWER),
+        ("warn", "An earlier turn's tool result", later, examples.TIDE_RESULT),
+        ("warn", "A reply's text beside its tool call", beside, examples.ANSWER),
     ]
     fix = "write it, or refuse the chat with raise_exception"
     if "Fremantle" not in text and "tide_table" in _turn_of_the_call(text) and _mentions(template, "tool_calls"):
         summary = "A tool call's arguments never reach the prompt."
         yield _Prompt(template, _ROUND, text).finding("fail", summary, wanted='"Fremantle"', fix=fix)
-    for level, what, chat, word in wanted:
+    results_lost, calls_lost = examples.TIDE_RESULT not in text, "Fremantle" not in text
+    for level, what, chat, word in run.each(wanted):
+        if chat is not _ROUND and ((results_lost and "result" in what) or (calls_lost and "calls" in what)):
+            continue
         if (rendered := template.attempt(chat)) is not None and word not in rendered:
             prompt = _Prompt(template, chat, rendered)
             yield prompt.finding(level, f"{what} never reaches the prompt.", wanted=quote(word), fix=fix)
 
 
 def _turn_of_the_call(text: str) -> str:
-    return text.rpartition(chats.QUESTION)[2].partition(chats.TIDE_RESULT)[0]
+    return text.rpartition(examples.QUESTION)[2].partition(examples.TIDE_RESULT)[0]
 
 
 def _incomplete_call(template: Template, text: str) -> Iterator[Finding]:
-    written = between(template.attempt(_CALLED), chats.QUESTION) or ""
+    written = between(template.attempt(_CALLED), examples.QUESTION) or ""
     for tag in re.findall(r"<(\w+)>", written.partition("Fremantle")[0]) if "Fremantle" in written else ():
         if (closer := f"</{tag}>") not in written and re.search("tool|call|function", tag):
             prompt, summary = _Prompt(template, _CALLED, written), f"A tool call opens <{tag}> and never closes it."
@@ -192,9 +208,13 @@ def _incomplete_call(template: Template, text: str) -> Iterator[Finding]:
 
 
 def _arguments(template: Template) -> Iterator[Finding]:
-    call = chats.calling(chats.call("tide_table", {"harbour": "Tromsø & Bodø", "days_ahead": 73}))
-    chat, with_string = (replace(_CALLED, messages=(*chats.ONE_TURN, m)) for m in (call, with_string_arguments(call)))
-    text, from_string = ((template.attempt(each) or "").rpartition(chats.QUESTION)[2] for each in (chat, with_string))
+    call = examples.calling(examples.call("tide_table", {"harbour": "Tromsø & Bodø", "days_ahead": 73}))
+    chat, with_string = (
+        replace(_CALLED, messages=(*examples.ONE_TURN, m)) for m in (call, with_string_arguments(call))
+    )
+    text, from_string = (
+        (template.attempt(each) or "").rpartition(examples.QUESTION)[2] for each in (chat, with_string)
+    )
     if "Troms" not in text:
         return
     finding = partial(_Prompt(template, chat, text).finding, near="Troms", wanted='{"harbour": "Tromsø & Bodø", ...}')
@@ -217,6 +237,7 @@ def _arguments(template: Template) -> Iterator[Finding]:
         yield Finding(
             "note",
             "A tool call's arguments must be a JSON string.",
+            key="wants-string",
             cause=f"{template} crashes on an object.",
             fix="pass json.dumps(arguments)",
         )
@@ -224,6 +245,7 @@ def _arguments(template: Template) -> Iterator[Finding]:
         yield Finding(
             "note",
             "A tool call's arguments must be an object. The OpenAI API gives a JSON string.",
+            key="wants-object",
             cause=f"{template} {'encodes a string a second time' if from_string else 'raises on a string'}.",
             fix="pass json.loads(arguments)",
         )
@@ -233,16 +255,19 @@ def _crash(template: Template, level: Level, chat: Chat, error: RenderError, wha
     return Finding(
         level,
         f"The template crashes on {what}.",
+        key=f"crashes on {what.split()[-1]}{'' if level == 'fail' else ' perhaps'}",
         input=str(chat),
+        request=template.request(chat),
         actual=str(error),
         labels=("chat", "", "error"),
         cause=f"{template} takes tools, and breaks at {error}",
         fix=f"correct that line of {template}",
+        line=template.line_in_file(chat, error.line),
         file=template.file,
     )
 
 
-@check("template.null-content")
+@check("template.null-content", Need.PLAIN_CHAT)
 def null_content(model: Model, run: Run) -> Iterator[Finding]:
     """A tool call renders alike whether its content is null, absent or empty.
 
@@ -252,7 +277,7 @@ def null_content(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: write `message.content or ''`.
     """
-    template = model.template
+    template = model.chat.template
     empty = template.attempt(_ROUND)
     if empty is None or "Fremantle" not in empty:
         raise Skip("the template writes no tool calls")
@@ -274,7 +299,9 @@ def null_content(model: Model, run: Run) -> Iterator[Finding]:
         yield Finding(
             "warn",
             f"A tool call with {label} content does not render as one with empty content.",
+            key="not-as-empty",
             input=str(chat),
+            request=template.request(chat),
             expected=expected,
             actual=actual,
             labels=("chat", "empty", label),
@@ -282,4 +309,3 @@ def null_content(model: Model, run: Run) -> Iterator[Finding]:
             fix=f"in {template}, write (message.content or ''); until then, send an empty string",
             file=template.file,
         )
-        return

@@ -3,31 +3,39 @@
 import re
 from collections.abc import Iterator
 
-from pytest_tokcheck.backends.jinja import BLOCK_END, BLOCK_START
-from pytest_tokcheck.display import common_length, contrast, excerpt, quote
-from pytest_tokcheck.errors import Skip
-from pytest_tokcheck.inputs import chats
-from pytest_tokcheck.inputs.chats import ANSWER, FOLLOW_UP, QUESTION, Chat
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.template import Template
-from pytest_tokcheck.model.turns import MARKER_SHAPE, THINK_TAG, between
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding
-from pytest_tokcheck.run import Run
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.turns import MARKER_SHAPE, THINK_TAG, between
+from pytest_tokcheck.conversations import examples
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.conversations.examples import ANSWER, FOLLOW_UP, QUESTION
+from pytest_tokcheck.core.display import common_length, contrast, excerpt, quote
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.results import Finding
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.template.renderer import Template
+from pytest_tokcheck.template.sandbox import BLOCK_END, BLOCK_START
 
-_PROMPT, _ANSWERED, _NEXT = Chat(chats.ONE_TURN), Chat(chats.ANSWERED, prompt=False), Chat(chats.TWO_TURNS)
+_PROMPT, _ANSWERED, _NEXT = (
+    Chat(examples.ONE_TURN),
+    Chat(examples.ANSWERED, add_generation_prompt=False),
+    Chat(examples.TWO_TURNS),
+)
 _ASSISTANT = re.compile(r"assistant|model|bot|gpt|response|\bAI\b", re.IGNORECASE)
 _USER = re.compile(r"user|human", re.IGNORECASE)
 
 
 def _between(template: Template, chat: Chat, first: str, second: str | None = None) -> str:
-    found = between(template.need(chat, "a finished reply" if not chat.prompt else "a plain chat"), first, second)
+    found = between(
+        template.need(chat, "a finished reply" if not chat.add_generation_prompt else "a plain chat"), first, second
+    )
     if found is None:
         raise Skip("the template does not write messages as they are: see template.messages and template.content")
     return found
 
 
-@check("template.roles")
+@check("template.roles", Need.PLAIN_CHAT)
 def roles(model: Model, run: Run) -> Iterator[Finding]:
     """The prompt shows who said what.
 
@@ -37,13 +45,13 @@ def roles(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: write each message's own role.
     """
-    template = model.template
+    template = model.chat.template
     before_reply, before_user = (
         _between(template, _NEXT, QUESTION, ANSWER),
         _between(template, _NEXT, ANSWER, FOLLOW_UP),
     )
-    swapped = Chat([chats.assistant(QUESTION), chats.user(ANSWER), chats.user(FOLLOW_UP)])
-    run.cases += 2
+    swapped = Chat([examples.assistant(QUESTION), examples.user(ANSWER), examples.user(FOLLOW_UP)])
+    run.batch((_NEXT, swapped))
     exchanged = _USER.search(before_reply) and _ASSISTANT.search(before_user) and not _ASSISTANT.search(before_reply)
     if exchanged or before_reply == before_user or template.attempt(swapped) == template.attempt(_NEXT):
         # The oldest dialogue models have no roles at all, only a separator.
@@ -51,7 +59,9 @@ def roles(model: Model, run: Run) -> Iterator[Finding]:
         yield Finding(
             "fail" if has_labels else "warn",
             f"The template {'exchanges' if exchanged else 'does not tell apart'} the user's turns and the assistant's.",
+            key="exchanged" if exchanged else "alike" if has_labels else "unlabelled",
             input=str(_NEXT),
+            request=template.request(_NEXT),
             expected=excerpt(before_user),
             actual=excerpt(before_reply),
             labels=("chat", "before a user's turn", "before a reply"),
@@ -64,7 +74,10 @@ def roles(model: Model, run: Run) -> Iterator[Finding]:
 def _header(template: Template) -> str:
     """How an earlier reply is introduced: its first marker and word, after the user's turn is closed."""
     gap = _between(template, _NEXT, QUESTION, ANSWER)
-    closings = [between(template.attempt(Chat(chats.ONE_TURN, prompt=flag)), QUESTION) for flag in (False, True)]
+    closings = [
+        between(template.attempt(Chat(examples.ONE_TURN, add_generation_prompt=flag)), QUESTION)
+        for flag in (False, True)
+    ]
     start = min(common_length(gap, closing) for closing in closings if closing is not None)
     start = next(
         (m.start() for m in re.finditer(rf"{MARKER_SHAPE.pattern}|\w+", gap) if m.start() < start < m.end()), start
@@ -74,7 +87,7 @@ def _header(template: Template) -> str:
     return match[0] if match else ""
 
 
-@check("template.generation-prompt")
+@check("template.generation-prompt", Need.PLAIN_CHAT)
 def generation_prompt(model: Model, run: Run) -> Iterator[Finding]:
     """With `add_generation_prompt` the prompt ends where a reply begins. Without it, no header dangles.
 
@@ -85,21 +98,24 @@ def generation_prompt(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: end the template with `{% if add_generation_prompt %}`, the header, and `{% endif %}`.
     """
-    template = model.template
+    template = model.chat.template
     gap, tail = _between(template, _NEXT, QUESTION, ANSWER), _between(template, _PROMPT, QUESTION)
-    run.cases += 4
+    run.batch((_NEXT, _PROMPT, _ANSWERED))
     failures = [*_header_in_the_loop(template, gap), *_missing_header(template, gap)]
-    yield from failures[:1] or (*_short_header(template, gap, tail), *_dangling_header(template, gap, tail))
+    yield from failures or _short_header(template, gap, tail)
+    yield from _dangling_header(template, gap, tail)
 
 
 def _header_in_the_loop(template: Template, gap: str) -> Iterator[Finding]:
     """`gap` is what stands between a question and its reply."""
-    closed = between(template.attempt(Chat(chats.TWO_TURNS, prompt=False)), QUESTION, ANSWER)
+    closed = between(template.attempt(Chat(examples.TWO_TURNS, add_generation_prompt=False)), QUESTION, ANSWER)
     if closed is not None and len(_ASSISTANT.findall(gap)) > len(_ASSISTANT.findall(closed)) > 0:
         yield Finding(
             "fail",
             "The header of a reply is written after every turn, and not only at the end.",
+            key="in-the-loop",
             input=str(_NEXT),
+            request=template.request(_NEXT),
             expected=excerpt(closed),
             actual=excerpt(gap),
             labels=("chat", "before a reply", "with the flag"),
@@ -111,14 +127,16 @@ def _header_in_the_loop(template: Template, gap: str) -> Iterator[Finding]:
 
 def _missing_header(template: Template, gap: str) -> Iterator[Finding]:
     header = _header(template)
-    with_system = Chat((chats.system(chats.INSTRUCTION), *chats.ONE_TURN))
+    with_system = Chat((examples.system(examples.INSTRUCTION), *examples.ONE_TURN))
     for chat, last in ((_PROMPT, QUESTION), (_NEXT, FOLLOW_UP), (with_system, QUESTION)):
         end = between(template.attempt(chat), last)
         if end is not None and header not in end and not _names_role(end, gap):
             yield Finding(
                 "fail",
                 "The prompt does not end with the header of a reply.",
+                key="missing",
                 input=str(chat),
+                request=template.request(chat),
                 expected=excerpt(gap),
                 actual=excerpt(end),
                 labels=("chat", "before a reply", "the prompt ends"),
@@ -135,7 +153,9 @@ def _short_header(template: Template, gap: str, tail: str) -> Iterator[Finding]:
         yield Finding(
             "warn",
             "The prompt stops short of the line break that ends the header.",
+            key="short",
             input=str(_PROMPT),
+            request=template.request(_PROMPT),
             expected=excerpt(gap),
             actual=excerpt(tail),
             labels=("chat", "before a reply", "the prompt ends"),
@@ -157,7 +177,9 @@ def _dangling_header(template: Template, gap: str, tail: str) -> Iterator[Findin
         yield Finding(
             "warn",
             "A finished chat ends with the header of another reply.",
+            key="dangling",
             input=str(_ANSWERED),
+            request=template.request(_ANSWERED),
             actual=excerpt(after),
             labels=("chat", "", "after the reply"),
             cause=f"{template} ignores add_generation_prompt. Training rows and continued replies get an empty turn.",
@@ -178,7 +200,7 @@ def _opens(after: str, gap: str) -> bool:
     return after[max(0, name.start() - 2) : name.end() + 2].strip() in gap
 
 
-@check("template.prefix")
+@check("template.prefix", Need.PLAIN_CHAT)
 def prefix(model: Model, run: Run) -> Iterator[Finding]:
     """A prompt is the beginning of the same chat with its reply.
 
@@ -190,10 +212,9 @@ def prefix(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: write the same header in both places.
     """
-    template = model.template
+    template = model.chat.template
     prompt, whole = template.need(_PROMPT, "a plain chat"), template.need(_ANSWERED, "a finished reply")
-    tail = _between(template, _PROMPT, QUESTION)
-    run.cases += 1
+    tail = _between(template, run.one(_PROMPT), QUESTION)
     if _header(template) not in tail or ANSWER not in whole:
         raise Skip("the prompt lacks its header, or the chat its reply: see the other template checks")
     if tag := THINK_TAG.search(tail):
@@ -203,7 +224,9 @@ def prefix(model: Model, run: Run) -> Iterator[Finding]:
         yield Finding(
             "warn",
             "The prompt is not the beginning of the same chat with its reply.",
+            key="differs",
             input=str(_ANSWERED),
+            request=template.request(_ANSWERED),
             expected=expected,
             actual=actual,
             labels=("chat", "with the reply", "prompt"),
@@ -211,13 +234,14 @@ def prefix(model: Model, run: Run) -> Iterator[Finding]:
             fix=f"in {template}, write the same text in both places",
             file=template.file,
         )
-    elif not model.is_bare_template:
-        view = model.view
+    elif not model.files.is_bare_template:
+        view = model.tokenizer.view
         ids, all_ids = view.encode(prompt), view.encode(whole)
         if common_length(ids, all_ids) < len(ids) and prompt.endswith(" "):
             yield Finding(
                 "note",
                 "The prompt ends in a space, which in training is a part of the reply's first token.",
+                key="merge-at-seam",
                 expected=view.show_near(all_ids, len(ids), 4),
                 actual=view.show_near(ids, len(ids), 4),
                 labels=("", "with the reply", "prompt"),
@@ -226,7 +250,7 @@ def prefix(model: Model, run: Run) -> Iterator[Finding]:
             )
 
 
-@check("template.history")
+@check("template.history", Need.PLAIN_CHAT)
 def history(model: Model, run: Run) -> Iterator[Finding]:
     """Says whether a new turn changes the text of earlier ones.
 
@@ -236,20 +260,24 @@ def history(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: render the whole chat for each turn; never append to an earlier prompt.
     """
-    template, system = model.template, chats.system(chats.INSTRUCTION)
+    template, system = model.chat.template, examples.system(examples.INSTRUCTION)
     template.need(_NEXT, "a plain chat")
     for opening in ((), (system,)):
-        for reply in (chats.assistant(ANSWER), chats.reasoned(ANSWER, chats.THOUGHT)):
-            start = (*opening, *chats.ONE_TURN)
-            later = template.attempt(Chat((*start, reply, chats.user(FOLLOW_UP))))
-            for chat, last in run.each(((Chat(start), QUESTION), (Chat((*start, reply), prompt=False), ANSWER))):
+        for reply in (examples.assistant(ANSWER), examples.reasoned(ANSWER, examples.THOUGHT)):
+            start = (*opening, *examples.ONE_TURN)
+            later = template.attempt(Chat((*start, reply, examples.user(FOLLOW_UP))))
+            for chat, last in run.each(
+                ((Chat(start), QUESTION), (Chat((*start, reply), add_generation_prompt=False), ANSWER))
+            ):
                 earlier = (template.attempt(chat) or "").rpartition(last)[0]
                 if later and not later.startswith(earlier):
-                    lost = chats.THOUGHT in earlier and chats.THOUGHT not in later
+                    lost = examples.THOUGHT in earlier and examples.THOUGHT not in later
                     yield Finding(
                         "note",
                         f"A new turn {'removes the reasoning of' if lost else 'rewrites'} earlier ones.",
+                        key="reasoning-removed" if lost else "rewritten",
                         input=str(chat),
+                        request=template.request(chat),
                         expected=contrast(earlier, later)[0],
                         actual=contrast(earlier, later)[1],
                         labels=("", "", ""),
@@ -259,7 +287,7 @@ def history(model: Model, run: Run) -> Iterator[Finding]:
                     return
 
 
-@check("template.prefill")
+@check("template.prefill", Need.PLAIN_CHAT)
 def prefill(model: Model, run: Run) -> Iterator[Finding]:
     """`continue_final_message` gives the prompt and the beginning of the reply, and nothing else.
 
@@ -269,12 +297,12 @@ def prefill(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: write the last reply as every other is written.
     """
-    template = model.template
+    template = model.chat.template
     start = "The answer is"
-    chat = Chat((*chats.ONE_TURN, chats.assistant(f"{start}Zq7")), prompt=False)
+    chat = Chat((*examples.ONE_TURN, examples.assistant(f"{start}Zq7")), add_generation_prompt=False)
     prompt, whole = template.need(_PROMPT, "a plain chat"), template.need(chat, "a chat that ends in a reply")
     gap = _between(template, _NEXT, QUESTION, ANSWER)
-    run.cases += 1
+    run.one(chat)
     continued = whole.rpartition("Zq7")[0]
     if not continued or not whole.startswith(THINK_TAG.split(prompt)[0].rstrip()):
         raise Skip("a finished reply does not follow the prompt: see the other template checks")
@@ -286,7 +314,11 @@ def prefill(model: Model, run: Run) -> Iterator[Finding]:
         yield Finding(
             "warn",
             "A prefilled reply does not continue the prompt.",
-            input=str(Chat((*chats.ONE_TURN, chats.assistant(start)), prompt=False)),
+            key="differs",
+            input=str(Chat((*examples.ONE_TURN, examples.assistant(start)), add_generation_prompt=False)),
+            request=template.request(
+                Chat((*examples.ONE_TURN, examples.assistant(start)), add_generation_prompt=False)
+            ),
             expected=expected,
             actual=actual,
             cause=f"{template} writes the last reply unlike earlier ones, and continue_final_message keeps that.",
@@ -295,7 +327,7 @@ def prefill(model: Model, run: Run) -> Iterator[Finding]:
         )
 
 
-@check("template.assistant-mask")
+@check("template.assistant-mask", Need.PLAIN_CHAT)
 def assistant_mask(model: Model, run: Run) -> Iterator[Finding]:
     """`{% generation %}` blocks cover each reply and its terminator, and nothing of the user's.
 
@@ -305,8 +337,8 @@ def assistant_mask(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: move `{% endgeneration %}` behind the terminator.
     """
-    template = model.template
-    chat = Chat((*chats.TWO_TURNS, chats.assistant(chats.SECOND_ANSWER)), prompt=False)
+    template = model.chat.template
+    chat = Chat((*examples.TWO_TURNS, examples.assistant(examples.SECOND_ANSWER)), add_generation_prompt=False)
     template.need(chat, "a finished chat")
     if not template.program(template.name_for(template.dialect.adapt(chat))).has_generation_blocks:
         raise Skip("the template has no generation blocks")
@@ -314,19 +346,21 @@ def assistant_mask(model: Model, run: Run) -> Iterator[Finding]:
     covered = "".join(re.findall(f"{BLOCK_START}(.*?){BLOCK_END}", marked, re.DOTALL))
     plain = marked.replace(BLOCK_START, "").replace(BLOCK_END, "")
     problems = [f"cover the user's {quote(text)}" for text in (QUESTION, FOLLOW_UP) if text in covered]
-    for reply in run.each((ANSWER, chats.SECOND_ANSWER)):
+    for reply in run.each((ANSWER, examples.SECOND_ANSWER)):
         closing = re.match(rf"\s*(?:{MARKER_SHAPE.pattern})", between(plain, reply) or "")
         # A format without a terminator goes straight to the next turn, which no block should cover.
-        closed = closing and closing[0].strip() in (between(plain, chats.SECOND_ANSWER) or "")
+        closed = closing and closing[0].strip() in (between(plain, examples.SECOND_ANSWER) or "")
         if reply in plain and reply not in covered:
             problems.append(f"leave out the reply {quote(reply)}")
         elif closing and closed and reply + closing[0] not in covered:
             problems.append(f"leave out the terminator {closing[0].strip()}")
-    if problems:
+    for problem in problems:
         yield Finding(
             "warn",
-            f"The generation blocks {problems[0]}.",
+            f"The generation blocks {problem}.",
+            key=" ".join(problem.split()[:4]).partition("'")[0],
             input=str(chat),
+            request=template.request(chat),
             expected="each reply and its terminator",
             actual=excerpt(covered, width=160),
             labels=("chat", "expected", "covered"),

@@ -1,18 +1,20 @@
 """Every code point, in batches."""
 
+import re
 import unicodedata
 from collections.abc import Iterator
 from functools import cache
 
-from pytest_tokcheck.display import count, quote, ranges, runs
-from pytest_tokcheck.errors import Skip
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.round_trip import blame, classify, is_harmed
+from pytest_tokcheck.checkpoint.views import RAW, View
+from pytest_tokcheck.core.display import count, quote, ranges, runs
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.results import Finding
+from pytest_tokcheck.engine.needs import Cost, Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
 from pytest_tokcheck.inputs import texts
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.losses import blame, classify, is_harmed
-from pytest_tokcheck.model.views import RAW, View
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding
-from pytest_tokcheck.run import Run
 
 _BLOCK = 256
 
@@ -43,7 +45,7 @@ def _lost_in(view: View, blocks: list[str]) -> Iterator[str]:
             yield from _changed(view, [f"({char})" for char in chars])
 
 
-@check("tokens.code-points")
+@check("tokens.code-points", Need.TOKENIZER, cost=Cost.HEAVY)
 def code_points(model: Model, run: Run) -> Iterator[Finding]:
     """Every character survives encoding and decoding, in both views.
 
@@ -54,14 +56,13 @@ def code_points(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: remove the step that changes them. A missing byte token needs a new vocabulary, so filter the input.
     """
-    if not model.view.covers_bytes:
+    if not model.tokenizer.view.covers_bytes:
         raise Skip("the tokenizer is lossy by design")
-    if any(is_harmed(view, text) for view in model.views for text in texts.ORDINARY):
+    if any(is_harmed(view, text) for view in model.tokenizer.views for text in texts.ORDINARY):
         raise Skip("ordinary text is lost already: see tokens.round-trip and files.views")
-    characters = _code_points(run.options.profile)
-    run.cases += len(characters)
+    characters = run.batch(_code_points(run.options.profile))
     blocks = [f"({characters[start : start + _BLOCK]})" for start in range(0, len(characters), _BLOCK)]
-    for view in reversed(model.views):
+    for view in reversed(model.tokenizer.views):
         # A character that Python's Unicode tables do not know yet may be composed, rightly, by the library's.
         composes = "NFC" in view.step_types("normalizer")
         lost = [case for case in _lost_in(view, _changed(view, blocks)) if not (composes and _is_unknown(view, case))]
@@ -74,16 +75,15 @@ def code_points(model: Model, run: Run) -> Iterator[Finding]:
                 "warn",
                 f"{count(len(cases), 'character')} {'is' if len(cases) == 1 else 'are'} lost or changed: "
                 f"{ranges((ord(case[1]) for case in cases), 'U+{:04X}')}.",
+                key=f"lost by {re.split('[(,]', part)[0].removeprefix('the ').partition(' token ')[0]}",
                 input=quote(cases[0]),
                 expected=quote(cases[0]),
                 actual=quote(view.decode(view.encode(cases[0]))),
                 labels=("", "text", "decoded"),
                 cause=f"In {view.name}, {part} changes it. The model never sees these characters.",
                 fix="if they matter in your input, replace them before encoding, or restore that part of the tokenizer",
-                file=RAW if model.raw else "",
+                file=RAW if model.tokenizer.raw else "",
             )
-        if lost:
-            return
 
 
 def _is_unknown(view: View, case: str) -> bool:

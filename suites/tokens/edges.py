@@ -4,19 +4,20 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
-from pytest_tokcheck.display import quote
-from pytest_tokcheck.errors import Skip
-from pytest_tokcheck.inputs import chats
-from pytest_tokcheck.inputs.chats import Chat
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.config import TOKENIZER_CONFIG
-from pytest_tokcheck.model.views import RAW, steps
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Edit, Finding
-from pytest_tokcheck.run import Run
+from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.views import RAW, steps
+from pytest_tokcheck.conversations import examples
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.core.display import quote
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.results import Edit, Finding
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
 
-_SHORT = Chat([chats.user("Beef from Brazil")])
-_WITH_SYSTEM = Chat((chats.system(chats.INSTRUCTION), *chats.ONE_TURN))
+_SHORT = Chat([examples.user("Beef from Brazil")])
+_WITH_SYSTEM = Chat((examples.system(examples.INSTRUCTION), *examples.ONE_TURN))
 _NO_SPECIAL_TOKENS = "encode a rendered chat with add_special_tokens=False"
 
 
@@ -24,7 +25,7 @@ def _listed(ids: list[int]) -> str:
     return str(ids) if len(ids) <= 10 else f"{str(ids[:8])[:-1]}, ...]"
 
 
-@check("tokens.double-bos")
+@check("tokens.double-bos", Need.TOKENIZER)
 def double_bos(model: Model, run: Run) -> Iterator[Finding]:
     """A prompt starts with at most one BOS.
 
@@ -36,48 +37,53 @@ def double_bos(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: encode a rendered chat with `add_special_tokens=False`; or remove the second BOS from the template.
     """
-    for view in model.views:
+    for view in run.each(model.tokenizer.views):
         start = view.wrapping[0]
-        run.cases += 1
         if len(start) > 1 and start[0] == start[1]:
             yield Finding(
                 "fail",
                 f"Encoding puts {view.name_of(start[0])} before every text twice.",
+                key="post-processor",
                 input=quote("Hello"),
                 actual=view.show_near(view.encode("Hello", special=True)),
                 cause=f"The post_processor of {view.name} adds it twice.",
                 fix="in tokenizer.json, leave one BOS in the post_processor",
                 file="tokenizer.json",
             )
-            return
-    if not model.copies:
+    if not model.chat.exists:
         return
-    view = model.view
-    starts = {model.role_id("bos_token"), *view.wrapping[0][:1]}
-    for chat in run.each((_SHORT, _WITH_SYSTEM, Chat(chats.TWO_TURNS), Chat(chats.ONE_TURN, tools=chats.TOOLS))):
-        ids = view.encode(model.template.attempt(chat) or "")
+    view = model.tokenizer.view
+    starts = {model.tokenizer.special_id("bos_token"), *view.wrapping[0][:1]}
+    for chat in run.each(
+        (_SHORT, _WITH_SYSTEM, Chat(examples.TWO_TURNS), Chat(examples.ONE_TURN, tools=examples.TOOLS))
+    ):
+        ids = view.encode(model.chat.template.attempt(chat) or "")
         # SentencePiece can put a space between the two.
         leading = [n for n in takewhile(lambda n: n in starts or not view.piece(n).strip(), ids) if n in starts]
         if len(leading) > 1:
             yield Finding(
                 "fail",
                 f"The template writes {view.name_of(leading[0])} twice at the start of a prompt.",
+                key="template",
                 input=str(chat),
+                request=model.chat.template.request(chat),
                 expected=view.show_near(ids[1:], width=5),
                 actual=view.show_near(ids, width=5),
-                cause=f"{model.template} writes a second BOS, which the model never saw in training.",
-                fix=f"in {model.template}, write the BOS token once",
-                file=model.template.file,
+                cause=f"{model.chat.template} writes a second BOS, which the model never saw in training.",
+                fix=f"in {model.chat.template}, write the BOS token once",
+                file=model.chat.template.file,
             )
             return
-    prompt = model.template.need(_SHORT, "a plain chat")
-    for view in model.views:
+    prompt = model.chat.template.need(_SHORT, "a plain chat")
+    for view in model.tokenizer.views:
         right, doubled = view.encode(prompt), view.encode(prompt, special=True)
         if view.wrapping[0] and right[:1] == view.wrapping[0][:1]:
             yield Finding(
                 "note",
                 f"Rendering a chat and then encoding it gives two BOS tokens, {view.name_of(right[0])}.",
+                key="render-then-encode",
                 input=str(_SHORT),
+                request=model.chat.template.request(_SHORT),
                 expected=_listed(right),
                 actual=_listed(doubled),
                 labels=("", "apply_chat_template", "render, then encode"),
@@ -87,7 +93,7 @@ def double_bos(model: Model, run: Run) -> Iterator[Finding]:
             return
 
 
-@check("tokens.missing-bos")
+@check("tokens.missing-bos", Need.TOKENIZER)
 def missing_bos(model: Model, run: Run) -> Iterator[Finding]:
     """If plain text starts with BOS, so does a chat; and `add_bos_token` agrees with the post-processor.
 
@@ -99,14 +105,14 @@ def missing_bos(model: Model, run: Run) -> Iterator[Finding]:
     """
     if model.kind not in ("causal", "unknown"):
         raise Skip("only a causal model starts with BOS")
-    flag, bos = model.config.read(TOKENIZER_CONFIG).get("add_bos_token"), model.role_id("bos_token")
-    run.cases += 1
-    view = model.views[-1]
+    flag, bos = model.config.read(TOKENIZER_CONFIG).get("add_bos_token"), model.tokenizer.special_id("bos_token")
+    view = run.one(model.tokenizer.views[-1])
     start = view.wrapping[0]
-    if isinstance(flag, bool) and bos is not None and model.raw and flag != bool(start):
+    if isinstance(flag, bool) and bos is not None and model.tokenizer.raw and flag != bool(start):
         yield Finding(
             "warn",
             f"add_bos_token is {quote(flag)}, but {RAW} {'adds' if start else 'adds no'} BOS.",
+            key="flag-disagrees",
             input=quote("Hello"),
             expected=view.show([bos] * flag + view.encode("Hello")),
             actual=view.show(view.encode("Hello", special=True)),
@@ -117,39 +123,43 @@ def missing_bos(model: Model, run: Run) -> Iterator[Finding]:
             f"say what the model was trained with",
             file=TOKENIZER_CONFIG,
         )
-    elif start and model.copies and bos != start[0] and "bos_token" in str(model.template.sources):
+    if start and model.chat.exists and bos != start[0] and "bos_token" in str(model.chat.template.sources):
         edit = Edit(TOKENIZER_CONFIG, ("bos_token",), view.piece(start[0]))
         yield Finding(
             "warn" if bos is None else "fail",
             f"Plain text starts with {view.name_of(start[0])}, "
             f"and bos_token is {'not set' if bos is None else view.name_of(bos)}.",
+            key="bos-token-unset" if bos is None else "wrong-bos-token",
             input=str(_SHORT),
+            request=model.chat.template.request(_SHORT),
             expected=view.show(start),
-            actual=view.show_near(view.encode(model.template.attempt(_SHORT) or ""), width=4),
+            actual=view.show_near(view.encode(model.chat.template.attempt(_SHORT) or ""), width=4),
             cause="The template writes bos_token, so chats start without the right BOS.",
             fix=str(edit),
             file=edit.file,
             edits=(edit,),
         )
-    elif start and model.copies:
-        for chat in run.each((_SHORT, _WITH_SYSTEM, Chat(chats.ONE_TURN, tools=chats.TOOLS))):
-            ids = view.encode(model.template.attempt(chat) or "")
+    elif start and model.chat.exists:
+        for chat in run.each((_SHORT, _WITH_SYSTEM, Chat(examples.ONE_TURN, tools=examples.TOOLS))):
+            ids = view.encode(model.chat.template.attempt(chat) or "")
             if ids and start[0] not in ids[:3]:
                 yield Finding(
                     "warn",
                     f"Plain text starts with the BOS token {view.name_of(start[0])}, and a chat does not.",
+                    key="not-in-chats",
                     input=str(chat),
+                    request=model.chat.template.request(chat),
                     expected=view.show_near(start + ids, width=4),
                     actual=view.show_near(ids, width=4),
-                    cause=f"{model.template} writes no BOS. apply_chat_template adds none, "
+                    cause=f"{model.chat.template} writes no BOS. apply_chat_template adds none, "
                     f"and runtimes that encode the text add one.",
-                    fix=f"if the model was trained with BOS, start {model.template} with {{{{ bos_token }}}}",
-                    file=model.template.file,
+                    fix=f"if the model was trained with BOS, start {model.chat.template} with {{{{ bos_token }}}}",
+                    file=model.chat.template.file,
                 )
                 return
 
 
-@check("tokens.extra-eos")
+@check("tokens.extra-eos", Need.TOKENIZER)
 def extra_eos(model: Model, run: Run) -> Iterator[Finding]:
     """A causal model's prompt does not end in a stop id.
 
@@ -161,15 +171,16 @@ def extra_eos(model: Model, run: Run) -> Iterator[Finding]:
     """
     if model.kind != "causal":
         raise Skip("only a causal model continues its prompt")
-    ends = {*model.stop_ids.ids, *model.terminators, model.role_id("eos_token")}
+    ends = {*model.stops.ids, *model.stops.end_of_turn_ids, model.tokenizer.special_id("eos_token")}
     flag = model.config.read(TOKENIZER_CONFIG).get("add_eos_token") is True
     edit = Edit(TOKENIZER_CONFIG, ("add_eos_token",), False)
-    adding = [view for view in run.each(model.views) if set(view.wrapping[1]) & ends]
+    adding = [view for view in run.each(model.tokenizer.views) if set(view.wrapping[1]) & ends]
     if adding or flag:
-        view, in_file = (adding or model.views)[-1], model.raw in adding
+        view, in_file = (adding or model.tokenizer.views)[-1], model.tokenizer.raw in adding
         yield Finding(
             "fail" if adding else "warn",
             f"{'Encoding' if adding else 'Under transformers 4, encoding'} puts EOS after every prompt.",
+            key="encoding" if adding else "flag",
             input=quote("Hello"),
             expected=view.show(view.wrapping[0] + view.encode("Hello")),
             actual=view.show(view.encode("Hello", special=True)) if adding else '"add_eos_token": true',
@@ -184,26 +195,27 @@ def extra_eos(model: Model, run: Run) -> Iterator[Finding]:
                 *[edit] * flag,
             ),
         )
-    elif model.copies:
-        view, template = model.view, model.template
+    if model.chat.exists:
+        view, template = model.tokenizer.view, model.chat.template
         prompt, whole = (
-            template.need(_SHORT, "a plain chat").rstrip(),
-            template.attempt(Chat((*_SHORT.messages, chats.assistant(chats.ANSWER)))),
+            template.need(run.one(_SHORT), "a plain chat").rstrip(),
+            template.attempt(Chat((*_SHORT.messages, examples.assistant(examples.ANSWER)))),
         )
         last = next(
             (
                 n
-                for n in (*model.terminators, model.role_id("eos_token"))
+                for n in (*model.stops.end_of_turn_ids, model.tokenizer.special_id("eos_token"))
                 if n is not None and prompt.endswith(view.piece(n))
             ),
             None,
         )
-        run.cases += 1
         if last is not None and whole and not whole.startswith(prompt):
             yield Finding(
                 "fail",
                 f"The prompt ends in {view.name_of(last)}, where the reply should begin.",
+                key="template",
                 input=str(_SHORT),
+                request=model.chat.template.request(_SHORT),
                 actual=view.show_near(view.encode(prompt), len(view.encode(prompt)), 5),
                 labels=("chat", "", "the prompt ends"),
                 cause=f"{template} appends EOS even with add_generation_prompt, so the model starts a new document.",

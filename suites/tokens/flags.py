@@ -5,21 +5,23 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from pytest_tokcheck.display import contrast, listing, quote
-from pytest_tokcheck.errors import Skip
-from pytest_tokcheck.inputs import chats, texts
-from pytest_tokcheck.inputs.chats import Chat
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.config import TOKENIZER_CONFIG
-from pytest_tokcheck.model.flags import describe_edits, flag_edits
-from pytest_tokcheck.model.turns import control_ids
-from pytest_tokcheck.model.views import View
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding, Level
-from pytest_tokcheck.run import Run
+from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.token_flags import describe_edits, flag_edits
+from pytest_tokcheck.checkpoint.turns import control_ids
+from pytest_tokcheck.checkpoint.views import View
+from pytest_tokcheck.conversations import examples
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.core.display import contrast, listing, quote
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.results import Finding, Level
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.inputs import texts
 
 
-@check("tokens.special-flags")
+@check("tokens.special-flags", Need.GENERATIVE, Need.TOKENIZER)
 def special_flags(model: Model, run: Run) -> Iterator[Finding]:
     """Terminators vanish when special tokens are skipped, and a reply's content stays.
 
@@ -30,47 +32,45 @@ def special_flags(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: set the token's `special` flag, in every file that lists it.
     """
-    model.require_generative()
-    for view in model.views:
-        for token_id in run.each(dict.fromkeys((*model.terminators, *model.stop_ids.ids))):
-            text = model.view.piece(token_id)
-            ends_replies = token_id in model.terminators
+    for view in model.tokenizer.views:
+        for token_id in run.each(dict.fromkeys((*model.stops.end_of_turn_ids, *model.stops.ids))):
+            text = model.tokenizer.view.piece(token_id)
+            ends_replies = token_id in model.stops.end_of_turn_ids
             shown = text and text in view.decode([token_id], hide_special=True)
             # One that shows in spite of its flag is normalized, which tokens.markers reports.
-            if (ends_replies or token_id in model.markers) and shown and not _is_hidden(view, token_id):
+            if (ends_replies or token_id in model.chat.control_ids) and shown and not _is_hidden(view, token_id):
                 summary = (
                     f"{view.name_of(token_id)} {'ends replies' if ends_replies else 'is a stop id'}, and is not hidden."
                 )
+                key = "end-of-turn-shown" if ends_replies else f"stop id {token_id} shown"
                 yield _flag(
-                    model, view, "fail" if ends_replies else "warn", summary, [text], f"Done.{text}", special=True
+                    model, view, "fail" if ends_replies else "warn", key, summary, [text], f"Done.{text}", special=True
                 )
-                return
-    for view in model.views:
+    for view in model.tokenizer.views:
         for text in run.each(texts.ORDINARY):
             if hidden := [view.piece(n) for n in view.encode(text) if _is_hidden(view, n) and view.piece(n) in text]:
                 summary = f"Ordinary text vanishes from replies: {listing(map(quote, hidden))} is a special token."
-                yield _flag(
-                    model, view, "warn" if hidden[0].startswith("<") else "fail", summary, hidden, text, special=False
-                )
-                return
+                level: Level = "warn" if hidden[0].startswith("<") else "fail"
+                key = f"{'markup' if level == 'warn' else 'text'} hidden"
+                yield _flag(model, view, level, key, summary, hidden, text, special=False)
         inside = [view.piece(n) for n in _inside_replies(model) if _is_hidden(view, n)]
         # Parsers look for XML-like tags in the text. Other markers are meant to be read as ids.
         tags = [text for text in inside if re.fullmatch(r"</?\w+>", text)]
         tags += [
             t
             for t in ("<think>", "</think>")
-            if t not in tags and t in str(model.copies) and _is_hidden(view, view.id_of(t))
+            if t not in tags and t in str(model.files.templates) and _is_hidden(view, view.id_of(t))
         ]
         if tags:
             summary = (
                 f"{listing(tags)} {'is' if len(tags) == 1 else 'are'} hidden from replies, where parsers look for it."
             )
-            yield _flag(model, view, "warn", summary, tags, f"{tags[0]}Hmm", special=False)
-            return
-    if inside:
+            yield _flag(model, view, "warn", "tags-hidden", summary, tags, f"{tags[0]}Hmm", special=False)
+    if inside and not tags:
         yield Finding(
             "note",
             f"Reasoning or tool calls are marked by special tokens: {listing(inside, 4)}.",
+            key="needed-by-parsers",
             cause="They are hidden along with the terminator.",
             fix="to parse them, decode with skip_special_tokens=False",
         )
@@ -82,23 +82,32 @@ def _is_hidden(view: View, token_id: int | None) -> bool:
 
 def _inside_replies(model: Model) -> list[int]:
     """The markers that the model itself writes around reasoning and tool calls."""
-    if not model.copies:
+    if not model.chat.exists:
         return []
     found: list[int] = []
-    plain = control_ids(model.view, model.template.attempt(Chat((chats.system("Hi"), *chats.TWO_TURNS))) or "")
-    for reply, tools in ((chats.reasoned(chats.ANSWER, chats.THOUGHT), None), (chats.CALLED[1], chats.TOOLS)):
-        text = model.template.attempt(Chat((*chats.ONE_TURN, reply), prompt=False, tools=tools)) or ""
-        found += control_ids(model.view, text.rpartition(chats.QUESTION)[2])
-    return [n for n in dict.fromkeys(found) if n not in (*plain, *model.stop_ids.ids, *model.terminators)]
+    plain = control_ids(
+        model.tokenizer.view, model.chat.template.attempt(Chat((examples.system("Hi"), *examples.TWO_TURNS))) or ""
+    )
+    for reply, tools in (
+        (examples.reasoned(examples.ANSWER, examples.THOUGHT), None),
+        (examples.CALLED[1], examples.TOOLS),
+    ):
+        text = (
+            model.chat.template.attempt(Chat((*examples.ONE_TURN, reply), add_generation_prompt=False, tools=tools))
+            or ""
+        )
+        found += control_ids(model.tokenizer.view, text.rpartition(examples.QUESTION)[2])
+    return [n for n in dict.fromkeys(found) if n not in (*plain, *model.stops.ids, *model.stops.end_of_turn_ids)]
 
 
 def _flag(
-    model: Model, view: View, level: Level, summary: str, tokens: list[str], text: str, *, special: bool
+    model: Model, view: View, level: Level, key: str, summary: str, tokens: list[str], text: str, *, special: bool
 ) -> Finding:
     edits = flag_edits(model, tokens, {"special": special})
     return Finding(
         level,
         summary,
+        key=key,
         input=quote(text),
         expected=quote(text.replace(tokens[0], "") if special else text),
         actual=quote(view.decode(view.encode(text), hide_special=True)),
@@ -113,7 +122,7 @@ def _flag(
     )
 
 
-@check("tokens.marker-whitespace")
+@check("tokens.marker-whitespace", Need.PLAIN_CHAT, Need.TOKENIZER)
 def marker_whitespace(model: Model, run: Run) -> Iterator[Finding]:
     """No marker swallows whitespace that the template writes.
 
@@ -124,13 +133,13 @@ def marker_whitespace(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: unless the model was trained that way, set `lstrip` and `rstrip` to false.
     """
-    prompt = model.template.need(Chat(chats.TWO_TURNS), "a plain chat")
-    for view in model.views:
-        tokens = [view.added[n] for n in run.each(model.markers) if n in view.added]
+    prompt = model.chat.template.need(Chat(examples.TWO_TURNS), "a plain chat")
+    for view in model.tokenizer.views:
+        tokens = [view.added[n] for n in run.each(model.chat.control_ids) if n in view.added]
         stripping = [token for token in tokens if token.lstrip or token.rstrip]
         if not stripping:
             continue
-        for case in (prompt, model.template.attempt(Chat(chats.TOOL_ROUND, tools=chats.TOOLS)) or ""):
+        for case in (prompt, model.chat.template.attempt(Chat(examples.TOOL_ROUND, tools=examples.TOOLS)) or ""):
             back = view.decode(view.encode(case))
             if sum(map(str.isspace, back)) < sum(map(str.isspace, case)) or back.count("\n") < case.count("\n"):
                 names = [token.text for token in stripping]
@@ -140,6 +149,7 @@ def marker_whitespace(model: Model, run: Run) -> Iterator[Finding]:
                     "warn",
                     f"{listing(names, 3)} {'swallows' if len(names) == 1 else 'swallow'} "
                     f"whitespace that the template writes.",
+                    key="stripped",
                     input=quote(case[:80]),
                     expected=expected,
                     actual=actual,
@@ -151,7 +161,7 @@ def marker_whitespace(model: Model, run: Run) -> Iterator[Finding]:
                 return
 
 
-@check("tokens.pad")
+@check("tokens.pad", Need.TOKENIZER)
 def pad(model: Model, run: Run) -> Iterator[Finding]:
     """The pad token is no marker of the template.
 
@@ -164,19 +174,22 @@ def pad(model: Model, run: Run) -> Iterator[Finding]:
     """
     if model.kind != "causal":
         raise Skip("only a causal model is trained on padded text with its terminator")
-    view, pad_id = model.view, model.role_id("pad_token")
+    view, pad_id = model.tokenizer.view, model.tokenizer.special_id("pad_token")
     if pad_id is None:
         raise Skip("the tokenizer has no pad token")
-    run.cases += 1
-    if pad_id in (*model.markers, *model.terminators) and pad_id == model.role_id("eos_token"):
+    run.one(pad_id)
+    if pad_id in (*model.chat.control_ids, *model.stops.end_of_turn_ids) and pad_id == model.tokenizer.special_id(
+        "eos_token"
+    ):
         yield Finding(
             "note",
             f"The pad token is also the EOS token, {view.name_of(pad_id)}.",
+            key="is-eos",
             cause="A collator that masks the pad id masks every EOS, and the model unlearns stopping.",
             fix="when fine-tuning, mask padding by attention_mask and not by id, or choose another pad token",
         )
-    elif pad_id in (*model.markers, *model.terminators):
-        taken = {*model.markers, *model.stop_ids.ids}
+    elif pad_id in (*model.chat.control_ids, *model.stops.end_of_turn_ids):
+        taken = {*model.chat.control_ids, *model.stops.ids}
         spare = [
             t.text
             for t in view.added.values()
@@ -185,7 +198,9 @@ def pad(model: Model, run: Run) -> Iterator[Finding]:
         yield Finding(
             "warn",
             f"The pad token, {view.name_of(pad_id)}, is a marker of the template.",
-            input=str(Chat(chats.ANSWERED, prompt=False)),
+            key="in-template",
+            input=str(Chat(examples.ANSWERED, add_generation_prompt=False)),
+            request=model.chat.template.request(Chat(examples.ANSWERED, add_generation_prompt=False)),
             expected="a pad token that no chat holds",
             actual=view.show([pad_id]),
             cause="Code that masks padding by id hides this marker from attention, or from the labels in training.",
@@ -195,7 +210,7 @@ def pad(model: Model, run: Run) -> Iterator[Finding]:
         )
 
 
-@check("tokens.control-text")
+@check("tokens.control-text", Need.PLAIN_CHAT, Need.TOKENIZER)
 def control_text(model: Model, run: Run) -> Iterator[Finding]:
     """Says whether a user's text can become control ids.
 
@@ -205,23 +220,24 @@ def control_text(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: remove or escape markers in untrusted text before rendering.
     """
-    model.template.need(Chat(chats.ONE_TURN), "a plain chat")
-    view = model.view
-    for marker in run.each(dict.fromkeys((*model.terminators, *model.markers))):
+    view = model.tokenizer.view
+    for marker in run.each(dict.fromkeys((*model.stops.end_of_turn_ids, *model.chat.control_ids))):
         plain, pasted = (
-            view.encode(model.template.attempt(Chat([chats.user(f"a{x}b")])) or "") for x in ("", view.piece(marker))
+            view.encode(model.chat.template.attempt(Chat([examples.user(f"a{x}b")])) or "")
+            for x in ("", view.piece(marker))
         )
         if pasted.count(marker) > plain.count(marker):
             fix = "remove markers from untrusted text before rendering"
             with suppress(Skip):
                 if (
                     "sanitize_control_tokens"
-                    in inspect.signature(model.loaded.tokenizer.apply_chat_template).parameters
+                    in inspect.signature(model.tokenizer.loaded.tokenizer.apply_chat_template).parameters
                 ):
                     fix += ", or pass sanitize_control_tokens=True"
             yield Finding(
                 "note",
                 f"A user who types {view.piece(marker)} sends the control id {marker}.",
+                key="reaches-the-model",
                 cause="Markers are found anywhere in the rendered chat, in content too.",
                 fix=fix,
             )

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 
-from pytest_tokcheck.display import listing, quote
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.flags import describe_edits, flag_edits
-from pytest_tokcheck.model.views import View
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding
-from pytest_tokcheck.run import Run
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.token_flags import describe_edits, flag_edits
+from pytest_tokcheck.checkpoint.views import View
+from pytest_tokcheck.core.display import listing, quote
+from pytest_tokcheck.core.results import Finding
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
 
 _CONTEXTS = ("there.{}", "word{}", "a {}", "a\n{}", "{}", "{}word", "7{}7", "{}{}")
 
 
-@check("tokens.markers")
+@check("tokens.markers", Need.TOKENIZER)
 def markers(model: Model, run: Run) -> Iterator[Finding]:
     """Each marker is one id wherever it stands, in both views.
 
@@ -25,13 +26,13 @@ def markers(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: set `normalized` and `single_word` to false for the token, in every file that lists it.
     """
-    used = {model.view.piece(n) for n in (*model.markers, *model.terminators)}
-    for view in model.views:
+    used = {model.tokenizer.view.piece(n) for n in (*model.chat.control_ids, *model.stops.end_of_turn_ids)}
+    for view in model.tokenizer.views:
         # Another view's token counts too: the file may have lost one that the config still declares.
         declared = {t.text for t in view.added.values() if t.special and not t.single_word} | used
         ordered = sorted(declared, key=lambda text: (text not in used, view.id_of(text) or 0))
         cases = [(text, context.format(text, text)) for text in ordered for context in _CONTEXTS]
-        run.cases += len(cases)
+        run.batch(cases)
         broken: dict[str, tuple[str, list[int]]] = {}
         for (text, case), ids in zip(cases, view.encode_all([case for _, case in cases]), strict=True):
             if ids.count(view.id_of(text)) < case.count(text):  # type: ignore[arg-type]
@@ -41,10 +42,8 @@ def markers(model: Model, run: Run) -> Iterator[Finding]:
                 broken[text] = (case, ids)
         if harmful := [text for text in broken if text in used]:
             yield _finding(model, view, harmful, *broken[harmful[0]], harmful=model.kind != "encoder")
-            return
-        if broken and model.copies:
-            yield _finding(model, view, list(broken), *next(iter(broken.values())), harmful=False)
-            return
+        if (spare := [text for text in broken if text not in used]) and model.chat.exists:
+            yield _finding(model, view, spare, *broken[spare[0]], harmful=False)
 
 
 def _finding(model: Model, view: View, names: list[str], case: str, ids: list[int], *, harmful: bool) -> Finding:
@@ -64,6 +63,8 @@ def _finding(model: Model, view: View, names: list[str], case: str, ids: list[in
     return Finding(
         "fail" if harmful else "warn",
         f"{listing(names, 3)} {'is' if len(names) == 1 else 'are'} not always one token.",
+        key=f"{'used' if harmful else 'unused'} token split",
+        same_as=("files.agreement/used-token",) if token is None else () if flag else ("tokens.markers/used",),
         input=quote(case),
         expected=view.show([token.id]) if token else f"one id for {names[0]}",
         actual=view.show_near(ids),

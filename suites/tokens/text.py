@@ -5,19 +5,22 @@ from contextlib import suppress
 from functools import partial
 
 from pytest_tokcheck.backends.loader import quiet
-from pytest_tokcheck.display import contrast, excerpt, quote
-from pytest_tokcheck.errors import Skip
+from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.round_trip import RoundTrip, blame, is_harmed, round_trip_of
+from pytest_tokcheck.checkpoint.views import RAW, View, contrast_ids
+from pytest_tokcheck.core.display import contrast, excerpt, quote
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.results import Edit, Finding, Level
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
 from pytest_tokcheck.inputs import texts
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.config import TOKENIZER_CONFIG
-from pytest_tokcheck.model.losses import Loss, blame, is_harmed, loss
-from pytest_tokcheck.model.views import RAW, View, contrast_ids
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Edit, Finding, Level
-from pytest_tokcheck.run import Run
+
+_LOST = {"fail": "ordinary-text-lost", "warn": "some-text-lost", "note": "lossy-by-design"}
 
 
-@check("tokens.round-trip")
+@check("tokens.round-trip", Need.TOKENIZER, Need.RANDOM_INPUTS)
 def round_trip(model: Model, run: Run) -> Iterator[Finding]:
     """Decoding gives back the text that was encoded, in both views.
 
@@ -32,21 +35,21 @@ def round_trip(model: Model, run: Run) -> Iterator[Finding]:
     from pytest_tokcheck.inputs import search
 
     # The file comes first. What only the loader loses is the loader's fault, which files.views reports.
-    for view in reversed(model.views):
+    for view in reversed(model.tokenizer.views):
         harmed = partial(is_harmed, view)
         ordinary = [text for text in run.each((*texts.ORDINARY, *run.options.texts)) if harmed(text)]
         garbled = [t.text for t in view.added.values() if not t.text.isascii()]  # tokens.added reports these
         ordinary = [text for text in ordinary if not any(word in text for word in garbled)]
         if ordinary:
-            if view is model.views[-1]:
-                yield _finding(model, view, _level(model, view, ordinary[0]), ordinary[0], "lost")
+            if view is model.tokenizer.views[-1]:
+                level = _level(model, view, ordinary[0])
+                yield _finding(model, view, level, ordinary[0], "lost", _LOST[level])
             return
         for kind in ("added-space", "folded"):
-            if text := next((text for text in texts.ALL if loss(view, text) == kind), None):
-                chat_breaks = kind == "added-space" and view.byte_level and model.copies
-                level: Level = "note" if model.kind != "causal" else "fail" if chat_breaks else "warn"
-                yield _finding(model, view, level, text, kind)
-                return
+            if text := next((text for text in texts.ALL if round_trip_of(view, text) == kind), None):
+                chat_breaks = kind == "added-space" and view.byte_level and model.chat.exists
+                level = "note" if model.kind != "causal" else "fail" if chat_breaks else "warn"
+                yield _finding(model, view, level, text, kind, f"{kind}{' in chats' * bool(chat_breaks)}")
 
         def harmed_in_context(text: str, view: View = view) -> bool:
             """A character that is lost even alone is left to tokens.code-points, which lists them all."""
@@ -55,8 +58,7 @@ def round_trip(model: Model, run: Run) -> Iterator[Finding]:
         text = next(filter(harmed_in_context, run.each(texts.RARE)), None)
         text = text or run.search(search.TEXTS_AND_SPACES, harmed_in_context)
         if text:
-            yield _finding(model, view, "warn" if model.kind == "causal" else "note", text, "lost")
-            return
+            yield _finding(model, view, "warn" if model.kind == "causal" else "note", text, "lost", "rare-text-lost")
 
 
 def _level(model: Model, view: View, text: str) -> Level:
@@ -69,15 +71,18 @@ def _level(model: Model, view: View, text: str) -> Level:
     return "warn" if by_design or text not in texts.ORDINARY else "fail"
 
 
-def _finding(model: Model, view: View, level: Level, text: str, kind: Loss) -> Finding:
+def _finding(model: Model, view: View, level: Level, text: str, kind: RoundTrip, key: str) -> Finding:
     if level != "note" and len(text) > 12:
-        text = texts.shortened(text, lambda shorter: loss(view, shorter) == kind and shorter == shorter.strip())
+        text = texts.shortened(
+            text, lambda shorter: round_trip_of(view, shorter) == kind and shorter == shorter.strip()
+        )
     expected, actual = contrast(text, view.decode(view.encode(text)))
     part = blame(view, text)
     summary = {"added-space": "Text gains a leading space.", "folded": "Some characters are replaced by look-alikes."}
     return Finding(
         level,
         summary.get(kind, "Decoding does not give the text back."),
+        key=key,
         input=excerpt(text),
         expected=expected,
         actual=actual,
@@ -86,11 +91,11 @@ def _finding(model: Model, view: View, level: Level, text: str, kind: Loss) -> F
         fix="keep the original text: this tokenizer is lossy by design"
         if level == "note"
         else "unless the model was trained this way, restore that part from the original tokenizer",
-        file=RAW if model.raw else "",
+        file=RAW if model.tokenizer.raw else "",
     )
 
 
-@check("tokens.clean-up")
+@check("tokens.clean-up", Need.TOKENIZER)
 def clean_up(model: Model, run: Run) -> Iterator[Finding]:
     """Decoding does not tidy spaces away.
 
@@ -102,15 +107,17 @@ def clean_up(model: Model, run: Run) -> Iterator[Finding]:
     """
     if model.kind not in ("causal", "unknown"):
         raise Skip("only a causal model writes code and tables")
-    tokenizer, text = model.loaded.tokenizer, "x != y"
-    run.cases += 1
-    if model.config.read(TOKENIZER_CONFIG).get("clean_up_tokenization_spaces") and not is_harmed(model.view, text):
+    tokenizer, text = model.tokenizer.loaded.tokenizer, run.one("x != y")
+    if model.config.read(TOKENIZER_CONFIG).get("clean_up_tokenization_spaces") and not is_harmed(
+        model.tokenizer.view, text
+    ):
         with quiet():
-            now = tokenizer.decode(model.view.encode(text)).strip() != text
+            now = tokenizer.decode(model.tokenizer.view.encode(text)).strip() != text
         edit = Edit(TOKENIZER_CONFIG, ("clean_up_tokenization_spaces",), False)
         yield Finding(
             "warn",
             f"{'Decoding' if now else 'Under transformers 4, decoding'} removes spaces before punctuation.",
+            key="removes-spaces",
             input=quote(text),
             expected=quote(text),
             actual=quote(tokenizer.clean_up_tokenization(text)),
@@ -123,7 +130,7 @@ def clean_up(model: Model, run: Run) -> Iterator[Finding]:
         )
 
 
-@check("tokens.deterministic")
+@check("tokens.deterministic", Need.TOKENIZER)
 def deterministic(model: Model, run: Run) -> Iterator[Finding]:
     """The same text always gives the same ids, alone or in a batch.
 
@@ -134,8 +141,7 @@ def deterministic(model: Model, run: Run) -> Iterator[Finding]:
     Fix: set `dropout` to null in tokenizer.json.
     """
     text = texts.ENGLISH[-1]
-    for view in model.views:
-        run.cases += 1
+    for view in run.each(model.tokenizer.views):
         if view.dropout:
             view.backend.model.dropout = view.dropout
             try:
@@ -148,6 +154,7 @@ def deterministic(model: Model, run: Run) -> Iterator[Finding]:
             yield Finding(
                 "fail",
                 "The same text gives different ids from call to call.",
+                key="dropout",
                 input=quote(text),
                 expected=first,
                 actual=second,
@@ -157,9 +164,8 @@ def deterministic(model: Model, run: Run) -> Iterator[Finding]:
                 file=RAW,
                 edits=(edit,),
             )
-            return
     with suppress(Skip):
-        view = model.loaded
+        view = model.tokenizer.loaded
         batch = view.tokenizer(list(texts.ORDINARY), add_special_tokens=False)["input_ids"]
         for text, ids in run.each(zip(texts.ORDINARY, batch, strict=True)):
             if (alone := view.encode(text)) != ids:
@@ -167,6 +173,7 @@ def deterministic(model: Model, run: Run) -> Iterator[Finding]:
                 yield Finding(
                     "fail",
                     "A text gives other ids in a batch than alone.",
+                    key="batch-differs",
                     input=quote(text),
                     expected=expected,
                     actual=actual,

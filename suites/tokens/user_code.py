@@ -2,22 +2,23 @@
 
 from collections.abc import Iterator
 
-from pytest_tokcheck.display import common_length
-from pytest_tokcheck.errors import Skip
-from pytest_tokcheck.inputs import chats
-from pytest_tokcheck.inputs.chats import Chat
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.views import contrast_ids
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding
-from pytest_tokcheck.run import Run
-from pytest_tokcheck.user_code import describe_failure, user_function
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.views import contrast_ids
+from pytest_tokcheck.config.user_code import describe_failure
+from pytest_tokcheck.conversations import examples
+from pytest_tokcheck.conversations.chat import Chat, Message
+from pytest_tokcheck.core.display import common_length
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.results import Finding
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
 
-_SHORT = Chat([chats.user("Beef from Brazil")])
-_WITH_SYSTEM = Chat((chats.system(chats.INSTRUCTION), *chats.ONE_TURN))
+_SHORT = Chat([examples.user("Beef from Brazil")])
+_WITH_SYSTEM = Chat((examples.system(examples.INSTRUCTION), *examples.ONE_TURN))
 
 
-@check("tokens.user-code")
+@check("tokens.user-code", Need.USER_CODE, Need.PLAIN_CHAT, Need.TOKENIZER, Need.RANDOM_INPUTS)
 def user_code(model: Model, run: Run) -> Iterator[Finding]:
     """Your own `encode_chat` gives the ids that the template and the tokenizer give.
 
@@ -28,23 +29,22 @@ def user_code(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: use `pytest_tokcheck.reference.encode_chat`.
     """
-    function, path = user_function(run.options, "encode_chat")
-    view, template = model.loaded, model.template
-    template.need(_SHORT, "a plain chat")
+    function, path = run.user_code.function("encode_chat"), run.user_code.path
+    view, template = model.tokenizer.loaded, model.chat.template
 
-    def rendered(messages: list[chats.Message], prompt: bool = True) -> list[str]:
+    def rendered(messages: list[Message], *, add_generation_prompt: bool = True) -> list[str]:
         """With the template arguments of the settings and without, since encode_chat is not given them."""
         render = view.tokenizer.apply_chat_template
         try:
             return [
-                render(messages, tokenize=False, add_generation_prompt=prompt, **extra)
+                render(messages, tokenize=False, add_generation_prompt=add_generation_prompt, **extra)
                 for extra in (template.arguments, {})
             ]
         except Exception:
             return []
 
-    def wrong(messages: list[chats.Message]) -> tuple[list[int], list[int] | str] | None:
-        right = [each.encode(text) for each in model.views for text in rendered(messages)]
+    def wrong(messages: list[Message]) -> tuple[list[int], list[int] | str] | None:
+        right = [each.encode(text) for each in model.tokenizer.views for text in rendered(messages)]
         if not right:
             return None
         try:
@@ -56,13 +56,26 @@ def user_code(model: Model, run: Run) -> Iterator[Finding]:
             return right[0], f"returns a {type(got).__name__}, not a list of ids"
         return None if list(got) in right else (right[0], list(got))
 
-    fixed = [_SHORT.messages, _WITH_SYSTEM.messages, chats.TWO_TURNS, [chats.user(" Größe\n🦜 ")], chats.history(400)]
+    fixed = [
+        _SHORT.messages,
+        _WITH_SYSTEM.messages,
+        examples.TWO_TURNS,
+        [examples.user(" Größe\n🦜 ")],
+        examples.history(400),
+    ]
     if not rendered(list(_SHORT.messages)):
         raise Skip("the template needs more than plain messages, which is all that encode_chat is given")
-    messages = next(filter(wrong, run.each(map(list, (*fixed, *run.options.chats)))), None)
-    messages = messages or run.search_chats(wrong)
-    if not messages or not (outcome := wrong(messages)):
-        return
+    failing = list(filter(wrong, run.each(map(list, (*fixed, *run.options.chats))))) or [run.search_chats(wrong) or []]
+    for messages in failing:
+        if messages and (outcome := wrong(messages)):
+            unprompted = view.encode(next(iter(rendered(messages, add_generation_prompt=False)), ""))
+            yield _finding(model, run, messages, outcome, unprompted)
+
+
+def _finding(
+    model: Model, run: Run, messages: list[Message], outcome: tuple[list[int], list[int] | str], unprompted: list[int]
+) -> Finding:
+    view, template, path = model.tokenizer.loaded, model.chat.template, run.user_code.path
     right, got = outcome
     if isinstance(got, str):
         harm, cause, evidence = (
@@ -71,22 +84,25 @@ def user_code(model: Model, run: Run) -> Iterator[Finding]:
             (view.show_near(right), got),
         )
     else:
-        harm, cause = _diagnose(model, right, got, view.encode(next(iter(rendered(messages, prompt=False)), "")))
+        harm, cause = _diagnose(model, right, got, unprompted)
         evidence = contrast_ids(view, right, view, got)
-    yield Finding(
+    return Finding(
         "fail",
         f"encode_chat in {path.name} {harm}.",
+        key=harm.partition(",")[0].partition(" from ")[0],
         input=str(Chat(messages)),
+        request=template.request(Chat(messages)),
         expected=evidence[0],
         actual=evidence[1],
         cause=cause,
         fix="use pytest_tokcheck.reference.encode_chat: add_generation_prompt=True, then add_special_tokens=False",
         file=path.name,
+        line=run.user_code.line_of("encode_chat"),
     )
 
 
 def _diagnose(model: Model, right: list[int], got: list[int], unprompted: list[int]) -> tuple[str, str]:
-    view = model.view
+    view = model.tokenizer.view
     adds = "It encodes the rendered chat with special tokens on, though the template writes all that belong there."
     if got[1:] in (right, unprompted):
         return f"adds {'a second BOS' if got[0] == right[0] else 'a BOS'}, {view.name_of(got[0])}", adds

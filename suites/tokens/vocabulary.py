@@ -3,18 +3,19 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from pytest_tokcheck.display import count, listing, quote, ranges
-from pytest_tokcheck.errors import Skip, first_line
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.round_trip import classify, round_trip_of
+from pytest_tokcheck.checkpoint.views import MAX_IDS, RAW, View
+from pytest_tokcheck.core.display import count, listing, quote, ranges
+from pytest_tokcheck.core.errors import Skip, first_line
+from pytest_tokcheck.core.results import Finding
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
 from pytest_tokcheck.inputs import texts
-from pytest_tokcheck.model import Model
-from pytest_tokcheck.model.losses import classify, loss
-from pytest_tokcheck.model.views import MAX_IDS, RAW, View
-from pytest_tokcheck.registry import check
-from pytest_tokcheck.results import Finding
-from pytest_tokcheck.run import Run
 
 
-@check("tokens.vocabulary")
+@check("tokens.vocabulary", Need.VOCABULARY)
 def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
     """Every id has one token, and no id that the model can write makes decoding raise.
 
@@ -24,11 +25,12 @@ def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: restore the vocabulary; or drop ids beyond it before decoding.
     """
-    for view in reversed(model.views):
-        run.cases += len(view.vocabulary)
-        if finding := _beyond_the_limit(view) or _shared_ids(view) or _gaps(view):
+    for view in reversed(model.tokenizer.views):
+        run.batch(view.vocabulary)
+        if finding := _beyond_the_limit(view):
             yield finding
             return
+        yield from filter(None, (_shared_ids(view), _gaps(view)))
     yield from _undecodable(model)
 
 
@@ -38,6 +40,7 @@ def _beyond_the_limit(view: View) -> Finding | None:
     return Finding(
         "fail",
         f"{view.name} has the id {highest:,}, and the limit is {MAX_IDS:,}.",
+        key="id-beyond-limit",
         actual=view.show([highest]),
         cause="No embedding table has that many rows, so the number is damaged.",
         fix="restore the vocabulary from the original tokenizer",
@@ -56,6 +59,7 @@ def _shared_ids(view: View) -> Finding | None:
         "fail" if everyday & set(shared) else "warn",
         f"{count(len(shared), 'id')} of {view.name} {'has' if len(shared) == 1 else 'have'} two tokens: "
         f"{ranges(shared)}.",
+        key="everyday-id-shared" if everyday & set(shared) else "id-shared",
         input=f"id {shared[0]}",
         expected="one token",
         actual=listing(sorted(quote(token) for token, n in view.vocabulary.items() if n == shared[0])),
@@ -76,6 +80,8 @@ def _gaps(view: View) -> Finding | None:
         "warn",
         f"{count(len(gaps), 'id')} inside the vocabulary {'has' if len(gaps) == 1 else 'have'} no token: "
         f"{ranges(gaps)}.",
+        key="gaps",
+        same_as=("tokens.vocabulary/everyday-id-shared", "tokens.vocabulary/id-shared"),
         input=f"id {gaps[0]}",
         expected="a token",
         actual="nothing",
@@ -86,7 +92,7 @@ def _gaps(view: View) -> Finding | None:
 
 
 def _undecodable(model: Model) -> Iterator[Finding]:
-    view, declared = model.view, model.config.number("vocab_size")
+    view, declared = model.tokenizer.view, model.config.number("vocab_size")
     size = min(max(view.size, declared.value if declared else 0), MAX_IDS)
     for start in range(0, size, 4096):
         try:
@@ -95,6 +101,7 @@ def _undecodable(model: Model) -> Iterator[Finding]:
             yield Finding(
                 "warn",
                 f"Decoding raises for an id from {start} to {min(start + 4096, size) - 1}.",
+                key="decoding-raises",
                 actual=first_line(error),
                 cause=f"The model can write {size:,} ids, and the tokenizer's class knows {view.size:,}.",
                 fix="drop ids beyond the vocabulary before decoding, or suppress them in generation",
@@ -102,7 +109,7 @@ def _undecodable(model: Model) -> Iterator[Finding]:
             return
 
 
-@check("tokens.merges")
+@check("tokens.merges", Need.VOCABULARY)
 def merges(model: Model, run: Run) -> Iterator[Finding]:
     """A BPE vocabulary's words can be reached by its merges.
 
@@ -113,7 +120,7 @@ def merges(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: restore the merges from the original tokenizer.
     """
-    view = model.views[-1]
+    view = model.tokenizer.views[-1]
     if view.algorithm != "BPE":
         raise Skip("the tokenizer is no BPE")
     bpe = view.backend.model
@@ -122,7 +129,7 @@ def merges(model: Model, run: Run) -> Iterator[Finding]:
     words = [(n, t) for n, t in enumerate(view.tokens) if t and len(t) > 2 and t[1:].isascii() and t[1:].isalpha()]
     words = [(n, word) for n, word in words if n not in view.added]
     words = words[:: len(words) // run.options.by_profile(2000, 8000, 10**9) + 1]
-    run.cases += len(words)
+    run.batch(words)
     cut = ((n, [part.id for part in bpe.tokenize(word)]) for n, word in words)
     split = [(n, ids) for n, ids in cut if ids != [n]]
     # Vocabularies that were extended or converted have a few words that no merge makes.
@@ -131,17 +138,18 @@ def merges(model: Model, run: Run) -> Iterator[Finding]:
         yield Finding(
             "fail" if len(split) * 5 > len(words) else "warn",
             f"The merges do not make {len(split) / len(words):.0%} of the vocabulary's words.",
+            key="many-words-unreachable" if len(split) * 5 > len(words) else "words-unreachable",
             input=quote(view.piece(token_id)),
             expected=view.show([token_id]),
             actual=view.show(ids),
-            cause=f"The {len(model.merges):,} merges are incomplete or out of order, "
+            cause=f"The {len(model.tokenizer.merges):,} merges are incomplete or out of order, "
             f"so text is cut into other tokens than in training.",
             fix="restore the merges from the original tokenizer",
-            file=RAW if model.raw else "merges.txt",
+            file=RAW if model.tokenizer.raw else "merges.txt",
         )
 
 
-@check("tokens.added")
+@check("tokens.added", Need.GENERATIVE, Need.TOKENIZER)
 def added(model: Model, run: Run) -> Iterator[Finding]:
     """Each added token decodes to its own text.
 
@@ -151,20 +159,20 @@ def added(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: remove the token, or add it in its byte-level spelling.
     """
-    model.require_generative()
-    for view in model.views:
+    for view in model.tokenizer.views:
         tokens = [token for token in view.added.values() if token.text.strip(" \t\r\n\u2581")]
-        run.cases += len(tokens)
+        run.batch(tokens)
         garbled = {}
         for token, back in zip(tokens, view.decode_all([[token.id] for token in tokens]), strict=True):
             if classify(view, token.text.strip(), back.strip()) == "lost" and not token.text.startswith("<0x"):
                 garbled[token.text] = back
-        if garbled and loss(view, texts.ENGLISH[1]) != "lost":
+        if garbled and round_trip_of(view, texts.ENGLISH[1]) != "lost":
             text, back = next(iter(garbled.items()))
             yield Finding(
                 "warn",
                 f"{count(len(garbled), 'added token')} {'decodes' if len(garbled) == 1 else 'decode'} to other text: "
                 f"{listing(garbled, 3)}.",
+                key="garbled",
                 input=f"id {view.id_of(text)}",
                 expected=quote(text),
                 actual=quote(back),

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
+from pytest_tokcheck.config.settings import load_options
+from pytest_tokcheck.core.front import Front
+from pytest_tokcheck.engine.runner import Runner
 from pytest_tokcheck.reports.text import describe
-from pytest_tokcheck.run import Front
-from pytest_tokcheck.runner import Runner
-from pytest_tokcheck.settings import load_options
 
 # Each run is forked from a process that has imported the libraries, which saves it five seconds.
 _processes = multiprocessing.get_context("forkserver")
@@ -28,9 +28,9 @@ def run_checks(model, pattern="*", *, home=None, **flags):
     options = load_options({"model": [str(model)], **flags}, home)
     runner = Runner(options)
     try:
-        return {i: runner.run(options.models[0], i, Front()) for i in runner.check_ids() if fnmatch(i, pattern)}
+        return {i: runner.run(options.model[0], i, Front()) for i in runner.check_ids() if fnmatch(i, pattern)}
     finally:
-        runner.release()
+        runner.close()
 
 
 def run_check(model, check_id, **options):

@@ -2,12 +2,12 @@ import json
 
 from transformers import AutoTokenizer
 
-from pytest_tokcheck.inputs import chats
+from pytest_tokcheck.conversations import examples
 from support.scripted import ids_of
 from zoo import fault
 from zoo.tokens import bos_of, wrap_with
 
-CHAT = [*chats.TWO_TURNS, chats.assistant(chats.SECOND_ANSWER)]
+CHAT = [*examples.TWO_TURNS, examples.assistant(examples.SECOND_ANSWER)]
 
 
 def write_rows(model, rows):
@@ -48,7 +48,7 @@ def _with_bos(model):
 
 
 def _reply(content, **fields):
-    return lambda model, _: {"messages": [*chats.ONE_TURN, chats.assistant(model.marked(content), **fields)]}
+    return lambda model, _: {"messages": [*examples.ONE_TURN, examples.assistant(model.marked(content), **fields)]}
 
 
 _third_row("cut_line", "data.rows", "fail", lambda *_: '{"messages": [{"role', "not valid JSON")
@@ -127,7 +127,7 @@ _third_row(
     "string_arguments",
     "data.content",
     "warn",
-    _reply("", tool_calls=[chats.call("tide_table", '{"harbour": "Dover"}')]),
+    _reply("", tool_calls=[examples.call("tide_table", '{"harbour": "Dover"}')]),
     "a second time",
     prepare=lambda m: m.change_template("arguments if arguments is string else ", ""),
 )
@@ -135,7 +135,7 @@ _third_row(
     "dropped",
     "data.content",
     "warn",
-    lambda *_: {"messages": [chats.system(chats.INSTRUCTION), *CHAT]},
+    lambda *_: {"messages": [examples.system(examples.INSTRUCTION), *CHAT]},
     "Wexford",
     prepare=lambda m: m.change_template("message in messages", "message in messages if message.role != 'system'"),
 )

@@ -1,0 +1,65 @@
+"""Every use of what another library does not promise. tests/test_private.py tells when one of them changes."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+def turn_word_cache_off(backend: Any) -> None:
+    """The threads of `tokenizers` keep a model's cached words for ever, some megabytes for each model."""
+    if resize := getattr(backend.model, "_resize_cache", None):
+        resize(0)
+
+
+def spec_of(part: Any) -> Any:
+    """The JSON of a tokenizer's normalizer, pre-tokenizer, post-processor or decoder."""
+    return None if part is None else json.loads(part.__getstate__())
+
+
+def normalizer_from(spec: dict[str, Any]) -> Any:
+    from tokenizers import normalizers
+
+    normalizer = normalizers.Sequence([])
+    normalizer.__setstate__(json.dumps({"type": "Sequence", "normalizers": [spec]}).encode())
+    return normalizer
+
+
+def reset_backend(backend: Any, saved: str) -> None:
+    """Load the result of `to_str()` into a tokenizer that others hold a reference to."""
+    backend.__setstate__(saved.encode())
+
+
+def hypothesis_home() -> Path | None:
+    """The setting has a setter only."""
+    from hypothesis import configuration
+
+    return vars(configuration).get("__hypothesis_home_directory")
+
+
+def hub_cache_folder(repo_id: str) -> Path:
+    """huggingface_hub can list only the whole cache, which takes seconds."""
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE) / f"models--{repo_id.replace('/', '--')}"
+
+
+def jinja_arguments(function: Callable[..., Any]) -> int:
+    """How many arguments of its own Jinja puts before those of a filter."""
+    return int(hasattr(function, "jinja_pass_arg"))
+
+
+def syrupy_session(config: Any) -> Any:
+    """None if syrupy is turned off."""
+    return getattr(config, "_syrupy", None)
+
+
+def keyword_expression(text: str) -> Callable[[Callable[[str], bool]], bool]:
+    """pytest's parser of `-k`. Raises ValueError. The result takes a test of one word."""
+    from _pytest.mark.expression import Expression
+
+    try:
+        expression: Any = Expression.compile(text)
+    except Exception as error:  # Its class differs between versions.
+        raise ValueError(getattr(error, "msg", None) or str(error)) from None
+    return lambda matches: bool(expression.evaluate(lambda word, **_: matches(word)))

@@ -1,0 +1,1 @@
+"""A model's files, configs, tokenizer and weights, as small lazy objects."""

@@ -1,0 +1,69 @@
+"""How a model is chatted with: its template, and the tokens that the template writes."""
+
+from pytest_tokcheck.checkpoint.files import Files
+from pytest_tokcheck.checkpoint.tokenizer import Tokenizer
+from pytest_tokcheck.checkpoint.turns import Ending, Turns, control_ids
+from pytest_tokcheck.conversations import examples
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.lazy import lazy
+from pytest_tokcheck.template.coverage import Coverage
+from pytest_tokcheck.template.renderer import Template
+
+
+class ChatFormat:
+    def __init__(self, files: Files, tokenizer: Tokenizer) -> None:
+        self._files = files
+        self._tokenizer = tokenizer
+
+    @property
+    def exists(self) -> bool:
+        return bool(self._files.templates)
+
+    @lazy
+    def template(self) -> Template:
+        if not self.exists:
+            raise Skip("the model has no chat template: to try one, pass --tokcheck-template FILE")
+        files = self._files
+        return Template(files.templates[0], self._tokenizer.special_tokens, files.options.template_arguments)
+
+    @lazy
+    def explored(self) -> tuple[dict[str, Chat], Coverage]:
+        """The chats that show the template's behaviour, by title, and the branches that they take."""
+        coverage = Coverage(self.template)
+        return coverage.explore(), coverage
+
+    @lazy
+    def turns(self) -> Turns:
+        return Turns(self.template, self._tokenizer.view)
+
+    @lazy
+    def ending(self) -> Ending:
+        return self.turns.reply()
+
+    @lazy
+    def sample_text(self) -> str:
+        """The template's output for each kind of turn, all in one; empty if there is no template."""
+        if not self.exists:
+            return ""
+        thought = (*examples.ONE_TURN, examples.reasoned(examples.ANSWER, examples.THOUGHT))
+        cases = (
+            Chat(examples.TWO_TURNS),
+            Chat((examples.system(examples.INSTRUCTION), *examples.ONE_TURN)),
+            Chat.of(examples.ANSWERED),
+            Chat.of(thought),
+            Chat(examples.TOOL_ROUND, tools=examples.TOOLS),
+        )
+        return "\n".join(self.template.attempt(chat) or "" for chat in cases)
+
+    @lazy
+    def control_ids(self) -> list[int]:
+        """The ids of the special and role tokens that the template writes."""
+        return list(dict.fromkeys(control_ids(self._tokenizer.view, self.sample_text)))
+
+    def prompt_ids(self, question: str) -> list[int]:
+        """A prompt as the model takes it: a chat if it has a template, else plain text."""
+        view = self._tokenizer.view
+        if not self.exists:
+            return view.encode(question, special=True)
+        return view.encode(self.template.need(Chat([examples.user(question)]), "a plain chat"))

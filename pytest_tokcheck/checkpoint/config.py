@@ -1,0 +1,124 @@
+"""What the config files and the model card say. Nothing here loads a library."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pytest_tokcheck.checkpoint.folder import Folder
+from pytest_tokcheck.core.errors import Unusable
+from pytest_tokcheck.core.lazy import lazy
+from pytest_tokcheck.core.results import Edit
+
+SPECIAL_TOKEN_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
+GENERATION = "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+# Where a multimodal model keeps its language model's config.
+_TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
+
+Kind = Literal["causal", "seq2seq", "encoder", "unknown"]
+
+
+@dataclass(frozen=True)
+class Field:
+    """A value, and its place in a JSON file."""
+
+    file: str
+    path: tuple[str, ...]
+    value: Any
+
+    def __str__(self) -> str:
+        return f"{'.'.join(self.path)} in {self.file}"
+
+    @property
+    def ids(self) -> list[int]:
+        return [item for item in (self.value if isinstance(self.value, list) else [self.value]) if type(item) is int]
+
+    def set(self, value: Any) -> Edit:
+        return Edit(self.file, self.path, value)
+
+
+def token_text(value: Any) -> str | None:
+    """A config names a token by a string, or by an object with flags."""
+    content = value.get("content") if isinstance(value, dict) else value
+    return content if isinstance(content, str) else None
+
+
+class Config:
+    def __init__(self, own: Folder, tokenizer_folder: Folder, fallback: Folder | None) -> None:
+        """An adapter takes what it lacks from `fallback`, its base."""
+        self._own = own
+        self._tokenizer_folder = tokenizer_folder
+        self._fallback = fallback
+
+    def has(self, file: str) -> bool:
+        return file in self._home(file)
+
+    def read(self, file: str) -> dict[str, Any]:
+        return self._home(file).json(file)
+
+    def _home(self, file: str) -> Folder:
+        if file not in ("config.json", GENERATION):
+            return self._tokenizer_folder
+        return self._fallback if self._fallback and file not in self._own else self._own
+
+    def fields(self, file: str, *keys: str) -> list[Field]:
+        """Each place where the file sets one of the keys: at the top, then in a multimodal model's text section."""
+        top = self.read(file)
+        sections = [((), top), *(((name,), top[name]) for name in _TEXT_SECTIONS if isinstance(top.get(name), dict))]
+        return [
+            Field(file, (*path, key), section[key])
+            for path, section in sections
+            for key in keys
+            if section.get(key) is not None
+        ]
+
+    def number(self, *keys: str) -> Field | None:
+        """A size from config.json, where the text section wins."""
+        found = [field for field in self.fields("config.json", *keys) if type(field.value) is int]
+        return max(found, key=lambda field: len(field.path), default=None)
+
+    @lazy
+    def declared_special_tokens(self) -> dict[str, str]:
+        """The special tokens that the files name. transformers ignores the map beside an added_tokens_decoder."""
+        config, legacy = self.read(TOKENIZER_CONFIG), self.read("special_tokens_map.json")
+        merged = {**legacy, **config} if "added_tokens_decoder" in config else {**config, **legacy}
+        if isinstance(merged.get("extra_special_tokens"), dict):
+            merged |= merged["extra_special_tokens"]
+        return {key: text for key, value in merged.items() if key.endswith("_token") and (text := token_text(value))}
+
+    @lazy
+    def stop_strings(self) -> list[str]:
+        value = self.read(GENERATION).get("stop_strings")
+        return [stop for stop in (value if isinstance(value, list) else [value]) if isinstance(stop, str) and stop]
+
+    @lazy
+    def declared_kind(self) -> Kind:
+        config = self.read("config.json")
+        task = self._own.json("adapter_config.json").get("task_type")
+        architectures = str(config.get("architectures") or "")
+        if config.get("is_encoder_decoder") or task == "SEQ_2_SEQ_LM":
+            return "seq2seq"
+        # sentence-transformers makes an embedding model of any architecture.
+        if "modules.json" in self._own or task not in (None, "CAUSAL_LM"):
+            return "encoder"
+        if task or re.search("CausalLM|LMHead|Generation", architectures):
+            return "causal"
+        if self.has(GENERATION) and not re.search("Classification|MaskedLM", architectures):
+            return "seq2seq" if "decoder_start_token_id" in self.read(GENERATION) else "causal"
+        return "encoder" if architectures and "auto_map" not in config else "unknown"
+
+
+def read_card(folder: Folder) -> dict[str, Any]:
+    """The front matter of README.md. A card that does not parse says nothing."""
+    import yaml
+
+    try:
+        match = (
+            re.match(r"\ufeff?\s*---\n(.*?)\n---", folder.text("README.md"), re.DOTALL)
+            if "README.md" in folder
+            else None
+        )
+        card = yaml.safe_load(match[1]) if match else None
+    except (Unusable, yaml.YAMLError, ValueError, RecursionError):
+        return {}
+    return card if isinstance(card, dict) else {}

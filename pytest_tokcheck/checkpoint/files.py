@@ -1,0 +1,124 @@
+"""Which files make up a model: its own folder, and what an adapter borrows from its base."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pytest_tokcheck.backends.hub import HubRepo
+from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG, Config, read_card
+from pytest_tokcheck.checkpoint.folder import NAMED_TEMPLATES, VOCABULARIES, Folder, open_folder, read_text
+from pytest_tokcheck.config.options import Options
+from pytest_tokcheck.config.sources import Source, parse_source
+from pytest_tokcheck.core.errors import NotFound, Skip, Unusable
+from pytest_tokcheck.core.json_text import line_of
+from pytest_tokcheck.core.lazy import lazy
+from pytest_tokcheck.core.results import Finding
+from pytest_tokcheck.template.renderer import TemplateFile
+
+
+class Files:
+    def __init__(self, source: Source, options: Options, repo: HubRepo | None = None) -> None:
+        """`repo` pins a Hub model to the commit that another process has found."""
+        self.source = source
+        self.options = options
+        self.is_bare_template = source.path is not None and source.path.suffix == ".jinja" and source.path.is_file()
+        self._repo = repo
+
+    @lazy
+    def folder(self) -> Folder:
+        return open_folder(self.source, with_code=self.options.trust_remote_code, repo=self._repo)
+
+    @property
+    def repo(self) -> HubRepo | None:
+        """None for a local model, and for one that cannot be had."""
+        with suppress(Unusable):
+            return self.folder.repo
+        return None
+
+    @property
+    def is_adapter(self) -> bool:
+        return "adapter_config.json" in self.folder and "config.json" not in self.folder
+
+    @lazy
+    def tokenizer_folder(self) -> Folder:
+        """An adapter without a vocabulary borrows its base's."""
+        if self.is_adapter and not self.folder.matching(*VOCABULARIES):
+            try:
+                return self.base.folder
+            except Skip as skip:
+                raise Skip(f"the adapter has no tokenizer of its own, and {skip}") from None
+        return self.folder
+
+    @lazy
+    def config(self) -> Config:
+        fallback = None
+        if self.is_adapter:
+            with suppress(Skip):
+                fallback = self.base.folder
+        return Config(self.folder, self.tokenizer_folder, fallback)
+
+    @lazy
+    def card(self) -> dict[str, Any]:
+        return read_card(self.folder)
+
+    @lazy
+    def templates(self) -> list[TemplateFile]:
+        """Every copy of the chat template; the first is the one under test."""
+        if file := self.options.template or (self.source.path if self.is_bare_template else None):
+            return [TemplateFile(file.name, {"default": read_text(file, file.name)})]
+        return _templates_in(self.folder) or _templates_in(self.tokenizer_folder)
+
+    def line_at_fault(self, finding: Finding) -> int | None:
+        """In a JSON file: of the value that the fix edits, or of the template that a chat shows to be wrong."""
+        edited = [edit.path for edit in finding.edits if edit.file == finding.file]
+        if finding.file.endswith(".json") and (edited or finding.request) and finding.file in self.folder:
+            return line_of(self.folder.text(finding.file), edited[0] if edited else ["chat_template"])
+        return None
+
+    @lazy
+    def base(self) -> "Files":
+        source = self.options.base if isinstance(self.options.base, Source) else self._named_base()
+        base = Files(source, replace(self.options, base="none", template=None))
+        try:
+            base.folder  # noqa: B018
+        except NotFound:
+            raise Skip(f"the base {source.label} cannot be reached: pass a copy as --tokcheck-base") from None
+        return base
+
+    def _named_base(self) -> Source:
+        if self.options.base == "none":
+            raise Skip("the base is turned off")
+        adapter = self.folder.json("adapter_config.json")
+        named = adapter.get("base_model_name_or_path") or self.card.get("base_model")
+        label = named[0] if isinstance(named, list) and named else named
+        if not isinstance(label, str) or not label or label == self.source.repo:
+            raise Skip("no base model is named: pass --tokcheck-base M")
+        label += f"@{adapter['revision']}" if adapter.get("revision") else ""
+        # A trainer records the path as it was typed, relative to where it ran.
+        places = [self.options.home, *([self.folder.root, self.folder.root.parent] if self.source.path else [])]
+        place = next((place for place in places if (place / Path(label)).is_dir()), places[0])
+        return parse_source(label, place)
+
+
+def _templates_in(folder: Folder) -> list[TemplateFile]:
+    """The copy that a tokenizer uses comes first; chat_template.json is for a multimodal processor."""
+    files = {name.split("/")[-1].removesuffix(".jinja"): name for name in folder.matching(f"{NAMED_TEMPLATES}/*.jinja")}
+    if "chat_template.jinja" in folder:
+        files["default"] = "chat_template.jinja"
+    copies = []
+    if files:
+        sources = {name: read_text(folder.root / file, file) for name, file in files.items()}
+        copies.append(TemplateFile(files.get("default", NAMED_TEMPLATES), sources))
+    for file in (TOKENIZER_CONFIG, "chat_template.json"):
+        value = folder.json(file).get("chat_template")
+        if isinstance(value, list) and all(isinstance(entry, dict) for entry in value):
+            value = {entry.get("name"): entry.get("template") for entry in value}
+        named = {"default": value} if isinstance(value, str) else value
+        if not value:
+            continue
+        if not isinstance(named, dict) or not all(isinstance(text, str) for text in (*named, *named.values())):
+            problem = "has a chat_template that is neither a string nor a list of named templates"
+            raise Unusable(file, problem, "make it one string, or move it to chat_template.jinja")
+        copies.append(TemplateFile(file, named))
+    return copies

@@ -1,0 +1,181 @@
+"""A model's files, on disk or from the Hub, read with errors that name the file and the cause."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from pytest_tokcheck.backends.hub import HubRepo, find_repo
+from pytest_tokcheck.config.sources import Source
+from pytest_tokcheck.core.errors import NotFound, Unusable
+
+MAX_FILE_BYTES = 512 * 2**20
+NAMED_TEMPLATES = "additional_chat_templates"
+VOCABULARIES = (
+    "tokenizer.json",
+    "*.model",
+    "*.model.v*",
+    "tekken*.json",
+    "vocab*.json",
+    "vocab*.txt",
+    "*.tiktoken",
+    "*.spm",
+)
+MISTRAL_FILES = ("tekken*.json", "*.model.v*")
+CONFIGS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.json",
+    "adapter_config.json",
+)
+SMALL_FILES = (
+    *VOCABULARIES,
+    *CONFIGS,
+    "merges.txt",
+    "bpe.codes",
+    "normalizer.json",
+    "README.md",
+    "Modelfile",
+    "chat_template.jinja",
+    f"{NAMED_TEMPLATES}/*.jinja",
+    "*.index.json",
+)
+_RESTORE = "restore the file from version control, or download it again"
+
+
+class Folder:
+    def __init__(self, root: Path, names: Iterable[str], repo: HubRepo | None = None) -> None:
+        self.root = root
+        self.names = frozenset(names)
+        self.repo = repo
+        self._parsed: dict[str, dict[str, Any]] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.names
+
+    def matching(self, *patterns: str) -> list[str]:
+        return _matching(self.names, patterns)
+
+    @property
+    def location(self) -> tuple[str, str | None]:
+        """The name and revision that `from_pretrained` takes."""
+        return (self.repo.id, self.repo.commit) if self.repo else (str(self.root), None)
+
+    def text(self, name: str) -> str:
+        return read_text(self.root / name, name)
+
+    def json(self, name: str) -> dict[str, Any]:
+        """The file's object; an empty one if there is no such file."""
+        if name not in self._parsed:
+            self._parsed[name] = _parse_object(self.text(name), name) if name in self else {}
+        return self._parsed[name]
+
+    @contextmanager
+    def scratch_copy(self) -> Iterator[Path]:
+        """A copy of the small files, to try a change on."""
+        with TemporaryDirectory(prefix="tokcheck-") as scratch:
+            for name in self.matching(*SMALL_FILES, "*.py"):
+                if (self.root / name).is_file():
+                    (Path(scratch) / name).parent.mkdir(exist_ok=True)
+                    shutil.copyfile(self.root / name, Path(scratch) / name)
+            yield Path(scratch)
+
+
+def open_folder(source: Source, *, with_code: bool = False, repo: HubRepo | None = None) -> Folder:
+    if source.repo:
+        return _fetch(repo or find_repo(source.repo, source.revision), with_code)
+    path = source.path
+    assert path
+    if not os.path.exists(path):  # noqa: PTH110 (Path's raises on a long name)
+        raise NotFound(source.label, f"does not exist ({path})", "give a folder, a .jinja file or a Hub id")
+    if path.is_file() and path.suffix == ".jinja":
+        return Folder(path.parent, ())
+    if path.is_file():
+        raise NotFound(source.label, "is a file, and no .jinja template", "give the model's folder")
+    try:
+        files = [*path.iterdir(), *path.glob(f"{NAMED_TEMPLATES}/*")]
+    except OSError as error:
+        raise NotFound(source.label, f"cannot be listed: {error.strerror}", "check its permissions") from None
+    return Folder(path, (file.relative_to(path).as_posix() for file in files if not file.is_dir()))
+
+
+def _fetch(repo: HubRepo, with_code: bool) -> Folder:
+    wanted = _matching(repo.names, (*SMALL_FILES, *(["*.py"] if with_code else [])))
+    if not wanted:
+        raise NotFound(repo.id, "holds no tokenizer or config file", "give the model that it was made from")
+    paths = [repo.download(name) for name in wanted]
+    return Folder(paths[0].parents[wanted[0].count("/")], repo.names, repo)
+
+
+def _matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
+    """In the order of the patterns. A star does not cross into a subfolder."""
+    ordered = sorted(name for name in names if not name.startswith("."))
+    found = (name for p in patterns for name in ordered if fnmatch(name, p) and name.count("/") == p.count("/"))
+    return list(dict.fromkeys(found))
+
+
+def inspect_file(path: Path, name: str) -> None:
+    """Raise Unusable for a file that is a stand-in for the real one."""
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            start = file.read(256)
+    except OSError as error:
+        problem = (
+            "is a link to nothing" if path.is_symlink() and not path.exists() else f"cannot be read: {error.strerror}"
+        )
+        raise Unusable(name, problem, _RESTORE) from None
+    if start.startswith(b"version https://git-lfs"):
+        raise Unusable(name, "is a Git LFS pointer, not the file itself", "run: git lfs install && git lfs pull")
+    if size <= len(start) and not start.strip():
+        raise Unusable(name, "is empty", _RESTORE)
+    if re.match(rb"\s*<(!doctype html|html)", start, re.IGNORECASE):
+        raise Unusable(name, "is a web page, not the file itself", "download it again, from its raw link")
+
+
+def read_text(path: Path, name: str) -> str:
+    """Read as transformers does: strict UTF-8, with every line ending made a newline."""
+    inspect_file(path, name)
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise Unusable(name, f"is larger than the limit of {MAX_FILE_BYTES >> 20} MiB", _RESTORE)
+    try:
+        data = path.read_bytes()  # Text mode takes three times as long.
+        return (data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data).decode()
+    except UnicodeDecodeError as error:
+        if error.reason == "unexpected end of data":
+            raise Unusable(name, "is cut short, inside a character", _RESTORE) from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        kind = (
+            "UTF-16, not UTF-8" if json.detect_encoding(error.object) == "utf-16" else f"not UTF-8 (byte {error.start})"
+        )
+        raise Unusable(name, f"is {kind}", "save it as UTF-8", line) from None
+
+
+def _parse_object(text: str, name: str) -> dict[str, Any]:
+    if text.startswith("\ufeff"):
+        raise Unusable(name, "starts with a byte-order mark, which the loaders reject", "save it as UTF-8 without one")
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        if re.search(r"^<{7} ", text, re.MULTILINE):
+            raise Unusable(name, "holds merge-conflict markers", "finish the merge", error.lineno) from None
+        if error.pos >= len(text.rstrip()) or not text.rstrip().endswith(("}", "]")):
+            raise Unusable(
+                name, f"is cut short: its JSON breaks off at line {error.lineno}", _RESTORE, error.lineno
+            ) from None
+        problem = f"is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}"
+        raise Unusable(name, problem, f"correct line {error.lineno}, or restore the file", error.lineno) from None
+    except (RecursionError, ValueError):
+        raise Unusable(name, "is nested too deeply, or holds too long a number, for a JSON parser", _RESTORE) from None
+    if not isinstance(value, dict):
+        raise Unusable(name, f"holds a JSON {type(value).__name__}, not an object", _RESTORE)
+    return value

@@ -1,0 +1,81 @@
+"""One model under test, as a few lazy parts. A part that the model does not have raises Skip."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from pytest_tokcheck.checkpoint.chat_format import ChatFormat
+from pytest_tokcheck.checkpoint.config import Config, Kind
+from pytest_tokcheck.checkpoint.files import Files
+from pytest_tokcheck.checkpoint.in_memory import WeightsInMemory
+from pytest_tokcheck.checkpoint.loading import inspect_folder
+from pytest_tokcheck.checkpoint.stops import Stops
+from pytest_tokcheck.checkpoint.tokenizer import Tokenizer
+from pytest_tokcheck.checkpoint.weights import Weights
+from pytest_tokcheck.config.options import Options
+from pytest_tokcheck.config.sources import Source
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.lazy import lazy
+
+_T = TypeVar("_T")
+
+
+class Model:
+    def __init__(self, source: Source, options: Options, files: Files | None = None) -> None:
+        self.source = source
+        self.options = options
+        self.files = files or Files(source, options)
+        self.tokenizer = Tokenizer(self.files)
+        self.chat = ChatFormat(self.files, self.tokenizer)
+        self._derived: dict[Callable[..., Any], Any] = {}
+
+    @property
+    def config(self) -> Config:
+        return self.files.config
+
+    @lazy
+    def stops(self) -> Stops:
+        return Stops(self.config, self.tokenizer, self.chat)
+
+    @lazy
+    def weights(self) -> Weights:
+        if self.source.objects and self.source.objects.weights is not None:
+            return WeightsInMemory(self.files, self.tokenizer, self.source.objects.weights)
+        return Weights(self.files, self.tokenizer)
+
+    @lazy
+    def base(self) -> "Model":
+        """The model that this one derives from."""
+        files = self.files.base
+        return Model(files.source, files.options, files)
+
+    @lazy
+    def kind(self) -> Kind:
+        if (declared := self.config.declared_kind) != "unknown":
+            return declared
+        if self.files.templates:
+            return "causal"
+        is_encoder = self.tokenizer.view.algorithm == "WordPiece" or "cls_token" in self.tokenizer.special_tokens
+        return "encoder" if is_encoder else "unknown"
+
+    def require_intact(self) -> None:
+        """Raise Unusable if a file is damaged or the tokenizer does not load."""
+        self.once(_inspect)
+
+    def once(self, derive: Callable[..., _T], *arguments: Any) -> _T:
+        """`derive(model, *arguments)`, kept for as long as the model is: what several checks share."""
+        if derive not in self._derived:
+            self._derived[derive] = derive(self, *arguments)
+        value: _T = self._derived[derive]
+        return value
+
+    def close(self) -> None:
+        if "weights" in vars(self):
+            self.weights.close()
+
+
+def _inspect(model: Model) -> None:
+    inspect_folder(model.files.folder)
+    with suppress(Skip):
+        model.files.templates  # noqa: B018 (before the loader, whose error would not name the file)
+        model.tokenizer.require_vocabulary()

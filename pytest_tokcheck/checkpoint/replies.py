@@ -1,0 +1,79 @@
+"""Replies to stream, and what a correct stream of them says."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.views import View
+from pytest_tokcheck.core.errors import Skip
+
+UNFINISHED = "\ufffd"
+
+
+@dataclass(frozen=True)
+class Reply:
+    view: View
+    prompt: list[int]
+    ids: list[int]
+
+    def text(self, length: int | None = None) -> str:
+        """The text of the first ids, decoded after the prompt, with special tokens hidden."""
+        before = self.view.decode(self.prompt, hide_special=True)
+        whole = self.view.decode(self.prompt + self.ids[:length], hide_special=True)
+        return (
+            whole[len(before) :] if whole.startswith(before) else self.view.decode(self.ids[:length], hide_special=True)
+        )
+
+    def chunks(self) -> list[str]:
+        """The whole characters that each id adds."""
+        chunks, sent = [], ""
+        for length in range(1, len(self.ids) + 1):
+            text = self.text(length)
+            finished = length == len(self.ids) or not text.endswith(UNFINISHED)
+            chunks.append(text[len(sent) :] if finished else "")
+            sent = text if finished else sent
+        return chunks
+
+    def is_told_by(self, streamed: str) -> bool:
+        """Whether a stream is right. The unfinished character of a cut reply may be U+FFFD, or be held back."""
+        if streamed == self.text():
+            return True
+        if not self.text().endswith(UNFINISHED):
+            return False
+        texts = [self.text(length) for length in range(len(self.ids) + 1)]
+        whole = next(text for text in reversed(texts) if not text.endswith(UNFINISHED))
+        kept = streamed.rstrip(UNFINISHED)
+        return kept.startswith(whole) and any(text.startswith(kept) for text in texts)
+
+
+class Replies:
+    """Builds the ways in which a text can come from a model."""
+
+    def __init__(self, model: Model) -> None:
+        self.view = view = model.tokenizer.view
+        start, _ = view.wrapping
+        self.prompts = [start + view.encode("Say")]
+        if model.chat.exists:
+            with suppress(Skip):
+                self.prompts.insert(0, model.chat.prompt_ids("Hi"))
+        ends = [*model.stops.end_of_turn_ids, *model.stops.ids]
+        self._end = [n for n in ends if n in view.added and view.added[n].special][:1]
+
+    def whole(self, text: str) -> Reply:
+        return Reply(self.view, self.prompts[0], self.view.encode(text))
+
+    def variants(self, text: str, *, unusual: bool) -> Iterator[Reply]:
+        """The text alone, and with its terminator. Unusual: around a hidden token, and cut inside a character."""
+        ids = self.view.encode(text)
+        for prompt in self.prompts if ids else ():
+            yield Reply(self.view, prompt, ids)
+        if ids and self._end:
+            yield Reply(self.view, self.prompts[0], ids + self._end)
+        if not unusual:
+            return
+        if ids and self._end:
+            yield Reply(self.view, self.prompts[0], ids + self._end + self.view.encode(" on"))
+        cut = Reply(self.view, self.prompts[0], ids[:-1])
+        if cut.ids and cut.text().endswith(UNFINISHED):
+            yield cut

@@ -1,0 +1,101 @@
+"""A model's tokenizer, as AutoTokenizer loads it and as the raw file has it."""
+
+import json
+from copy import deepcopy
+from typing import Any
+
+from pytest_tokcheck.backends.loader import is_mistral_common
+from pytest_tokcheck.backends.private import turn_word_cache_off
+from pytest_tokcheck.checkpoint.files import Files
+from pytest_tokcheck.checkpoint.folder import VOCABULARIES
+from pytest_tokcheck.checkpoint.loading import no_vocabulary, open_loaded, open_raw
+from pytest_tokcheck.checkpoint.views import RAW, LoadedView, View
+from pytest_tokcheck.core.errors import Skip, Unusable, first_line
+from pytest_tokcheck.core.lazy import lazy
+
+BARE_TEMPLATE = "a bare template has no tokenizer: pass a model, and the file as --tokcheck-template"
+_PROBE = "Hello world, HELLO WORLD"  # Some vocabularies have only one case.
+_STAND_IN_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"}
+
+
+class Tokenizer:
+    def __init__(self, files: Files) -> None:
+        self._files = files
+
+    def load(self) -> Any:
+        """A transformers tokenizer that no check has touched."""
+        files = self._files
+        if files.is_bare_template:
+            raise Skip(BARE_TEMPLATE)
+        if files.source.objects and not is_mistral_common(files.source.objects.tokenizer):
+            tokenizer = deepcopy(files.source.objects.tokenizer)
+        else:
+            tokenizer = open_loaded(files.tokenizer_folder, trust_remote_code=files.options.trust_remote_code)
+        if files.options.template or (files.templates and not tokenizer.chat_template):
+            sources = dict(files.templates[0].sources)
+            tokenizer.chat_template = sources["default"] if list(sources) == ["default"] else sources
+        return tokenizer
+
+    @lazy
+    def raw(self) -> View | None:
+        return None if self._files.is_bare_template else open_raw(self._files.tokenizer_folder)
+
+    @lazy
+    def loaded(self) -> LoadedView:
+        return LoadedView(self.load())
+
+    @lazy
+    def views(self) -> list[View]:
+        """What AutoTokenizer loads, then the raw file. A rule holds only if it holds in each."""
+        raw = [self.raw] if self.raw else []
+        try:
+            return [self.loaded, *raw]
+        except Skip:
+            if not raw:
+                raise
+            return raw
+
+    @property
+    def view(self) -> View:
+        return self.views[0]
+
+    @lazy
+    def algorithm_spec(self) -> dict[str, Any]:
+        """The "model" part of tokenizer.json, or of what AutoTokenizer builds without that file."""
+        if self.raw:
+            return dict(self._files.tokenizer_folder.json(RAW).get("model", {}))
+        return dict(json.loads(self.view.backend.to_str())["model"]) if self.view.backend else {}
+
+    @lazy
+    def merges(self) -> list[str]:
+        """Each as its two parts with a space between, as merges.txt and older tokenizer.json files have it."""
+        merges = self.algorithm_spec.get("merges") or []
+        return merges if not merges or isinstance(merges[0], str) else list(map(" ".join, merges))
+
+    @lazy
+    def special_tokens(self) -> dict[str, str]:
+        """By the names that a template knows them by: bos_token and the like."""
+        if self._files.is_bare_template:
+            return _STAND_IN_TOKENS
+        try:
+            named = self.loaded.tokenizer.special_tokens_map
+        except Skip:
+            return self._files.config.declared_special_tokens
+        return {name: text for name, text in named.items() if isinstance(text, str)}
+
+    def special_id(self, name: str) -> int | None:
+        return self.view.id_of(self.special_tokens[name]) if name in self.special_tokens else None
+
+    def require_vocabulary(self) -> None:
+        """Raise Unusable unless each view encodes text."""
+        for view in self.views:
+            if len(self._files.options.model) > 1 and view.backend:
+                turn_word_cache_off(view.backend)
+            try:
+                ids = view.encode(_PROBE)
+            except Exception as error:
+                raise Unusable(view.name, f"cannot encode plain text: {first_line(error)}", "restore it") from None
+            if len(set(ids) - view.added.keys()) < 2:
+                found = self._files.tokenizer_folder.matching(*VOCABULARIES)
+                what = f"has no usable vocabulary in {found[0]}" if found else "has no vocabulary file"
+                raise no_vocabulary(f'{what}: {view.name} encodes "{_PROBE}" as {ids}')

@@ -1,0 +1,171 @@
+"""How a reply ends, derived by rendering and encoding in context."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from pytest_tokcheck.checkpoint.views import View
+from pytest_tokcheck.conversations import examples
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.core.display import common_length
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.template.renderer import Template
+
+# Text that is meant as a marker, whether or not the vocabulary has it.
+MARKER_SHAPE = re.compile(r"<[|｜][^\s<>]{1,40}[|｜]>|</?[^\W\d][\w▁|-]{0,40}>|\[/?[A-Z][A-Z_]{1,30}\]")
+THINK_TAG = re.compile(r"</?(?:\w+:)?think>|\[/?THINK\]")
+
+
+def is_control(view: View, token_id: int) -> bool:
+    text = view.piece(token_id)
+    return bool(text.strip()) and (token_id in view.added or MARKER_SHAPE.fullmatch(text) is not None)
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What the template writes after a reply.
+
+    token: a marker of the vocabulary closes it. text: plain text does. next-role: nothing does, but the next turn
+    opens with a marker. none: nothing does.
+    """
+
+    kind: Literal["token", "text", "next-role", "none"]
+    text: str  # from the reply's last character to the next turn
+    markers: tuple[int, ...] = ()  # those in `text`; generation ends if any of them is a stop id
+    terminator: int | None = None  # the one that ought to be
+    spelling: str = ""  # of the terminator
+
+
+def markers_in(view: View, text: str) -> list[tuple[int, int]]:
+    """The position and id of each added token whose text stands in `text`, whether or not it encodes as one."""
+    found = [
+        (match.start(), -len(token.text), token.id)
+        for token in view.added.values()
+        if token.text.strip() and token.text in text
+        for match in re.finditer(re.escape(token.text), text)
+    ]
+    kept, end = [], 0
+    for start, negative_length, token_id in sorted(found):
+        if start >= end:
+            kept.append((start, token_id))
+            end = start - negative_length
+    return kept
+
+
+def control_ids(view: View, text: str) -> list[int]:
+    """The markers in a text. Some vocabularies hold theirs as ordinary entries, which encode as one id all the same."""
+    found = dict(markers_in(view, text))
+    for match in MARKER_SHAPE.finditer(text):
+        token_id = view.id_of(match[0])
+        if token_id is not None and token_id in view.encode(text):
+            found.setdefault(match.start(), token_id)
+    return [found[position] for position in sorted(found)]
+
+
+def between(text: str | None, first: str, second: str | None = None) -> str | None:
+    """What stands between two messages, or after the last."""
+    if text is None or first not in text:
+        return None
+    rest = text[text.rindex(first) + len(first) :]
+    return rest if second is None else rest[: rest.index(second)] if second in rest else None
+
+
+class Turns:
+    def __init__(self, template: Template, view: View) -> None:
+        self._template = template
+        self._view = view
+        prompt = template.need(Chat(examples.ONE_TURN), "a plain chat")
+        self._prompt_tail = between(prompt, examples.QUESTION) or ""
+        closed = (
+            between(template.attempt(Chat(examples.ONE_TURN, add_generation_prompt=False)), examples.QUESTION) or ""
+        )
+        self.prompt_markers = control_ids(view, self._prompt_tail)
+        self.user_markers = control_ids(view, closed)[:1]
+
+    def reply(self) -> Ending:
+        last = between(self._template.attempt(Chat(examples.ANSWERED, add_generation_prompt=False)), examples.ANSWER)
+        earlier = between(self._template.attempt(Chat(examples.TWO_TURNS)), examples.ANSWER, examples.FOLLOW_UP)
+        if last is None and earlier is None:
+            raise Skip("the template does not write a reply as it was given: see the template suite")
+        return self._ending(last, earlier)
+
+    def tool_call(self) -> Ending | None:
+        """None if the template writes no calls."""
+        call = examples.calling(examples.call("tide_table", {"harbour": "Fremantle"}))
+        last = self._template.attempt(
+            Chat((*examples.ONE_TURN, call), add_generation_prompt=False, tools=examples.TOOLS)
+        )
+        full = Chat((*examples.ONE_TURN, call, examples.TOOL_ROUND[-1]), tools=examples.TOOLS)
+        earlier = between(self._template.attempt(full), "Fremantle", examples.TIDE_RESULT)
+        last = between(last, "Fremantle")
+        if last is None:
+            return None
+        last = self._without_header(last)
+        markers = control_ids(self._view, last)
+        reply = self.reply()
+        if reply.kind == "next-role" and earlier is not None:
+            markers = control_ids(self._view, earlier)
+            opening = control_ids(self._view, earlier[common_length(last, earlier) :])
+            return self._marked("next-role", earlier, markers, opening[0]) if opening else None
+        if reply.kind != "token":
+            return None
+        if not markers:
+            return Ending("none", last)
+        return self._marked("token", last, markers, reply.terminator if reply.terminator in markers else markers[-1])
+
+    def _ending(self, last: str | None, earlier: str | None) -> Ending:
+        closing = self._without_header(last) if last is not None else ""
+        if last is None and earlier is not None:
+            closing = earlier
+        elif earlier is not None:
+            # Phi-3 appends EOS after the last turn's terminator, so what both places share is the closing. gpt-oss
+            # shares nothing: there, the last turn shows what the model writes.
+            shared = self._shared(closing, earlier)
+            if self._closes_turns(shared):
+                closing = shared
+        markers = control_ids(self._view, closing)
+        if markers:
+            closes_user = [marker for marker in markers if marker in self.user_markers]
+            special = [marker for marker in markers if self._is_special(marker)]
+            shape = MARKER_SHAPE.match(closing.lstrip())
+            plain_first = shape and not control_ids(self._view, shape[0]) and shape[0] in self._prompt_tail
+            if not plain_first or closing.lstrip()[len(shape[0] if shape else "") :].startswith(
+                self._view.piece(markers[0])
+            ):
+                return self._marked("token", closing, markers, (closes_user or special or markers)[-1])
+        if closing.strip():
+            shape = MARKER_SHAPE.search(closing)
+            return Ending("text", closing, spelling=shape[0] if shape else closing.strip().partition("\n")[0])
+        opening = markers_in(self._view, (earlier or "").lstrip())
+        if earlier and opening and opening[0][0] == 0:
+            return self._marked("next-role", earlier, [opening[0][1]], opening[0][1])
+        return Ending("none", earlier or "")
+
+    def _marked(self, kind: Literal["token", "next-role"], text: str, markers: list[int], chosen: int) -> Ending:
+        return Ending(kind, text, tuple(markers), chosen, self._view.piece(chosen))
+
+    def _is_special(self, token_id: int) -> bool:
+        return token_id in self._view.added and self._view.added[token_id].special
+
+    def _closes_turns(self, shared: str) -> bool:
+        markers = control_ids(self._view, shared)
+        shape = MARKER_SHAPE.search(shared)
+        return any(marker in self.user_markers for marker in markers) or bool(shape and shape[0] in self._prompt_tail)
+
+    def _shared(self, first: str, second: str) -> str:
+        """The common beginning, without the half of a marker."""
+        length = common_length(first, second)
+        for match in MARKER_SHAPE.finditer(first):
+            if match.start() < length < match.end():
+                length = match.start()
+        return first[:length]
+
+    def _without_header(self, tail: str) -> str:
+        """Some templates open another reply whatever add_generation_prompt says."""
+        closer = MARKER_SHAPE.search(self._prompt_tail)  # of the user's turn; the header is what follows
+        header = self._prompt_tail[closer.end() :] if closer else self._prompt_tail
+        return tail.removesuffix(header.lstrip()) if header.strip() and not self._header_is_optional() else tail
+
+    def _header_is_optional(self) -> bool:
+        without = self._template.attempt(Chat(examples.ONE_TURN, add_generation_prompt=False))
+        return between(without, examples.QUESTION) != self._prompt_tail

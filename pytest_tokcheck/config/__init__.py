@@ -1,0 +1,1 @@
+"""Settings, flags and sources, described once."""

@@ -1,0 +1,227 @@
+"""Every setting, described once. The flags, the keywords of `check`, validation and the reference follow from it."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+from msgspec import Meta
+
+from pytest_tokcheck.config import values
+from pytest_tokcheck.config.sources import Source
+from pytest_tokcheck.config.values import ENDPOINT_KINDS, Place
+from pytest_tokcheck.conversations.chat import Message
+
+Suite = Literal[
+    "files", "tokens", "template", "stream", "stop", "generate", "snapshot", "base", "parity", "endpoint", "data"
+]
+SUITES: tuple[str, ...] = get_args(Suite)
+
+_T = TypeVar("_T")
+_Text = Annotated[str, Meta(min_length=1)]
+_A_TEXT = "a string that is not empty"
+
+
+@dataclass(frozen=True)
+class Setting:
+    shape: Any  # the type of what the user writes; for a repeatable one, of one item
+    help: str
+    wanted: str = _A_TEXT  # the shape, for an error: "it must be <wanted>"
+    metavar: str = ""
+    # From what the user writes to what the checks use. Raises ValueError if the value is not as wanted.
+    resolve: Callable[[Any, Place], Any] = lambda value, _: value
+    repeatable: bool = False
+    # It runs code, writes files or sends requests, so settings that come with a model may not have it.
+    needs_trust: bool = False
+    secret: bool = False  # Its value is never printed.
+
+    @property
+    def is_switch(self) -> bool:
+        return self.shape is bool
+
+    @property
+    def is_flag(self) -> bool:
+        return get_origin(self.shape) not in (list, dict)
+
+
+def _setting(default: Any, shape: Any, help: str, **more: Any) -> Any:
+    if get_origin(shape) is Literal:
+        more = {"wanted": f"one of {', '.join(get_args(shape))}", "metavar": "|".join(get_args(shape))} | more
+    elif shape is bool:
+        more["wanted"] = "true or false"
+    setting = Setting(shape, help, **more)
+    return field(default_factory=lambda: default, repr=not setting.secret, metadata={"setting": setting})
+
+
+def _file(help: str, **more: Any) -> Any:
+    return _setting(None, _Text, help, metavar="FILE", resolve=values.existing_file, **more)
+
+
+@dataclass(frozen=True)
+class Options:
+    home: Path  # holds the settings file and snapshots/
+    snapshot_update: bool = False
+    # The names under snapshots/ that the settings give to models, of this run or not.
+    known_names: frozenset[str] = frozenset()
+
+    model: tuple[Source, ...] = _setting(
+        (),
+        _Text,
+        "A Hub id, id@revision, a folder, a PEFT adapter folder, or a .jinja file (template checks only).",
+        metavar="M",
+        resolve=values.source,
+        repeatable=True,
+    )
+    template: Path | None = _file("Test this chat template in place of the model's.")
+    base: Source | Literal["default", "none"] = _setting(
+        "default",
+        _Text,
+        "The model that this one derives from, or 'none'. Default: the one that its adapter config or card names.",
+        metavar="M",
+        resolve=values.base,
+    )
+    against: tuple[Path | str, ...] = _setting(  # a string is a KerasHub preset
+        (),
+        _Text,
+        "Another form of the model: a .gguf, a SentencePiece file, tekken.json, keras:PRESET or a folder.",
+        metavar="PATH",
+        resolve=values.other_form,
+        repeatable=True,
+        needs_trust=True,
+    )
+    code: Path | None = _file("A Python file with your own encode_chat, stream_decode or truncate.", needs_trust=True)
+    endpoint: tuple[str, str] | None = _setting(  # its kind and its target
+        None,
+        _Text,
+        f"A running server. Kinds: {', '.join(ENDPOINT_KINDS)}.",
+        metavar="KIND=TARGET",
+        resolve=values.endpoint,
+        needs_trust=True,
+        secret=True,
+    )
+    endpoint_model: str | None = _setting(
+        None, _Text, "The model's name on the server.", metavar="NAME", wanted="the model's name on the server"
+    )
+    endpoint_timeout: float = _setting(
+        30,
+        Annotated[float, Meta(gt=0)],
+        "How long to wait for the server. Default: 30.",
+        metavar="SECONDS",
+        wanted="a number of seconds",
+    )
+    endpoint_headers: Mapping[str, str] = _setting(
+        {},
+        dict[str, _Text],
+        "Headers for each request to the server. ${NAME} is an environment variable.",
+        wanted='a table of strings, such as { x-api-key = "${MY_KEY}" }',
+        needs_trust=True,
+        secret=True,
+    )
+    data: Path | None = _file("Fine-tuning rows to audit: JSON Lines, JSON, CSV or Parquet.")
+    max_length: int | None = _setting(
+        None,
+        Annotated[int, Meta(gt=0)],
+        "The length at which your trainer truncates a dataset row.",
+        metavar="N",
+        wanted="a whole number of tokens",
+    )
+    generate: str = _setting(
+        "auto", Literal["auto", "always", "never"], "Whether to load the weights. Default: auto, if they are small."
+    )
+    device: str = _setting(
+        "auto",
+        Annotated[str, Meta(pattern=r"\A(auto|cpu|mps|cuda(:[0-9]+)?)\Z")],
+        "cpu, cuda, cuda:N or mps. Default: auto, which takes CUDA, else MPS, else the CPU.",
+        metavar="D",
+        wanted="auto, cpu, cuda, cuda:N or mps",
+    )
+    profile: str = _setting("standard", Literal["quick", "standard", "nightly"], "How many cases. Default: standard.")
+    seed: int = _setting(
+        0,
+        int | str,  # A date such as 0105 is a seed, and no JSON number.
+        "The seed of the random inputs. Default: 0, so two runs agree.",
+        metavar="N",
+        wanted="a whole number",
+        resolve=lambda value, _: int(value),
+    )
+    report: tuple[Path, ...] = _setting(
+        (),
+        _Text,
+        "Write a report: .json, .md or .html.",
+        metavar="FILE",
+        wanted="a file that ends in .json or .md or .html",
+        resolve=values.report_file,
+        repeatable=True,
+        needs_trust=True,
+    )
+    strict: bool = _setting(False, bool, "A warning, or a missing snapshot, fails.")
+    require: tuple[str, ...] = _setting(
+        (), Suite, "Fail if no check of this suite can run.", metavar="SUITE", repeatable=True
+    )
+    trust_remote_code: bool = _setting(False, bool, "Allow the model's own Python code to run.", needs_trust=True)
+    texts: tuple[str, ...] = _setting(
+        (),
+        list[str],
+        "Texts of your own, which are checked and recorded.",
+        wanted="a list of strings",
+        resolve=values.as_tuple,
+    )
+    chats: tuple[list[Message], ...] = _setting(
+        (),
+        list[list[Any]],
+        "Chats of your own, which are checked and recorded.",
+        wanted='a list of chats, each a list of messages such as { role = "user", content = "Hi" }',
+        resolve=values.chats,
+    )
+    stop_strings: tuple[str, ...] = _setting(
+        (),
+        list[_Text],
+        "Stop strings of your own, which are checked and recorded.",
+        wanted="a list of strings, none empty",
+        resolve=values.as_tuple,
+    )
+    template_arguments: Mapping[str, Any] = _setting(
+        {},
+        dict[str, Any],
+        "Given to the chat template in every rendering.",
+        wanted="a table such as { enable_thinking = false }, with dates in quotes and without messages",
+        resolve=values.template_arguments,
+    )
+    accept: Mapping[str, str] = _setting(
+        {},
+        dict[str, Any],
+        "Findings that may fail or warn, by their keys, each with its reason.",
+        wanted='a table that gives each key or check id a reason, as in { "tokens.pad/in-template" = "We never pad" }',
+        resolve=values.reasons,
+    )
+    names: Mapping[str, str] = _setting(
+        {},
+        dict[str, Annotated[str, Meta(pattern=r"\A\w[\w.+-]*\Z")]],
+        "The folder under snapshots/ for each model.",
+        wanted='a table of plain folder names, such as { "./out" = "my-model" }',
+    )
+
+    @property
+    def endpoint_label(self) -> str:
+        """Without the password or the query, which can hold a key."""
+        return re.sub(r"(?<=//)[^/]*@|[?#].*", "", "=".join(self.endpoint or ()))
+
+    def snapshot_folder(self, source: Source) -> Path:
+        return self.home / "snapshots" / source.name
+
+    def unused_baselines(self) -> list[str]:
+        used = {name.casefold() for name in (*self.known_names, *(source.name for source in self.model))}
+        recorded = {file.parent.name for file in self.home.glob("snapshots/*/*.snap")}
+        return sorted(name for name in recorded if name.casefold() not in used)
+
+    def by_profile(self, quick: _T, standard: _T, nightly: _T) -> _T:
+        return {"quick": quick, "standard": standard, "nightly": nightly}[self.profile]
+
+
+SETTINGS: dict[str, Setting] = {f.name.replace("_", "-"): f.metadata["setting"] for f in fields(Options) if f.metadata}
+FLAGS = {name: setting for name, setting in SETTINGS.items() if setting.is_flag}
+
+
+def flag_help(setting: Setting) -> str:
+    return setting.help + " Repeatable." * setting.repeatable

@@ -1,0 +1,154 @@
+"""Read the settings file, lay the flags over it, and validate both."""
+
+import os
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from pytest_tokcheck.config.options import SETTINGS, Options, Setting
+from pytest_tokcheck.config.sources import name_of, name_sources, parse_source
+from pytest_tokcheck.config.values import Place
+from pytest_tokcheck.conversations.requests import BadRequest
+from pytest_tokcheck.core.display import suggestion
+from pytest_tokcheck.core.errors import UsageError
+from pytest_tokcheck.core.storage import read_user_file
+
+Wary = Callable[[str], None]
+_Given = dict[str, tuple[Any, Place]]
+
+
+def load_options(
+    flags: Mapping[str, Any], start: Path, *, wary: Wary | None = None, spelling: str = "--tokcheck-{}"
+) -> Options:
+    """`flags` maps the names of settings to their values, or to None. `start` is the folder that the user is in.
+
+    With `wary`, settings that come with the model may not run code, write files or send requests, and it is told of
+    each one. `spelling` is how the user writes a flag.
+    """
+    file, settings = find_settings(start)
+    if unknown := next((name for name in settings if name not in SETTINGS), None):
+        raise UsageError(f'{file}: there is no setting "{unknown}".{suggestion(unknown.lower(), SETTINGS)}')
+    home = file.parent if file else start
+    given = _laid_over(file, settings, flags, start, wary, spelling)
+    if "model" not in given:
+        return Options(home)
+    values = {name.replace("-", "_"): _value(SETTINGS[name], *entry) for name, entry in given.items()}
+    names = values.get("names", {})
+    values["model"] = name_sources(values["model"], names, home)
+    if "endpoint" in values:
+        if len(values["model"]) > 1:
+            raise UsageError("an endpoint serves one model, and several are named. Check each in a run of its own.")
+        values["endpoint_headers"] = {
+            name: _expanded(text, file) for name, text in values.get("endpoint_headers", {}).items()
+        }
+    listed = (parse_source(label, home) for label in _items(settings.get("model", [])) if isinstance(label, str))
+    known = frozenset((*names.values(), *(name_of(source, names, home) for source in listed)))
+    return Options(home, bool(flags.get("snapshot-update")), known, **values)
+
+
+def report_files(flags: Mapping[str, Any], start: Path, *, wary: bool = False) -> tuple[Path, ...]:
+    """Where a run would write its reports, as far as that can be told while something else is wrong."""
+    try:
+        file, settings = find_settings(start)
+    except UsageError:
+        file, settings = None, {}
+    given = _laid_over(file, settings, flags, start, (lambda _: None) if wary else None, "{}")
+    found: list[Path] = []
+    if "report" in given and ("model" in given or flags.get("report")):
+        value, place = given["report"]
+        for item in _items(value):
+            with suppress(UsageError):
+                found += _value(SETTINGS["report"], item, place)
+    return tuple(found)
+
+
+def find_settings(start: Path) -> tuple[Path | None, dict[str, Any]]:
+    """The nearest settings, looking upwards as far as the root of the repository."""
+    for folder in (start, *start.parents):
+        found = [(file, table) for file in (folder / "tokcheck.toml", folder / "pyproject.toml")
+                 if (table := _read_table(file)) is not None]  # fmt: skip
+        if len(found) == 2:
+            raise UsageError(f"{found[0][0]} and [tool.tokcheck] of {found[1][0]} both hold settings. Keep one.")
+        for file, table in found:
+            if not isinstance(table, dict):
+                raise UsageError(f"{file}: tool.tokcheck must be a table.")
+            return file, {key.replace("_", "-"): value for key, value in table.items()}
+        if (folder / ".git").exists():
+            break
+    return None, {}
+
+
+def _read_table(file: Path) -> Any:
+    if not file.is_file():
+        return None
+    ours = file.name == "tokcheck.toml"
+    if not ours and not re.search(r"tool\.tokcheck|\[tool\]", read_user_file(file, errors="replace")):
+        return None  # Someone else's file, whose faults are not ours to report.
+    text = read_user_file(file)
+    try:
+        document = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{file} cannot be read as TOML: {error}") from None
+    tool = document.get("tool")
+    nested = tool.get("tokcheck") if isinstance(tool, dict) else None
+    if ours and nested is not None and len(document) == 1:
+        return nested
+    return document if ours else nested
+
+
+def _laid_over(
+    file: Path | None, settings: dict[str, Any], flags: Mapping[str, Any], start: Path, wary: Wary | None, spelling: str
+) -> _Given:
+    home = file.parent if file else start
+    flagged = {name: value for name, value in flags.items() if name in SETTINGS and value not in (None, [], ())}
+    given = {name: (value, Place(home, f'{file}: "{name}"')) for name, value in settings.items() if name in SETTINGS}
+    if wary and _come_with_the_model(home, flagged.get("model"), start):
+        for name in [name for name in given if SETTINGS[name].needs_trust]:
+            if given.pop(name)[0] and name not in flagged:
+                wary(
+                    f'"{name}" in {file} is ignored, since that file comes with the model. Use a flag, '
+                    f"or settings of your own."
+                )
+    return given | {name: (value, Place(start, spelling.format(name))) for name, value in flagged.items()}
+
+
+def _come_with_the_model(home: Path, labels: list[str] | None, start: Path) -> bool:
+    folders = [path.resolve() for label in labels or () if (path := parse_source(label, start).path)]
+    return not labels or any(f.is_relative_to(home.resolve()) or home.resolve().is_relative_to(f) for f in folders)
+
+
+def _items(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _value(setting: Setting, value: Any, place: Place) -> Any:
+    if setting.repeatable:
+        return tuple(_single(setting, item, place) for item in _items(value))
+    return _single(setting, value, place)
+
+
+def _single(setting: Setting, value: Any, place: Place) -> Any:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    try:
+        # Not strict, since a flag gives a number as text.
+        return setting.resolve(msgspec.convert(value, setting.shape, strict=False), place)
+    except UsageError:
+        raise
+    except BadRequest as error:
+        raise UsageError(f"{place.name} must be {setting.wanted}. In one of them, {error}.") from None
+    except ValueError:
+        shown = f", not {value!r}" if setting.is_flag and not setting.secret else ""
+        raise UsageError(f"{place.name} must be {setting.wanted}{shown}.") from None
+
+
+def _expanded(text: str, file: Path | None) -> str:
+    for name in re.findall(r"\$\{(\w+)\}", text):
+        if not os.environ.get(name):
+            raise UsageError(f'{file}: "endpoint-headers" uses the environment variable {name}, which is not set.')
+        text = text.replace(f"${{{name}}}", os.environ[name].strip())
+    return text

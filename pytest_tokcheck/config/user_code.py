@@ -1,0 +1,72 @@
+"""Load the file given to --tokcheck-code."""
+
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+from pytest_tokcheck.core.errors import Skip, UsageError, first_line
+
+SIGNATURES = {
+    "encode_chat": ("tokenizer", "messages"),
+    "stream_decode": ("tokenizer", "prompt_ids", "ids"),
+    "truncate": ("chunks", "stops"),
+}
+
+
+class UserCode:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._functions = _load(path)
+
+    def function(self, name: str) -> Callable[..., Any]:
+        """One of the user's functions, or a skip."""
+        if name not in self._functions:
+            raise Skip(f"{self.path.name} defines no {name}")
+
+        def call(*arguments: Any) -> Any:
+            try:
+                result = self._functions[name](*arguments)
+                return list(result) if isinstance(result, Iterator) else result
+            except SystemExit as error:
+                raise RuntimeError(f"it calls sys.exit({error.code!r})").with_traceback(error.__traceback__) from None
+
+        return call
+
+    def line_of(self, name: str) -> int | None:
+        """Where the file defines the function."""
+        code = getattr(self._functions[name], "__code__", None)
+        return code.co_firstlineno if code and code.co_filename == str(self.path) else None
+
+
+def _load(path: Path) -> dict[str, Callable[..., Any]]:
+    loader = SourceFileLoader("_tokcheck_user_code", str(path))
+    spec = importlib.util.spec_from_loader(loader.name, loader)
+    assert spec
+    module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # so that it can import its neighbours
+    writes_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"{path} cannot be imported: {describe_failure(error, path)}") from None
+    finally:
+        sys.dont_write_bytecode = writes_bytecode
+    functions = {name: getattr(module, name) for name in SIGNATURES if hasattr(module, name)}
+    if not functions:
+        raise UsageError(f"{path} defines none of {', '.join(SIGNATURES)}.")
+    for name, function in functions.items():
+        try:
+            inspect.signature(function).bind(*SIGNATURES[name])
+        except TypeError:
+            raise UsageError(f"{path}: {name} must take ({', '.join(SIGNATURES[name])}).") from None
+    return functions
+
+
+def describe_failure(error: BaseException, path: Path) -> str:
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+    return first_line(error) + (f" ({path.name}, line {lines[-1]})" if lines else "")

@@ -1,0 +1,116 @@
+"""Turn what the user wrote for a setting into what the checks use. A ValueError means that it is not as wanted."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pytest_tokcheck.config.sources import Source, locate, parse_source
+from pytest_tokcheck.conversations.chat import Message
+from pytest_tokcheck.conversations.requests import read_messages
+from pytest_tokcheck.core.errors import UsageError
+
+ENDPOINT_KINDS = (
+    "openai",
+    "llamacpp",
+    "ollama",
+    "tgi",
+    "djl",
+    "triton",
+    "sagemaker-tgi",
+    "sagemaker-djl",
+    "sagemaker-openai",
+)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a value was written."""
+
+    folder: Path  # from which its paths start
+    name: str  # for an error
+
+
+def as_tuple(value: list[Any], _: Place) -> tuple[Any, ...]:
+    return tuple(value)
+
+
+def source(label: str, place: Place) -> Source:
+    return parse_source(label, place.folder)
+
+
+def base(label: str, place: Place) -> Source | str:
+    return label if label == "none" else source(label, place)
+
+
+def existing_file(value: str, place: Place) -> Path:
+    if not (path := locate(value, place.folder)).is_file():
+        raise UsageError(f"{place.name}: there is no file {path}.")
+    return path
+
+
+def report_file(value: str, place: Place) -> Path:
+    path = locate(value, place.folder)
+    if path.suffix.lower() not in (".json", ".md", ".html") or path.is_dir():
+        raise ValueError
+    return path
+
+
+def other_form(value: str, place: Place) -> Path | str:
+    preset = value.removeprefix("keras:")
+    path = locate(preset, place.folder)
+    if preset != value:
+        return str(path) if path.is_dir() else preset
+    if not path.exists():
+        raise UsageError(f"{place.name}: there is no file or folder {path}.")
+    return path
+
+
+def endpoint(value: str, place: Place) -> tuple[str, str]:
+    """The value is not repeated in an error, since a URL can hold a key."""
+    kind, _, target = value.partition("=")
+    if kind not in ENDPOINT_KINDS or not target:
+        raise UsageError(f"{place.name} must be KIND=TARGET, with one of these kinds: {', '.join(ENDPOINT_KINDS)}.")
+    if kind.startswith("sagemaker-"):
+        if not re.fullmatch(r"[A-Za-z0-9-]+(/[A-Za-z0-9-]+)?", target):
+            raise UsageError(f"{place.name}: after {kind}= comes an endpoint's name, not a URL.")
+    elif not re.fullmatch(r"https?://([^\s/]*@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?([/?][!-~]*)?", target):
+        raise UsageError(f"{place.name}: after {kind}= comes a URL, such as http://localhost:8000.")
+    return kind, target
+
+
+def chats(value: list[list[Any]], _: Place) -> tuple[list[Message], ...]:
+    # TOML has no null, so there a message without content leaves it out.
+    return tuple(read_messages(chat, content_is_optional=True) for chat in _as_json(value))
+
+
+def template_arguments(table: dict[str, Any], _: Place) -> Any:
+    if "messages" in table:
+        raise ValueError
+    return _as_json(table)
+
+
+def reasons(table: dict[str, Any], _: Place) -> dict[str, str]:
+    flat = dict(_flatten(table))
+    if not all(isinstance(reason, str) and reason.strip() for reason in flat.values()):
+        raise ValueError
+    return flat
+
+
+def _as_json(value: Any) -> Any:
+    """A copy of plain data. TOML has dates too."""
+    try:
+        return json.loads(json.dumps(value))
+    except TypeError:
+        raise ValueError from None
+
+
+def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """TOML reads an unquoted check id as nested tables."""
+    for key, value in table.items():
+        if isinstance(value, dict) and value:
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

@@ -1,0 +1,1 @@
+"""The conversation type, its examples, and the reader of requests."""

@@ -1,0 +1,43 @@
+"""The one conversation type."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytest_tokcheck.core.display import excerpt, listing, quote
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Message]
+    add_generation_prompt: bool = True
+    tools: Sequence[Mapping[str, Any]] | None = None
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, messages: Sequence[Message]) -> "Chat":
+        """It asks for a reply unless it ends in one."""
+        return cls(messages, add_generation_prompt=messages[-1]["role"] != "assistant")
+
+    def to_request(self) -> dict[str, Any]:
+        """An OpenAI request body, with the two fields that vLLM adds."""
+        body: dict[str, Any] = {"messages": list(self.messages)}
+        body |= {} if self.tools is None else {"tools": list(self.tools)}
+        body |= {"chat_template_kwargs": dict(self.arguments)} if self.arguments else {}
+        return body | {"add_generation_prompt": self.add_generation_prompt}
+
+    def __str__(self) -> str:
+        turns = [f"{message['role']}: {_said(message)}" for message in self.messages]
+        extras = [f"{name}={quote(value)}" for name, value in self.arguments.items()]
+        extras += [f"tools={len(self.tools)}"] if self.tools else []
+        extras += [] if self.add_generation_prompt else ["add_generation_prompt=False"]
+        return listing(turns, 5) + (f"  ({', '.join(extras)})" if extras else "")
+
+
+def _said(message: Message) -> str:
+    content = message.get("content", "")
+    text = excerpt(content, width=60) if isinstance(content, str) else quote(content)
+    calls = len(message.get("tool_calls") or ())
+    return text + (f" with {calls} tool call{'s' * (calls > 1)}" if calls else "")

@@ -1,0 +1,1 @@
+"""What every layer uses: findings, errors, and safe text and files."""

@@ -1,0 +1,35 @@
+"""The ways in which a run, or one check, cannot go on."""
+
+from pytest_tokcheck.core.display import printable
+
+
+class UsageError(ValueError):
+    """A bad option or setting, or no such model: exit status 4."""
+
+
+class Skip(Exception):
+    """A check cannot run. The message says why, and how to turn it on."""
+
+
+class Unusable(Exception):
+    """The model's files cannot be had or read."""
+
+    def __init__(self, file: str, problem: str, fix: str, line: int | None = None) -> None:
+        super().__init__(f"{file} {problem}")
+        self.file = file
+        self.fix = fix
+        self.line = line
+
+    def as_usage_error(self) -> UsageError:
+        return UsageError(printable(f"{self}. {self.fix[0].upper()}{self.fix[1:]}"))
+
+
+class NotFound(Unusable):
+    """No such folder, or the Hub does not hand the model out."""
+
+
+def first_line(error: BaseException) -> str:
+    """Describe another library's exception in one line."""
+    lines = str(error).strip().splitlines()
+    said = " ".join(line.strip() for line in lines[: 2 if lines and lines[0].endswith(":") else 1])
+    return f"{type(error).__name__}: {said[:300]}" if said else type(error).__name__

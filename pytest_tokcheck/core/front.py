@@ -1,0 +1,36 @@
+"""The services that the plugin, the command and the Python API each give in their own way."""
+
+import time
+from pathlib import Path
+
+from pytest_tokcheck.core.storage import write_atomically
+
+
+class Front:
+    _due: float | None = None
+    _bar_shown = False
+
+    def progress(self, message: str) -> None:
+        """Say what a slow step is doing."""
+
+    def advance(self, label: str, fraction: float) -> None:
+        """Show how far a long step has come: as a bar that moves on a terminal, and now and then in a log."""
+        now = time.monotonic()
+        if self._due is None:
+            self._due = now + 1
+        elif now >= self._due or (fraction >= 1 and self._bar_shown):
+            bar = f"{label} [{'#' * round(fraction * 20):20}] {fraction:4.0%}"
+            self._bar_shown = fraction < 1
+            self._due = now + (0.2 if self.redraw(bar, last=fraction >= 1) else 10)
+
+    def redraw(self, bar: str, *, last: bool) -> bool:
+        """Returns whether the bar took the place of the one before."""
+        self.progress(bar)
+        return False
+
+    def record(self, path: Path, text: str) -> None:
+        """Store a snapshot."""
+        write_atomically(path, text)
+
+    def confirm(self, path: Path, text: str) -> None:
+        """Count a snapshot as matched."""

@@ -1,0 +1,96 @@
+"""What a check can declare that it needs. Skips, and the process in which it runs, follow from that."""
+
+from collections.abc import Callable, Collection
+from enum import Enum, IntEnum, auto
+
+from pytest_tokcheck.backends.extras import need
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.weights import has_weights
+from pytest_tokcheck.conversations import examples
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.core.errors import Skip, Unusable
+
+
+class Need(Enum):
+    """In the order in which they are asked for: the first that is not met is the reason for the skip."""
+
+    USER_CODE = auto()
+    DATA = auto()
+    ENDPOINT = auto()
+    BASE = auto()
+    GENERATIVE = auto()  # a model that writes text, and no encoder
+    TEMPLATE = auto()
+    PLAIN_CHAT = auto()  # a template that renders one
+    TOKENIZER = auto()
+    VOCABULARY = auto()  # all of it as Python objects, which takes a second to build
+    TENSORS = auto()  # their shapes and single rows
+    WEIGHTS = auto()  # loaded
+    TORCH = auto()
+    OTHER_FORMS = auto()
+    SNAPSHOTS = auto()
+    RANDOM_INPUTS = auto()
+
+
+class Cost(IntEnum):
+    LIGHT = 0
+    HEAVY = 1  # about a second with a large vocabulary
+    SLOW = 2  # several seconds. The quick profile leaves it out.
+
+
+# A check with none of these judges only the model's own small files.
+OUTSIDE_THE_FILES = frozenset(
+    (Need.DATA, Need.ENDPOINT, Need.BASE, Need.TENSORS, Need.WEIGHTS, Need.OTHER_FORMS, Need.SNAPSHOTS)
+)
+
+
+def _skip_unless(met: object, reason: str) -> None:
+    if not met:
+        raise Skip(reason)
+
+
+_REQUIREMENTS: dict[Need, Callable[[Model], object]] = {
+    Need.USER_CODE: lambda m: _skip_unless(m.options.code, "your own code: pass --tokcheck-code FILE"),
+    Need.DATA: lambda m: _skip_unless(m.options.data, "fine-tuning rows: pass --tokcheck-data FILE"),
+    Need.ENDPOINT: lambda m: _skip_unless(m.options.endpoint, "a running server: pass --tokcheck-endpoint KIND=TARGET"),
+    Need.BASE: lambda m: m.base,
+    Need.GENERATIVE: lambda m: _skip_unless(m.kind != "encoder", "the model does not generate text"),
+    Need.TEMPLATE: lambda m: m.chat.template,
+    Need.PLAIN_CHAT: lambda m: m.chat.template.need(Chat(examples.ONE_TURN), "a plain chat"),
+    Need.TOKENIZER: lambda m: m.tokenizer.views,
+    Need.VOCABULARY: lambda m: m.tokenizer.views,
+    Need.WEIGHTS: lambda m: m.weights.require_present(),
+    Need.TORCH: lambda _: need("torch", "generate"),
+    Need.SNAPSHOTS: lambda m: _skip_unless(
+        not m.source.objects, "snapshots are of files: save the model, and check that"
+    ),
+}
+
+
+def require(needs: Collection[Need], cost: Cost, model: Model) -> None:
+    """Raises Skip."""
+    _skip_unless(cost < Cost.SLOW or model.options.profile != "quick", "the quick profile leaves it out")
+    for each, requirement in _REQUIREMENTS.items():
+        if each in needs:
+            requirement(model)
+
+
+def met_only_in_front(model: Model) -> set[Need]:
+    """The needs whose checks, in this run, show progress, write files or use the user's own process."""
+    options = model.options
+    in_play = {
+        Need.WEIGHTS: options.generate != "never" and _has_weights(model),
+        Need.TENSORS: options.generate != "never" and _has_weights(model),
+        Need.ENDPOINT: options.endpoint,
+        Need.DATA: options.data,
+        Need.USER_CODE: options.code,
+        Need.SNAPSHOTS: options.snapshot_update,
+        Need.OTHER_FORMS: options.against,
+    }
+    return {each for each, given in in_play.items() if given}
+
+
+def _has_weights(model: Model) -> bool:
+    try:
+        return has_weights(model.files.folder)
+    except Unusable:
+        return False

@@ -1,0 +1,1 @@
+"""Running a chat template: the sandbox, and what rendering shows about it."""

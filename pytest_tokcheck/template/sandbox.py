@@ -1,0 +1,199 @@
+"""Run a chat template as transformers does, but with a stopped clock, limits, and a record of the branches taken."""
+
+import json
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import meta, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.visitor import NodeTransformer
+
+from pytest_tokcheck.core.errors import first_line
+from pytest_tokcheck.template.limits import LimitedEnvironment, OverLimit
+
+FROZEN_TIME = datetime(2025, 1, 15, 12, 0, 0)
+# What stands around a generation block's text when a rendering asks to see them.
+BLOCK_START, BLOCK_END = "\U000f0001", "\U000f0002"
+
+
+class RenderError(Exception):
+    def __init__(self, message: str, line: int | None = None) -> None:
+        super().__init__(f"line {line}: {message}" if line else message)
+        self.message = message
+        self.line = line
+
+
+class Refused(RenderError):
+    """The template raised on purpose."""
+
+
+class Broken(RenderError):
+    """The template does not parse, or crashed."""
+
+
+class Runaway(Broken):
+    """The template passed a limit on time or size."""
+
+
+@dataclass(frozen=True)
+class Branch:
+    line: int
+    literals: str  # the text that it holds, without that of the branches inside it
+
+
+class Program:
+    """A compiled template. Raises Broken for a syntax error."""
+
+    def __init__(self, source: str) -> None:
+        self.taken: set[int] = set()  # indexes into `branches`, of the last rendering
+        self._now = FROZEN_TIME
+        self._mark_blocks = False
+        self._environment = environment = self._make_environment()
+        try:
+            self.tree = environment.parse(source)
+            instrumenter = _Instrumenter()
+            instrumented = instrumenter.visit(environment.parse(source)).set_environment(environment)
+            self._template = environment.from_string(instrumented)
+            self.variables = frozenset(meta.find_undeclared_variables(self.tree))
+        except jinja2.TemplateSyntaxError as error:
+            raise Broken(error.message or "syntax error", error.lineno) from None
+        except (RecursionError, SyntaxError, MemoryError, ValueError) as error:
+            raise Broken(f"Jinja cannot compile it ({first_line(error)})") from None
+        self.branches = instrumenter.branches
+        self.has_generation_blocks = any(name.name == "generation_block" for name in self.tree.find_all(nodes.Name))
+        self.variables -= {"generation_block"}
+
+    def render(self, context: Mapping[str, Any], *, now: datetime = FROZEN_TIME, mark_blocks: bool = False) -> str:
+        self.taken, self._now, self._mark_blocks = set(), now, mark_blocks
+        try:
+            return self._environment.run(self._template, context)
+        except Refused as refusal:
+            raise Refused(refusal.message, _line(refusal)) from None
+        except OverLimit as error:
+            raise Runaway(str(error), _line(error)) from None
+        except RecursionError as error:
+            raise Broken("it recurses without end", _line(error)) from None
+        except MemoryError as error:
+            raise Runaway("it ran out of memory", _line(error)) from None
+        except Exception as error:
+            raise Broken(first_line(error), _line(error)) from None
+
+    def _make_environment(self) -> LimitedEnvironment:
+        # A filter that takes the context is never evaluated at compile time.
+        @jinja2.pass_context
+        def branch(_: Context, index: int) -> bool:
+            self.taken.add(index)
+            environment.step()
+            return True
+
+        @jinja2.pass_context
+        def sized(_: Context, value: object) -> object:
+            return environment.nested(value)
+
+        def generation_block(caller: Callable[[], str]) -> str:
+            return BLOCK_START + caller() + BLOCK_END if self._mark_blocks else caller()
+
+        environment = LimitedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+        environment.filters.update(tojson=_tojson, tokcheck_branch=branch, tokcheck_sized=sized)
+        environment.globals.update(
+            raise_exception=_refuse,
+            strftime_now=lambda form: self._now.strftime(form),
+            generation_block=generation_block,
+        )
+        environment.limit_filters()
+        return environment
+
+
+def _refuse(message: object) -> NoReturn:
+    raise Refused(str(message))
+
+
+def _tojson(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """transformers replaces Jinja's filter, which escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _line(error: BaseException) -> int | None:
+    frames = traceback.extract_tb(error.__traceback__)
+    return next((frame.lineno for frame in reversed(frames) if frame.filename == "<template>"), None)
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the text that a trainer learns from."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        marker = nodes.Call(nodes.Name("generation_block", "load"), [], [], None, None)
+        return nodes.CallBlock(marker, [], [], body).set_lineno(line)
+
+
+class _Instrumenter(NodeTransformer):
+    """Make each branch, loop body and macro report that it runs."""
+
+    def __init__(self) -> None:
+        self.branches: list[Branch] = []
+
+    def visit_If(self, node: nodes.If) -> nodes.Node:
+        return self._statements(node, "body", "else_")
+
+    def visit_For(self, node: nodes.For) -> nodes.Node:
+        return self._statements(node, "body", "else_")
+
+    def visit_Macro(self, node: nodes.Macro) -> nodes.Node:
+        return self._statements(node, "body")
+
+    def visit_CondExpr(self, node: nodes.CondExpr) -> nodes.Node:
+        marks = {name: self._mark([arm], arm.lineno) for name in ("expr1", "expr2") if (arm := getattr(node, name))}
+        self.generic_visit(node)
+        for name, mark in marks.items():
+            setattr(node, name, nodes.And(mark, getattr(node, name), lineno=node.lineno))
+        return node
+
+    def visit_Concat(self, node: nodes.Expr) -> nodes.Node:
+        return nodes.Filter(self.generic_visit(node), "tokcheck_sized", [], [], None, None, lineno=node.lineno)
+
+    visit_List = visit_Dict = visit_Concat
+
+    def visit_Tuple(self, node: nodes.Tuple) -> nodes.Node:
+        return self.visit_Concat(node) if node.ctx == "load" else node
+
+    def _statements(self, node: nodes.Node, *fields: str) -> nodes.Node:
+        marks = {
+            name: self._mark(body, node.lineno if name == "body" else body[0].lineno)
+            for name in fields
+            if (body := getattr(node, name))
+        }
+        self.generic_visit(node)
+        for name, mark in marks.items():
+            getattr(node, name).insert(0, nodes.ExprStmt(mark, lineno=node.lineno))
+        return node
+
+    def _mark(self, body: list[nodes.Node], line: int) -> nodes.Filter:
+        self.branches.append(Branch(line, "".join(text for node in body for text in _literals(node))))
+        return nodes.Filter(nodes.Const(len(self.branches) - 1), "tokcheck_branch", [], [], None, None, lineno=line)
+
+
+def _literals(node: nodes.Node) -> Iterator[str]:
+    if isinstance(node, nodes.TemplateData):
+        yield node.data
+    elif isinstance(node, nodes.Const) and isinstance(node.value, str):
+        yield node.value
+    else:
+        # Inner branches hold their own text, and `a["b"]` is only another way to write `a.b`.
+        inner = ("body", "else_", "expr1", "expr2") if isinstance(node, _BRANCHING) else ()
+        for child in node.iter_child_nodes(exclude=(*inner, "arg")):
+            yield from _literals(child)
+
+
+_BRANCHING = (nodes.If, nodes.For, nodes.Macro, nodes.CondExpr)

@@ -1,0 +1,104 @@
+"""What a sound row looks like for one model, learnt once, and the rules that rows of every form share.
+
+A rule names a kind of trouble. suites/data.py says what each kind means.
+"""
+
+import re
+from collections.abc import Iterator
+
+from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.turns import MARKER_SHAPE, THINK_TAG, between
+from pytest_tokcheck.conversations import examples
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.core.display import common_length, excerpt
+
+TRL_LENGTH = 1024  # SFTConfig.max_length by default
+# A reply that ends in any family's end marker has it as text, unless the vocabulary has it too.
+END_MARKER = re.compile(r"(</s>|<eos>|<[|｜]?(?:im_end|eot_id|eom_id|end|end[_▁]?of[_▁]?\w+)[|｜]?>)\s*\Z")
+
+Trouble = tuple[str, str]  # its kind, and the evidence
+
+
+class Norms:
+    def __init__(self, model: Model) -> None:
+        self.view = view = model.tokenizer.view
+        self.seq2seq = model.kind == "seq2seq"
+        self.is_chat = model.chat.exists and not self.seq2seq
+        self.limit = model.options.max_length or _context(model)
+        self.adds_bos = view.wrapping[0][:1] if not self.seq2seq else []
+        self.bos = self.adds_bos  # what a row must start with
+        self.header = self.next_turn = ""  # the text before a reply, and before a user's turn
+        self.end_texts = [*model.config.stop_strings]
+        if self.is_chat:
+            self._learn_format(model)
+        stops = (n for n in model.stops.ids if n in model.chat.control_ids or not self.is_chat)
+        self.ends = frozenset((*model.stops.end_of_turn_ids, *stops))
+        self.end_texts += map(view.piece, self.ends)
+        self.closes_last_reply = not self.is_chat or model.chat.ending.kind in ("token", "text")
+
+    def _learn_format(self, model: Model) -> None:
+        view, ending = self.view, model.chat.ending
+        whole = model.chat.template.need(Chat(examples.TWO_TURNS), "a plain chat")
+        prompt = model.chat.template.need(Chat(examples.ONE_TURN), "a plain chat")
+        gap, tail = between(whole, examples.QUESTION, examples.ANSWER) or "", between(prompt, examples.QUESTION) or ""
+        lead = THINK_TAG.split(gap[: common_length(gap, tail)] or gap)[0]
+        closer = MARKER_SHAPE.search(lead)
+        self.header = lead[closer.end() :].lstrip() if closer and lead[closer.end() :].strip() else lead.strip(" ")
+        after = between(whole, examples.ANSWER, examples.FOLLOW_UP) or ""
+        closer = MARKER_SHAPE.search(after) if ending.kind in ("token", "text") else None
+        self.next_turn = after[closer.end() :].strip() if closer else ""
+        self.end_texts += [text for text in (ending.spelling, closer and closer[0]) if text]
+        first = view.encode(prompt)[:1]
+        # SmolLM2 calls the opener of every turn its BOS, which says nothing about how a row starts.
+        is_bos = first == [model.tokenizer.special_id("bos_token")] and not self.header.startswith(view.piece(first[0]))
+        self.bos = first if is_bos else []
+
+    def show_end(self, ids: list[int]) -> str:
+        return f"... {self.view.show(ids[-5:])}"
+
+    def of_length(self, length: int) -> Iterator[Trouble]:
+        if self.limit and length > self.limit:
+            yield "too-long", f"{length:,} tokens"
+        elif length > TRL_LENGTH:
+            yield "over-default", f"{length:,} tokens"
+
+    def of_start(self, ids: list[int], added: list[int]) -> Iterator[Trouble]:
+        """`added` is what the trainer will put before `ids`."""
+        bos = self.bos or self.adds_bos
+        leading = [n for n in ids[:3] if n in bos or self.view.piece(n).strip()] if bos and ids[:1] == bos else ids[:2]
+        if bos and leading[:2] == bos * 2:
+            yield "double-bos", self.view.show_near(ids, width=4)
+        elif added and ids[:1] == added:
+            yield "trainer-bos", self.view.show_near(added + ids, width=4)
+        elif self.bos and (added or ids[:1]) != self.bos:
+            yield "no-bos", self.view.show_near(ids, width=4)
+        elif self.is_chat and not bos and len(ids) > 1 and ids[0] == ids[1] and ids[0] in self.view.added:
+            yield "double-bos", self.view.show_near(ids, width=4)
+
+    def spelled_end(self, text: str, ids: list[int]) -> Trouble | None:
+        for end in self.ends:
+            marker = self.view.piece(end)
+            if text.count(marker) > ids.count(end):
+                return "as-text", f"{excerpt(text, text.rindex(marker), 60)} ends in {self.show_end(ids)}"
+        return None
+
+    def open_reply(self, text: str, header: str, next_turn: str, *, last: bool) -> str | None:
+        """The first reply without a terminator. `last`: whether the last reply needs one too."""
+        if not self.closes_last_reply or not header:
+            return None
+        _, *replies = text.split(header)
+        for number, rest in enumerate(replies, start=1):
+            reply, follows, _ = rest.partition(next_turn) if next_turn else (rest, "", "")
+            is_last = number == len(replies) and not follows
+            # A template that always opens another reply leaves an empty one at the end.
+            is_excused = is_last and (not last or (number > 1 and not reply.strip()))
+            if not is_excused and not any(end in reply for end in self.end_texts):
+                return reply
+        return None
+
+
+def _context(model: Model) -> int | None:
+    declared = model.config.read(TOKENIZER_CONFIG).get("model_max_length")
+    context = model.config.number("max_position_embeddings", "n_positions")
+    return min((int(n) for n in (declared, context and context.value) if n and n < 10**9), default=None)

@@ -1,0 +1,62 @@
+"""What we use of other libraries that they do not promise. A failure here says which of them has changed."""
+
+import json
+
+import jinja2
+import pytest
+from huggingface_hub import hf_hub_download
+from hypothesis import configuration
+from syrupy.extensions.single_file import SingleFileSnapshotExtension
+from syrupy.session import SnapshotSession
+from tokenizers import Tokenizer, models, normalizers
+from xdist.scheduler import LoadScopeScheduling
+
+from pytest_tokcheck.backends import private
+
+
+def test_tokenizers():
+    backend = Tokenizer(models.BPE({"a": 0}, []))
+    assert hasattr(backend.model, "_resize_cache")
+    private.turn_word_cache_off(backend)
+    assert private.normalizer_from(private.spec_of(normalizers.Lowercase())).normalize_str("A") == "a"
+    saved = backend.to_str()
+    backend.add_tokens(["b"])
+    private.reset_backend(backend, saved)
+    assert backend.get_vocab() == {"a": 0}
+
+
+def test_hypothesis(tmp_path):
+    before = private.hypothesis_home()
+    configuration.set_hypothesis_home_dir(tmp_path)
+    try:
+        assert private.hypothesis_home() == tmp_path
+    finally:
+        configuration.set_hypothesis_home_dir(before)
+
+
+def test_the_hubs_cache():
+    path = hf_hub_download("openai-community/gpt2", "config.json")
+    folder = private.hub_cache_folder("openai-community/gpt2")
+    assert path == str(folder / "snapshots" / (folder / "refs/main").read_text() / "config.json")
+
+
+def test_jinja():
+    filters = jinja2.Environment().filters
+    assert [private.jinja_arguments(filters[name]) for name in ("upper", "join")] == [0, 1]
+
+
+def test_pytest_and_its_plugins(request):
+    evaluate = private.keyword_expression("stop.turn-end or (a and not b)")
+    assert [evaluate(words.__contains__) for words in (["stop.turn-end"], ["a"], ["a", "b"])] == [True, True, False]
+    with pytest.raises(ValueError, match="expected"):
+        private.keyword_expression("a and")
+    assert isinstance(private.syrupy_session(request.config), SnapshotSession)
+    # plugin/ overrides these two.
+    assert hasattr(SingleFileSnapshotExtension, "_write_mode")
+    assert hasattr(LoadScopeScheduling, "_split_scope")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_the_standard_library_honours_a_byte_order_mark(encoding):
+    data = "# Größe".encode(encoding)
+    assert data.decode(json.detect_encoding(data)) == "# Größe"
