@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_tokcheck.config.options import SETTINGS, Options
-from pytest_tokcheck.config.settings import load_options
+from pytest_tokcheck.config.settings import load_options, report_files
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.core.display import suggestion
 from pytest_tokcheck.core.errors import UsageError
@@ -40,7 +40,15 @@ def check(model: Any, *, weights: Any = None, select: str | None = None, **setti
     # Objects may have been loaded from the current folder, so its settings count as theirs.
     flags = {name.replace("_", "-"): value for name, value in settings.items()}
     flags["model"] = ["." if in_memory else os.fspath(model)]
-    options = load_options(flags, Path.cwd(), wary=lambda said: warnings.warn(said, stacklevel=5), spelling="{}")
+    try:
+        if not isinstance(select, str | None):
+            raise UsageError('select must be a string, such as "template or stop".')
+        options = load_options(flags, Path.cwd(), wary=lambda said: warnings.warn(said, stacklevel=5), spelling="{}")
+    except UsageError as error:
+        from pytest_tokcheck.reports.files import retire_reports
+
+        retire_reports(report_files(flags, Path.cwd(), wary=True), f"the run did not start: {error}")
+        raise
     with _process_as_it_was(), ExitStack() as stack:
         if in_memory:
             from pytest_tokcheck.checkpoint.in_memory import source_of
@@ -82,7 +90,8 @@ def run_checks(
 @contextmanager
 def _process_as_it_was() -> Iterator[None]:
     """A template and the user's code can draw random numbers, and importing a library can change any of these."""
-    numpy = sys.modules.get("numpy")
+    numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
+    torch_state = torch and torch.get_rng_state()
     python_state, numpy_state = random.getstate(), numpy and numpy.random.get_state()
     path, environment = list(sys.path), dict(os.environ)
     try:
@@ -92,6 +101,9 @@ def _process_as_it_was() -> Iterator[None]:
         random.setstate(python_state)
         if numpy:
             numpy.random.set_state(numpy_state)
+        if torch:
+            torch.set_rng_state(torch_state)
         sys.path[:] = path
+        os.environ.update(environment)
         for name in os.environ.keys() - environment.keys():
             del os.environ[name]

@@ -4,10 +4,13 @@ They are built from `sampled_from` alone. `text()` and `integers()` mix in const
 so a seed would not fix them.
 """
 
+from typing import Any
+
 from hypothesis import strategies as st
 
 __all__ = ["chats", "texts", "whitespace"]
 
+_Message = dict[str, Any]
 _SPACES = (" ", "\n", "\t", "  ", "\n\n", "\r\n", "    ", "\r", "\xa0", "\u3000", "\u2009", "\u2028", "\x85", "\x0c")
 _WORDS = ("a", "I", "the", "Hello", "don't", "1", "12", "2024", "3.14", ".", ",", "!=", "()", "_", '"', "\\", "&")
 _EMOJI = ("🦜", "👍🏽", "🇯🇵", "👩\u200d💻", "👨\u200d👩\u200d👧", "1\ufe0f\u20e3", "❤\ufe0f", "🏳\ufe0f\u200d🌈")
@@ -44,19 +47,66 @@ def texts(*, min_size: int = 0, max_size: int = 16) -> st.SearchStrategy[str]:
 
 
 def chats(
-    *, content: st.SearchStrategy[str] | None = None, system: bool = True, max_turns: int = 4
-) -> st.SearchStrategy[list[dict[str, str]]]:
+    *,
+    content: st.SearchStrategy[str] | None = None,
+    system: bool = True,
+    max_turns: int = 4,
+    tools: bool = False,
+    reasoning: bool = False,
+    parts: bool = False,
+    media: bool = False,
+) -> st.SearchStrategy[list[dict[str, Any]]]:
     """Chats that wait for a reply: an optional system message, then up to `max_turns` user turns with replies between.
 
-    Pass `system=False` for a template that refuses system messages.
+    Pass `system=False` for a template that refuses system messages. With `tools`, rounds of tool calls and their
+    results may follow a user turn. With `reasoning`, a reply may have `reasoning_content`. With `parts`, a user's
+    content may be a list of text parts, and with `media` a list that holds images.
     """
     text = texts(min_size=1, max_size=6).filter(str.strip) if content is None else content
 
-    def build(opening: str | None, history: list[tuple[str, str]], last: str) -> list[dict[str, str]]:
+    def build(opening: str | None, history: list[tuple[str, str]], last: str) -> list[_Message]:
         turns = [] if opening is None else [("system", opening)]
         for question, answer in history:
             turns += [("user", question), ("assistant", answer)]
         return [{"role": role, "content": said} for role, said in [*turns, ("user", last)]]
 
+    @st.composite
+    def enriched(draw: st.DrawFn) -> list[_Message]:
+        messages: list[_Message] = []
+        for message in draw(plain):
+            if message["role"] == "user" and (parts or media) and draw(st.booleans()):
+                others = [text.map(_text_part)] * parts + [st.builds(dict, type=st.just("image"))] * media
+                listed = [_text_part(message["content"]), *draw(st.lists(st.one_of(others), max_size=2))]
+                message = {**message, "content": draw(st.permutations(listed))}
+            messages.append(message)
+            for _ in range(draw(st.sampled_from(range(3))) if tools and message["role"] == "user" else 0):
+                messages += draw(_tool_round(text, len(messages)))
+        for message in messages:
+            if reasoning and message["role"] == "assistant" and draw(st.booleans()):
+                message["reasoning_content"] = draw(text)
+        return messages
+
     history = st.lists(st.tuples(text, text), max_size=max_turns - 1)
-    return st.builds(build, st.none() | text if system else st.none(), history, text)
+    plain = st.builds(build, st.none() | text if system else st.none(), history, text)
+    return enriched() if tools or reasoning or parts or media else plain
+
+
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+@st.composite
+def _tool_round(draw: st.DrawFn, text: st.SearchStrategy[str], number: int) -> list[_Message]:
+    values = text | st.sampled_from((0, 7, -1.5, True, False, None)) | st.lists(text, max_size=2)
+    arguments = st.dictionaries(st.sampled_from(("query", "limit", "type")), values, max_size=3)
+    function = st.fixed_dictionaries({"name": st.sampled_from(("search", "get_weather")), "arguments": arguments})
+    functions = draw(st.lists(function, min_size=1, max_size=3))
+    # Mistral's templates insist on ids of nine letters and digits.
+    calls: list[_Message] = [
+        {"id": f"call{number:04}{n}", "type": "function", "function": each} for n, each in enumerate(functions)
+    ]
+    results = [
+        {"role": "tool", "tool_call_id": call["id"], "name": call["function"]["name"], "content": draw(text)}
+        for call in calls
+    ]
+    return [{"role": "assistant", "content": draw(st.just("") | text), "tool_calls": calls}, *results]

@@ -89,7 +89,7 @@ def objects(make):
     return AutoTokenizer.from_pretrained(path), AutoModelForCausalLM.from_pretrained(path)
 
 
-@pytest.mark.parametrize("wrapped", [False, True], ids=["transformers", "peft"])
+@pytest.mark.parametrize("wrapped", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["transformers", "peft"])
 def test_weights_in_training_and_the_process_stay_as_they_are(objects, wrapped):
     tokenizer, model = objects
     if wrapped:

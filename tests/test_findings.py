@@ -36,7 +36,8 @@ def test_a_pasted_key_accepts_one_finding_and_no_other(make):
 def test_a_dropped_system_message_is_not_accepted_with_the_developer_role(tmp_path):
     (tmp_path / "t.jinja").write_text(WITHOUT_SYSTEM_TOO)
     result = run_check(tmp_path / "t.jinja", "template.messages", accept={"template.messages/developer-dropped": "no"})
-    assert (result.outcome, [f.key for f in result.open_findings]) == ("fail", ["template.messages/system-dropped"])
+    failures = [finding.key for finding in result.open_findings if finding.level == "fail"]
+    assert (result.outcome, failures) == ("fail", ["template.messages/system-dropped"])
 
 
 def test_accepting_a_whole_check_lists_what_that_hides(tmp_path):

@@ -22,6 +22,7 @@ def plan_for(model):
     return plan_repairs(options.model[0], options, Front())
 
 
+@pytest.mark.slow
 def test_many_faults_are_mended_at_once(make):
     model = make("mistral")
     for put_in in (

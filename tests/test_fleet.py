@@ -36,7 +36,7 @@ def assert_only_one_model_is_lost(run):
     assert run.status == 1, run.output
     outcomes = [set(run.outcomes(number).values()) for number in range(6)]
     assert outcomes.pop(2) == {"error", "skip"}
-    assert outcomes == [{"pass", "skip", "warn"}] * 5
+    assert outcomes == [{"pass", "skip"}] * 5
     assert len({len(run.outcomes(number)) for number in range(6)}) == 1
     assert [len(set(file.read_text().split())) for file in run.folder.glob("*.workers")] == [1] * 5
 

@@ -11,7 +11,7 @@ from support.running import problems, run_check, run_checks
 
 ENCODERS_AND_OTHERS = (
     "google-bert/bert-base-uncased",
-    "FacebookAI/xlm-roberta-base",
+    pytest.param("FacebookAI/xlm-roberta-base", marks=pytest.mark.slow),
     "google-t5/t5-small",
     "facebook/bart-large-cnn",
     "openai/whisper-tiny",
@@ -19,7 +19,7 @@ ENCODERS_AND_OTHERS = (
     "sentence-transformers/all-MiniLM-L6-v2",
 )
 TEMPLATES_THAT_MUST_FAIL = {"phi-3-medium-4k-instruct", "phi-3-mini-128k-instruct--2024-04"}
-TEMPLATES_THAT_MAY_FAIL = {"llama3-chatqa-1.5", "functionary-medium-v3.1", "mistral-common-v7"}
+TEMPLATES_THAT_MAY_FAIL = {"llama3-chatqa-1.5"}
 
 
 @pytest.mark.parametrize("model", ENCODERS_AND_OTHERS)

@@ -18,7 +18,7 @@ def code(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("family", ["stock-mistral", "stock-smollm"])
+@pytest.mark.parametrize("family", [pytest.param("stock-mistral", marks=pytest.mark.slow), "stock-smollm"])
 def test_the_reference_functions_pass(make, code, family):
     results = run_checks(make(family), "*.user-code", code=code(REFERENCE), profile="nightly")
     assert [result.outcome for result in results.values()] == ["pass"] * 3, problems(results)

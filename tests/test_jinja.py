@@ -1,12 +1,18 @@
 """Our Jinja environment writes what transformers' does, and stops a template that runs away."""
 
+from dataclasses import replace
 from datetime import datetime
+from itertools import islice
 
 import pytest
+import transformers
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from pytest_tokcheck.conversations.exploration import FIXED
+from pytest_tokcheck.conversations import recipes
+from pytest_tokcheck.conversations.grammar import build
 from pytest_tokcheck.template import limits, renderer
+from pytest_tokcheck.template.exploration import FIXED
+from pytest_tokcheck.template.renderer import Template, TemplateFile
 from pytest_tokcheck.template.sandbox import Program, RenderError
 from support.models import FULL_TEMPLATE, INST_TEMPLATE
 from support.running import run_checks
@@ -36,6 +42,44 @@ def test_our_templates(source):
 def test_corpus_templates(corpus):
     for path in (corpus / "templates").glob("*.jinja"):
         assert_same_as_transformers(path.read_text(encoding="utf-8"))
+
+
+def assert_same_route(tokenizer, source, number):
+    template = Template(TemplateFile("t.jinja", {"default": source}), {"bos_token": "<s>", "eos_token": "</s>"}, {})
+    drawn = islice(recipes.drawn([], lambda _: True, seed=0), number)
+    for chat in map(build, (*recipes.singles([], 3), *drawn)):
+        for continues in (False, True) if chat.messages[-1]["role"] == "assistant" else (False,):
+            asks = chat.add_generation_prompt and not continues
+            try:
+                given = template.prepare(replace(chat, add_generation_prompt=asks, continues=continues), adapt=False)
+                ours = template.render_as_is(given, now=datetime.now())
+            except RenderError:
+                ours = None
+            flags = {"add_generation_prompt": asks, "continue_final_message": continues, "tokenize": False}
+            try:
+                theirs = tokenizer.apply_chat_template(chat.messages, chat.tools, chat_template=source, **flags)
+            except Exception:
+                theirs = None
+            assert ours == theirs, f"{chat}, continued: {continues}"
+
+
+@pytest.fixture
+def tokenizer(make):
+    if transformers.__version__.startswith("4."):
+        pytest.skip("transformers 4 converts nothing")
+    return transformers.AutoTokenizer.from_pretrained(make("mistral").path)
+
+
+def test_generated_conversations_take_the_route_of_apply_chat_template(tokenizer):
+    for source in ("{{ messages | tojson(sort_keys=true) }}{{ tools | tojson }}", FULL_TEMPLATE, INST_TEMPLATE):
+        assert_same_route(tokenizer, source, 200)
+
+
+@pytest.mark.slow
+def test_so_they_do_on_the_corpus_templates(tokenizer, corpus):
+    for path in (corpus / "templates").glob("*.jinja"):
+        if "%H" not in (source := path.read_text(encoding="utf-8")):
+            assert_same_route(tokenizer, source, 30)
 
 
 DOUBLING = "{% set n = namespace(s='ab') %}{% for i in range(99) %}{% set n.s = WITH %}{% endfor %}"

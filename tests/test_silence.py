@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support.models import CHATML
-from support.running import run_check, run_command, run_pytest, text_of
+from support.running import run_check, run_checks, run_command, run_pytest, text_of
 
 REPORTS = ("report.json", "report.md", "report.html")
 FLAGS = [f"--tokcheck-report={name}" for name in REPORTS]
@@ -153,3 +153,43 @@ def test_own_tests_do_not_leak_and_are_in_the_report(make):
     }, run.output
     markdown = (model.path / "report.md").read_text()
     assert ("1 check failed" in markdown, "assert [81] == [7]" in markdown) == (True, True)
+
+
+@pytest.mark.parametrize("front", [run_command, run_pytest])
+def test_a_model_that_does_not_load_fails_under_any_selection(make, front):
+    model = make("smollm").write("tokenizer.json", "{")
+    arguments = ("check", ".") if front is run_command else ("--tokcheck-model=.",)
+    run = front(model.path, *arguments, "-k", "template or stop", "--tokcheck-report=report.json")
+    assert run.status == 1
+    assert list(run.outcomes().values()).count("fail") == 1
+    assert "tokenizer.json" in run.output
+
+
+def test_an_accepted_finding_absorbs_no_other(make):
+    model = make("smollm").write("generation_config.json", {"eos_token_id": 500})
+    accepted = run_checks(model, "[fs][it][lo]*", accept={"files.config-ids": "Known."})
+    assert (accepted["files.config-ids"].outcome, accepted["stop.turn-end"].outcome) == ("accepted", "fail")
+
+
+def test_the_baseline_of_a_renamed_folder_is_named_though_the_settings_name_it(tmp_path):
+    (tmp_path / "a.jinja").write_text(CHATML)
+    (tmp_path / "tokcheck.toml").write_text('names = { "./a.jinja" = "prod" }')
+    assert run_command(tmp_path, "check", "./a.jinja", "-k", "snapshot", "--snapshot-update").status == 0
+    (tmp_path / "a.jinja").rename(tmp_path / "b.jinja")
+    assert "snapshots/prod" in run_command(tmp_path, "check", "./b.jinja", "-k", "snapshot").output
+
+
+def test_what_a_modules_fixture_changes_ends_with_the_module(make):
+    fixture = """
+import pytest
+@pytest.fixture(scope="module")
+def left(tokcheck_tokenizer):
+    tokcheck_tokenizer.padding_side = "left"
+@pytest.mark.parametrize("again", [0, 1])
+def test_a(left, tokcheck_tokenizer, again):
+    assert tokcheck_tokenizer.padding_side == "left"
+"""
+    other = 'def test_b(tokcheck_tokenizer):\n    assert tokcheck_tokenizer.padding_side == "right"'
+    model = make("smollm").write("test_a.py", fixture).write("test_b.py", other)
+    run = run_pytest(model.path, "--tokcheck-model=.", "-k", "test_a or test_b")
+    assert "3 passed" in run.output, run.output

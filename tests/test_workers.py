@@ -72,6 +72,7 @@ def test_the_results_are_those_of_one_process(make, conftest, sign):
     assert next(check["outcome"] for check in shared if check["id"] == "stop.strings") == "pass"
 
 
+@pytest.mark.slow
 def test_they_go_on_from_model_to_model_and_hold_one(make, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(COUNTING)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

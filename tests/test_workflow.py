@@ -1,6 +1,7 @@
 """The whole path in a git repository: init, commit, break, read the report, update."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -64,7 +65,7 @@ def test_the_whole_path(repo, tmp_path):
     row = next(line for line in summary.splitlines() if "reasoning in the last reply" in line)
     assert row.index("cover.</think>") < row.index("cover.</thought>")
     assert "::error file=snapshots/model/chats.snap,line=" in log
-    assert "::warning file=chat_template.jinja,line=1,title=template.thinking" in log
+    assert re.search(r"::warning file=chat_template.jinja,line=\d\d,title=template.thinking", log)
     assert (tmp_path / "runner" / "tokcheck.html").exists()
 
     run = run_command(repo.path, "diff", ".@HEAD", ".")

@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 
 from pytest_tokcheck.conversations.examples import ANSWERED
-from pytest_tokcheck.conversations.requests import read_request
+from pytest_tokcheck.conversations.requests import read_request_file
 from pytest_tokcheck.engine.registry import all_checks
 from support.running import problems, run_check, run_checks, text_of
 from support.standins import Engine, serve
 from zoo import all_faults, with_code
 from zoo.data import write_rows
+from zoo.templates import take_images
 from zoo.weights import adapt, healthy_weights
 
 CASES = [(fault, family) for fault in all_faults() for family in fault.families]
@@ -26,7 +27,7 @@ def case(fault, family):
 
 
 @pytest.mark.parametrize(("fault", "family"), [case(*each) for each in CASES])
-def test_the_fault_is_caught_and_its_cause_named(make, fault, family):
+def test_the_fault_is_caught_and_its_cause_named(make, fault, family, tmp_path):
     model = make(family)
     options = fault.put_in(model)
     result = run_check(model, fault.check, **(options if isinstance(options, dict) else {}))
@@ -37,7 +38,9 @@ def test_the_fault_is_caught_and_its_cause_named(make, fault, family):
     assert result.cases or fault.check.startswith(("endpoint.", "snapshot.", "generate.shapes", "data.rows"))
     for finding in result.findings:
         assert re.fullmatch(rf"{fault.check}/[a-z0-9]+(-[a-z0-9]+)*", finding.key)
-        assert not finding.request or read_request(json.loads(json.dumps(finding.request))).messages
+        if finding.request:
+            (tmp_path / "request.json").write_text(json.dumps(finding.request))
+            assert len(read_request_file(tmp_path / "request.json")) == 1
 
 
 def test_every_check_has_a_fault_in_two_tokenizers():
@@ -58,6 +61,7 @@ def test_every_check_passes_on_a_healthy_model(make, tmp_path):
     results |= run_checks(
         adapt(healthy_weights(make("smollm", "adapted")), ["embed_tokens", "lm_head"]), "generate.adapter"
     )
+    results |= run_checks(take_images(make("mistral", "sighted")), "*.media*")
     assert not problems(results, ("fail", "warn", "error"))
     assert {check: result.reason for check, result in results.items() if result.outcome != "pass"} == {}
 

@@ -1,6 +1,7 @@
 """How a model is chatted with: its template, and the tokens that the template writes."""
 
 from pytest_tokcheck.checkpoint.files import Files
+from pytest_tokcheck.checkpoint.media import media_taken
 from pytest_tokcheck.checkpoint.tokenizer import Tokenizer
 from pytest_tokcheck.checkpoint.turns import Ending, Turns, control_ids
 from pytest_tokcheck.conversations import examples
@@ -8,7 +9,9 @@ from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.core.lazy import lazy
 from pytest_tokcheck.template.coverage import Coverage
+from pytest_tokcheck.template.format import Format
 from pytest_tokcheck.template.renderer import Template
+from pytest_tokcheck.template.survey import Sizes, Survey
 
 
 class ChatFormat:
@@ -34,8 +37,44 @@ class ChatFormat:
         return coverage.explore(), coverage
 
     @lazy
+    def format(self) -> Format:
+        return Format(self.template)
+
+    @lazy
+    def media(self) -> frozenset[str]:
+        """What the model takes besides text."""
+        return media_taken(self._files.config)
+
+    @lazy
+    def survey(self) -> Survey:
+        options = self._files.options
+        sizes = options.by_profile(Sizes(0, 12), Sizes(1000, 60), Sizes(20_000, 300))
+        claims = self._claims(self.format) if self._processors_template is None else ()
+        return Survey(self.format, options.chats, sizes, options.seed, claims)
+
+    @lazy
+    def media_survey(self) -> Survey:
+        if self._processors_template is None:
+            return self.survey
+        form = Format(self._processors_template)
+        return Survey(form, (), Sizes(0, 2), 0, self._claims(form))
+
+    @lazy
+    def _processors_template(self) -> Template | None:
+        """Where it is not the tokenizer's."""
+        first, *others = self._files.templates
+        own = next(
+            (file for file in others if file.file == "chat_template.json" and file.sources != first.sources), None
+        )
+        return Template(own, self.template.tokens, self.template.arguments) if own else None
+
+    def _claims(self, form: Format) -> frozenset[str]:
+        """With a template for strings alone, the caller writes the placeholders."""
+        return self.media if "parts" in form.features else frozenset()
+
+    @lazy
     def turns(self) -> Turns:
-        return Turns(self.template, self._tokenizer.view)
+        return Turns(self.format, self._tokenizer.view)
 
     @lazy
     def ending(self) -> Ending:

@@ -43,6 +43,8 @@ SMALL_FILES = (
     "merges.txt",
     "bpe.codes",
     "normalizer.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "README.md",
     "Modelfile",
     "chat_template.jinja",

@@ -98,6 +98,8 @@ class WeightsInMemory(Weights):
     def require_present(self) -> None:
         if not hasattr(self._model, "generate"):
             raise Skip(f"a {type(self._model).__name__} cannot generate")
+        if any(parameter.is_meta for parameter in self._model.get_input_embeddings().parameters()):
+            raise Skip("the weights are on the meta device, and hold no values")
 
     def _choose_device(self) -> str:
         return str(self._model.get_input_embeddings().weight.device)

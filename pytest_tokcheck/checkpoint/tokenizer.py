@@ -1,6 +1,7 @@
 """A model's tokenizer, as AutoTokenizer loads it and as the raw file has it."""
 
 import json
+import re
 from copy import deepcopy
 from typing import Any
 
@@ -15,6 +16,7 @@ from pytest_tokcheck.core.lazy import lazy
 
 BARE_TEMPLATE = "a bare template has no tokenizer: pass a model, and the file as --tokcheck-template"
 _PROBE = "Hello world, HELLO WORLD"  # Some vocabularies have only one case.
+_SWITCH = re.compile("(add|use|enable|skip|with|no)_")
 _STAND_IN_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"}
 
 
@@ -76,7 +78,10 @@ class Tokenizer:
     def special_tokens(self) -> dict[str, str]:
         """By the names that a template knows them by: bos_token and the like."""
         if self._files.is_bare_template:
-            return _STAND_IN_TOKENS
+            source = "".join(self._files.templates[0].sources.values())
+            # transformers gives a template each token that the tokenizer has a name for.
+            used = set(re.findall(r"(?<![\w.'\"<|])([a-z_]+)_token\b(?!\s*=[^=])", source))
+            return {f"{name}_token": f"<{name}>" for name in sorted(used) if not _SWITCH.match(name)} | _STAND_IN_TOKENS
         try:
             named = self.loaded.tokenizer.special_tokens_map
         except Skip:

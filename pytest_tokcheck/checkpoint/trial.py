@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.turns import THINK_TAG, between
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.conversations.leaves import THINK_TAG
 from pytest_tokcheck.conversations.questions import EXCHANGES, Exchange
 from pytest_tokcheck.core.display import common_length
 from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.template.markup import between
 
 _CONTINUATION = 12  # tokens: enough to spell a marker out
 

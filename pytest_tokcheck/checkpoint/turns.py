@@ -9,11 +9,8 @@ from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import common_length
 from pytest_tokcheck.core.errors import Skip
-from pytest_tokcheck.template.renderer import Template
-
-# Text that is meant as a marker, whether or not the vocabulary has it.
-MARKER_SHAPE = re.compile(r"<[|｜][^\s<>]{1,40}[|｜]>|</?[^\W\d][\w▁|-]{0,40}>|\[/?[A-Z][A-Z_]{1,30}\]")
-THINK_TAG = re.compile(r"</?(?:\w+:)?think>|\[/?THINK\]")
+from pytest_tokcheck.template.format import Format
+from pytest_tokcheck.template.markup import MARKER_SHAPE, between
 
 
 def is_control(view: View, token_id: int) -> bool:
@@ -62,20 +59,15 @@ def control_ids(view: View, text: str) -> list[int]:
     return [found[position] for position in sorted(found)]
 
 
-def between(text: str | None, first: str, second: str | None = None) -> str | None:
-    """What stands between two messages, or after the last."""
-    if text is None or first not in text:
-        return None
-    rest = text[text.rindex(first) + len(first) :]
-    return rest if second is None else rest[: rest.index(second)] if second in rest else None
-
-
 class Turns:
-    def __init__(self, template: Template, view: View) -> None:
-        self._template = template
+    def __init__(self, chat_format: Format, view: View) -> None:
+        self._format = chat_format
+        self._template = template = chat_format.template
         self._view = view
-        prompt = template.need(Chat(examples.ONE_TURN), "a plain chat")
-        self._prompt_tail = between(prompt, examples.QUESTION) or ""
+        template.need(Chat(examples.ONE_TURN), "a plain chat")
+        if chat_format.task:
+            raise Skip(f"the template is made for one task: it {chat_format.task}")
+        self._prompt_tail = chat_format.prompt_tail
         closed = (
             between(template.attempt(Chat(examples.ONE_TURN, add_generation_prompt=False)), examples.QUESTION) or ""
         )
@@ -162,10 +154,5 @@ class Turns:
 
     def _without_header(self, tail: str) -> str:
         """Some templates open another reply whatever add_generation_prompt says."""
-        closer = MARKER_SHAPE.search(self._prompt_tail)  # of the user's turn; the header is what follows
-        header = self._prompt_tail[closer.end() :] if closer else self._prompt_tail
-        return tail.removesuffix(header.lstrip()) if header.strip() and not self._header_is_optional() else tail
-
-    def _header_is_optional(self) -> bool:
-        without = self._template.attempt(Chat(examples.ONE_TURN, add_generation_prompt=False))
-        return between(without, examples.QUESTION) != self._prompt_tail
+        header = self._prompt_tail[len(self._format.user_end) :].lstrip()
+        return tail.removesuffix(header) if self._format.reply_opener else tail

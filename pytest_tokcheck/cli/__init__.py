@@ -9,6 +9,7 @@ from pytest_tokcheck.cli.check import check
 from pytest_tokcheck.cli.diff import diff
 from pytest_tokcheck.cli.explain import explain
 from pytest_tokcheck.cli.fix import fix
+from pytest_tokcheck.cli.formats import formats
 from pytest_tokcheck.cli.init import init
 from pytest_tokcheck.cli.report import report
 from pytest_tokcheck.cli.show import show
@@ -19,7 +20,8 @@ USAGE_ERROR = 4  # as pytest's
 
 
 @click.group(
-    commands=[check, show, diff, fix, explain, report, init], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[check, show, formats, diff, fix, explain, report, init],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="pytest-tokcheck")
 def tokcheck() -> None:

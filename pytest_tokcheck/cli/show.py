@@ -3,18 +3,17 @@
 import re
 import shutil
 import sys
-from dataclasses import replace
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from pytest_tokcheck.cli.common import flags, hide_torch, open_model, options_for, say
+from pytest_tokcheck.cli.prompts import prompts_in, show_log, show_prompt
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.conversations.requests import read_request_file, without_nulls
-from pytest_tokcheck.core.display import common_length, count, piece, printable, quote
+from pytest_tokcheck.core.display import common_length, count, piece
 from pytest_tokcheck.core.errors import UsageError
+from pytest_tokcheck.template.routes import ROUTES, Route
 
 if TYPE_CHECKING:
     from pytest_tokcheck.checkpoint.model import Model
@@ -28,33 +27,30 @@ if TYPE_CHECKING:
     "--chat",
     type=click.Path(path_type=Path),
     metavar="FILE",
-    help="JSON: a list of messages, or an object with messages and tools.",
+    help="An OpenAI request body, a list of messages, or a JSON Lines log of requests.",
 )
+@click.option("--route", type=click.Choice(ROUTES), help="Whose conversions a request goes through. Default: vllm.")
 @flags("endpoint", "endpoint-model", "endpoint-timeout", "template", "trust-remote-code")
-def show(model: str, text: str | None, chat: Path | None, **given: Any) -> None:
+def show(model: str, text: str | None, chat: Path | None, route: Route | None, **given: Any) -> None:
     """Show the ids and pieces of a text, or of a chat's exact prompt.
 
     TEXT is encoded with special tokens, as `tokenizer(TEXT)` does; "-" reads it from standard input. In a piece, · is a
     space. A star marks a special token. If AutoTokenizer and tokenizer.json differ, both are shown. With --endpoint,
-    the server's tokens follow the local ones.
+    the server's tokens follow the local ones. For a log, it says where each request stops sharing its prefix with the
+    one before.
     """
     if (text is None) == (chat is None):
         raise UsageError("give either a TEXT or --chat FILE.")
     options = options_for([model], given)
     hide_torch(options)
-    opened = open_model(options.model[0], options)
+    opened, asked = open_model(options.model[0], options), None
     if chat:
-        loaded_chat = read_request_file(chat)
-        text = _prompt(opened, loaded_chat, chat)
-        say("Prompt", "bold")
-        say("".join(f"  {piece(line)}\n" for line in re.findall(r"[^\n]*\n|[^\n]+", text)))
-        for number, message in enumerate(loaded_chat.messages, start=1):
-            words = message["content"].split() if isinstance(message.get("content"), str) else []
-            if words and max(words, key=len) not in text:
-                say(
-                    printable(f"The template drops message {number}, whose role is {quote(message['role'])}.\n"),
-                    "yellow",
-                )
+        first, *later = prompts = prompts_in(chat, opened, route)
+        if later:
+            show_log(opened, prompts)
+            return
+        show_prompt(first)
+        asked, text = first.chat, first.text
         if opened.files.is_bare_template:
             return
     elif text == "-":
@@ -71,16 +67,16 @@ def show(model: str, text: str | None, chat: Path | None, **given: Any) -> None:
         at = common_length(*(ids for _, ids in encodings)) + 1
         say(f"They differ from token {at} on. More: tokcheck explain files.views", "yellow")
     if given["endpoint"]:
-        _show_server(opened, text, loaded_chat if chat else None, encodings)
+        _show_server(opened, text, asked, encodings)
 
 
 def _show_server(model: "Model", text: str, chat: Chat | None, local: list[tuple["View", list[int]]]) -> None:
     from pytest_tokcheck.endpoints.protocol import ServerError
-    from pytest_tokcheck.endpoints.session import Turns, server_of
+    from pytest_tokcheck.endpoints.session import server_of
 
     try:
         server = server_of(model)
-        routes: dict[str, str | Turns] = {"raw": text} if server.endpoint.has_raw else {}
+        routes: dict[str, str | Chat] = {"raw": text} if server.endpoint.has_raw else {}
         if chat and server.endpoint.has_chat:
             if (
                 chat.add_generation_prompt
@@ -88,7 +84,7 @@ def _show_server(model: "Model", text: str, chat: Chat | None, local: list[tuple
                 and not chat.arguments
                 and all(m.keys() == {"role", "content"} and isinstance(m["content"], str) for m in chat.messages)
             ):
-                routes = {"chat": tuple((m["role"], m["content"]) for m in chat.messages), **routes}
+                routes = {"chat": chat, **routes}
             else:
                 say("Only a chat of plain messages that waits for a reply is sent to the chat route.\n")
         answers = {route: server.inspect(prompt) for route, prompt in routes.items()}
@@ -115,17 +111,6 @@ def _show_server(model: "Model", text: str, chat: Chat | None, local: list[tuple
                 f"tokcheck explain endpoint.{route}-prompt\n",
                 "yellow",
             )
-
-
-def _prompt(model: "Model", chat: Chat, path: Path) -> str:
-    from pytest_tokcheck.template.sandbox import RenderError
-
-    try:
-        return model.chat.template.render_as_is(
-            replace(chat, messages=list(map(without_nulls, chat.messages))), now=datetime.now()
-        )
-    except RenderError as error:
-        raise UsageError(f"{model.chat.template.file} does not render {path}: {error}") from None
 
 
 def show_ids(title: str, view: "View", ids: list[int]) -> None:

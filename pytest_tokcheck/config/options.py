@@ -11,7 +11,7 @@ from msgspec import Meta
 from pytest_tokcheck.config import values
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.config.values import ENDPOINT_KINDS, Place
-from pytest_tokcheck.conversations.chat import Message
+from pytest_tokcheck.conversations.chat import Chat
 
 Suite = Literal[
     "files", "tokens", "template", "stream", "stop", "generate", "snapshot", "base", "parity", "endpoint", "data"
@@ -167,10 +167,10 @@ class Options:
         wanted="a list of strings",
         resolve=values.as_tuple,
     )
-    chats: tuple[list[Message], ...] = _setting(
+    chats: tuple[Chat, ...] = _setting(
         (),
-        list[list[Any]],
-        "Chats of your own, which are checked and recorded.",
+        list[Any],
+        "Chats of your own, which are checked and recorded: lists of messages, or request bodies with tools.",
         wanted='a list of chats, each a list of messages such as { role = "user", content = "Hi" }',
         resolve=values.chats,
     )

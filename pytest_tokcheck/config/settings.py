@@ -47,7 +47,8 @@ def load_options(
             name: _expanded(text, file) for name, text in values.get("endpoint_headers", {}).items()
         }
     listed = (parse_source(label, home) for label in _items(settings.get("model", [])) if isinstance(label, str))
-    known = frozenset((*names.values(), *(name_of(source, names, home) for source in listed)))
+    named = (name for label, name in names.items() if (parse_source(label, home).path or home).exists())
+    known = frozenset((*named, *(name_of(source, names, home) for source in listed)))
     return Options(home, bool(flags.get("snapshot-update")), known, **values)
 
 
@@ -105,7 +106,7 @@ def _laid_over(
     file: Path | None, settings: dict[str, Any], flags: Mapping[str, Any], start: Path, wary: Wary | None, spelling: str
 ) -> _Given:
     home = file.parent if file else start
-    flagged = {name: value for name, value in flags.items() if name in SETTINGS and value not in (None, [], ())}
+    flagged = {name: value for name, value in flags.items() if name in SETTINGS and _is_given(value)}
     given = {name: (value, Place(home, f'{file}: "{name}"')) for name, value in settings.items() if name in SETTINGS}
     if wary and _come_with_the_model(home, flagged.get("model"), start):
         for name in [name for name in given if SETTINGS[name].needs_trust]:
@@ -115,6 +116,10 @@ def _laid_over(
                     f"or settings of your own."
                 )
     return given | {name: (value, Place(start, spelling.format(name))) for name, value in flagged.items()}
+
+
+def _is_given(value: Any) -> bool:
+    return bool(value) if isinstance(value, list | tuple) else value is not None
 
 
 def _come_with_the_model(home: Path, labels: list[str] | None, start: Path) -> bool:
@@ -134,6 +139,7 @@ def _value(setting: Setting, value: Any, place: Place) -> Any:
 
 def _single(setting: Setting, value: Any, place: Place) -> Any:
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    value = value.item() if type(value).__module__ == "numpy" and not value.shape else value
     try:
         # Not strict, since a flag gives a number as text.
         return setting.resolve(msgspec.convert(value, setting.shape, strict=False), place)

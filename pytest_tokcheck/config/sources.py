@@ -56,8 +56,14 @@ def name_of(source: Source, names: Mapping[str, str], home: Path) -> str:
 
 def name_sources(given: Iterable[Source], names: Mapping[str, str], home: Path) -> tuple[Source, ...]:
     sources: dict[str, Source] = {}
-    for source in dict.fromkeys(given):
-        source, label = replace(source, name=name_of(source, names, home)), source.label
+    distinct = list(dict.fromkeys(given))
+    for source in distinct:
+        name, label = name_of(source, names, home), source.label
+        # Templates are mostly saved as chat_template.jinja, so their folders tell them apart.
+        is_shared = sum(other.name == source.name for other in distinct) > 1
+        if is_shared and name == source.name and source.path and source.path.suffix == ".jinja":
+            name = f"{source.path.parent.name}--{name}"
+        source = replace(source, name=name)
         # Case-blind, as the file systems of macOS and Windows are.
         other = sources.setdefault(source.name.casefold(), source)
         if other is not source:

@@ -1,6 +1,7 @@
 """Turn what the user wrote for a setting into what the checks use. A ValueError means that it is not as wanted."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from pytest_tokcheck.config.sources import Source, locate, parse_source
-from pytest_tokcheck.conversations.chat import Message
-from pytest_tokcheck.conversations.requests import read_messages
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.conversations.requests import read_request
 from pytest_tokcheck.core.errors import UsageError
 
 ENDPOINT_KINDS = (
@@ -46,8 +47,8 @@ def base(label: str, place: Place) -> Source | str:
 
 
 def existing_file(value: str, place: Place) -> Path:
-    if not (path := locate(value, place.folder)).is_file():
-        raise UsageError(f"{place.name}: there is no file {path}.")
+    if not os.path.isfile(path := locate(value, place.folder)):  # noqa: PTH113  Path.is_file raises on a long name.
+        raise UsageError(f"{place.name}: there is no file {str(path)[:300]}.")
     return path
 
 
@@ -81,9 +82,10 @@ def endpoint(value: str, place: Place) -> tuple[str, str]:
     return kind, target
 
 
-def chats(value: list[list[Any]], _: Place) -> tuple[list[Message], ...]:
+def chats(value: list[Any], _: Place) -> tuple[Chat, ...]:
+    bodies = (chat if isinstance(chat, dict) else {"messages": chat} for chat in _as_json(value))
     # TOML has no null, so there a message without content leaves it out.
-    return tuple(read_messages(chat, content_is_optional=True) for chat in _as_json(value))
+    return tuple(read_request(body, content_is_optional=True) for body in bodies)
 
 
 def template_arguments(table: dict[str, Any], _: Place) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_tokcheck.core.display import excerpt, listing, quote
+from pytest_tokcheck.core.display import count, excerpt, listing, quote
 
 Message = dict[str, Any]
 
@@ -15,6 +15,10 @@ class Chat:
     add_generation_prompt: bool = True
     tools: Sequence[Mapping[str, Any]] | None = None
     arguments: Mapping[str, Any] = field(default_factory=dict)
+    continues: bool = False  # continue_final_message
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
 
     @classmethod
     def of(cls, messages: Sequence[Message]) -> "Chat":
@@ -26,18 +30,23 @@ class Chat:
         body: dict[str, Any] = {"messages": list(self.messages)}
         body |= {} if self.tools is None else {"tools": list(self.tools)}
         body |= {"chat_template_kwargs": dict(self.arguments)} if self.arguments else {}
+        body |= {"continue_final_message": True} if self.continues else {}
         return body | {"add_generation_prompt": self.add_generation_prompt}
 
     def __str__(self) -> str:
         turns = [f"{message['role']}: {_said(message)}" for message in self.messages]
-        extras = [f"{name}={quote(value)}" for name, value in self.arguments.items()]
-        extras += [f"tools={len(self.tools)}"] if self.tools else []
+        extras = [f"{name}={quote(value)[:60]}" for name, value in self.arguments.items()]
+        extras += [] if self.tools is None else [count(len(self.tools), "tool")]
         extras += [] if self.add_generation_prompt else ["add_generation_prompt=False"]
-        return listing(turns, 5) + (f"  ({', '.join(extras)})" if extras else "")
+        return listing(turns, 7) + (f"  ({', '.join(extras)})" if extras else "")
 
 
 def _said(message: Message) -> str:
-    content = message.get("content", "")
-    text = excerpt(content, width=60) if isinstance(content, str) else quote(content)
-    calls = len(message.get("tool_calls") or ())
-    return text + (f" with {calls} tool call{'s' * (calls > 1)}" if calls else "")
+    content = message.get("content", ...)
+    text = (
+        "no content" if content is ... else excerpt(content, width=60) if isinstance(content, str) else quote(content)
+    )
+    calls = message.get("tool_calls")
+    more = [count(len(calls), "tool call")] if isinstance(calls, list | tuple) else []
+    more += [key for key in message if key not in ("role", "content", "tool_calls", "tool_call_id", "name")]
+    return text[:160] + (f" with {' and '.join(more)}" if more else "")

@@ -10,12 +10,14 @@ from pytest_tokcheck.conversations.chat import Chat, Message
 from pytest_tokcheck.core.errors import UsageError
 from pytest_tokcheck.core.storage import read_user_file
 
+ROUTE_FIELD = "tokcheck_route"  # in the request of a finding that needs a route of its own
+
 
 class BadRequest(ValueError):
     pass
 
 
-def read_messages(entries: Any, *, content_is_optional: bool = False) -> list[Message]:
+def _read_messages(entries: Any, content_is_optional: bool) -> list[Message]:
     if not isinstance(entries, list) or not entries:
         raise BadRequest('there is no list of messages, such as [{"role": "user", "content": "Hi"}]')
     for number, entry in enumerate(entries, start=1):
@@ -29,15 +31,16 @@ def read_messages(entries: Any, *, content_is_optional: bool = False) -> list[Me
     return entries
 
 
-def read_request(body: Mapping[str, Any]) -> Chat:
-    """An OpenAI request body. Unless it says otherwise, a last reply closes the chat."""
-    messages = read_messages(body.get("messages"))
+def read_request(body: Mapping[str, Any], *, content_is_optional: bool = False) -> Chat:
+    """An OpenAI request body, with vLLM's fields. Unless it says otherwise, a last reply closes the chat."""
+    messages = _read_messages(body.get("messages"), content_is_optional)
     tools, arguments = body.get("tools"), body.get("chat_template_kwargs") or {}
     if not isinstance(tools, list | None) or not isinstance(arguments, dict):
         raise BadRequest('"tools" must be a list, and "chat_template_kwargs" an object')
-    return Chat(
-        messages, bool(body.get("add_generation_prompt", messages[-1]["role"] != "assistant")), tools, arguments
-    )
+    arguments = {key: body[key] for key in ("reasoning_effort", "documents") if body.get(key) is not None} | arguments
+    continues = bool(body.get("continue_final_message"))
+    asks = body.get("add_generation_prompt", messages[-1]["role"] != "assistant")
+    return Chat(messages, bool(asks) and not continues, tools, arguments, continues)
 
 
 def without_nulls(entry: Any) -> Any:
@@ -47,14 +50,29 @@ def without_nulls(entry: Any) -> Any:
     return entry
 
 
-def read_request_file(path: Path) -> Chat:
-    """A list of messages, one message to a line, or an OpenAI request body."""
+def read_request_file(path: Path) -> list[tuple[Chat, Mapping[str, Any]]]:
+    """Each chat with its request body. The file holds messages, one request, or a log of requests, one to a line."""
     values = _json_values(read_user_file(path), path)
-    data = values[0] if len(values) == 1 and not (isinstance(values[0], dict) and "role" in values[0]) else values
-    try:
-        return read_request(data if isinstance(data, dict) else {"messages": data})
-    except BadRequest as error:
-        raise UsageError(f"{path}: {error}.") from None
+    values = values[0] if len(values) == 1 and isinstance(values[0], list) else values
+    bodies = [_body_in(value) for value in values]
+    if not any(bodies):
+        bodies = [{"messages": values}]
+    chats = []
+    for number, body in enumerate(bodies, start=1):
+        try:
+            chats.append((read_request(body, content_is_optional=ROUTE_FIELD in body), body))
+        except BadRequest as error:
+            raise UsageError(f"{path}{f', request {number}' * (len(bodies) > 1)}: {error}.") from None
+    return chats
+
+
+def _body_in(value: Any) -> Mapping[str, Any]:
+    """A log, or OpenAI's batch format, has the request under a key."""
+    if isinstance(value, list):
+        return {"messages": value}
+    if not isinstance(value, dict) or "role" in value:
+        return {}
+    return next((each for each in (value, *value.values()) if isinstance(each, dict) and "messages" in each), value)
 
 
 def _json_values(text: str, path: Path) -> list[Any]:

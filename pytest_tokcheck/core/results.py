@@ -49,6 +49,9 @@ class Finding:
     labels: tuple[str, str, str] = ("input", "expected", "actual")
     # The fix as data, where there is one safe way to make it.
     edits: tuple[Edit, ...] = ()
+    # For the table of what a template does with each shape of request.
+    shape: str | None = None
+    effect: str | None = None  # refuses, drops, garbles or crashes
     inherited: bool = False
     accepted: str | None = None  # the reason that the settings give
     # The beginnings of the keys under which the same cause may have been reported already.

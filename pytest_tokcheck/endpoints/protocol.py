@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_tokcheck.config.sources import Source
+from pytest_tokcheck.conversations.chat import Chat
 
 MAX_REQUESTS = 80  # in one run, retries included
 MAX_REPLY_BYTES = 8 * 2**20
@@ -49,17 +50,17 @@ def cut_stream() -> ServerError:
 
 @dataclass(frozen=True)
 class Request:
-    """Always greedy. The prompt is raw text, or else (role, content) pairs for the server's own template."""
+    """Always greedy. The prompt is raw text, or else a chat for the server's own template."""
 
-    prompt: str | tuple[tuple[str, str], ...]
+    prompt: str | Chat
     limit: int
     stream: bool = False
     stop: str | None = None
     force: str | None = None  # the reply, where the server can be made to give one
 
     @property
-    def messages(self) -> list[dict[str, str]] | None:
-        return None if isinstance(self.prompt, str) else [{"role": role, "content": text} for role, text in self.prompt]
+    def messages(self) -> list[dict[str, Any]] | None:
+        return None if isinstance(self.prompt, str) else list(self.prompt.messages)
 
 
 @dataclass

@@ -7,12 +7,15 @@ from weakref import finalize
 
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.conversations.examples import user
 from pytest_tokcheck.core.errors import Skip, first_line
 from pytest_tokcheck.endpoints import connect
 from pytest_tokcheck.endpoints.protocol import Completion, Rejected, Request, ServerError
 from pytest_tokcheck.template.sandbox import RenderError
 
-Turns = tuple[tuple[str, str], ...]
+
+def asking(question: str) -> Chat:
+    return Chat([user(question)])
 
 
 class Server:
@@ -38,35 +41,32 @@ class Server:
         try:
             self._guarded(self.endpoint.start)
             try:
-                whole = self.ask(
-                    Request(self.raw_prompt("Hello!") if self.endpoint.has_raw else (("user", "Hello!"),), 4)
-                )
+                whole = self.ask(Request(self.raw_prompt("Hello!") if self.endpoint.has_raw else asking("Hello!"), 4))
             except Rejected as refusal:
                 if refusal.status not in (404, 405, 501) or not (self.endpoint.has_raw and self.endpoint.has_chat):
                     raise
                 self.endpoint.has_raw = False
-                whole = self.ask(Request((("user", "Hello!"),), 4))
+                whole = self.ask(Request(asking("Hello!"), 4))
             self.greetings = [whole, self.ask(Request(self.prompts("Hello!")[-1], 4, stream=True))]
         except Rejected as refusal:
             self.breakdown = refusal
             raise
 
-    def render(self, turns: Turns, now: datetime | None = None) -> str | None:
+    def render(self, chat: Chat, now: datetime | None = None) -> str | None:
         """As the local template renders it today. None if it refuses."""
         assert self._template
-        chat = Chat([{"role": role, "content": text} for role, text in turns])
         try:
-            return self._template.render_as_is(self._template.dialect.adapt(chat), now=now or datetime.now())
+            return self._template.render_as_is(self._template.prepare(chat), now=now or datetime.now())
         except RenderError:
             return None
 
     def raw_prompt(self, question: str) -> str:
-        return (self._template and self.render((("user", question),))) or question
+        return (self._template and self.render(asking(question))) or question
 
-    def prompts(self, question: str) -> list[str | Turns]:
+    def prompts(self, question: str) -> list[str | Chat]:
         """The question for each route that the server has, the chat route first."""
-        chat: list[str | Turns] = (
-            [(("user", question),)] if self.endpoint.has_chat and (self._template or not self.endpoint.has_raw) else []
+        chat: list[str | Chat] = (
+            [asking(question)] if self.endpoint.has_chat and (self._template or not self.endpoint.has_raw) else []
         )
         return chat + [self.raw_prompt(question)] * self.endpoint.has_raw
 
@@ -82,7 +82,7 @@ class Server:
                 return replace(completion, chunks=rest)
         return completion
 
-    def inspect(self, prompt: str | Turns) -> Completion:
+    def inspect(self, prompt: str | Chat) -> Completion:
         """The prompt's ids or count, if need be from a refusal that states it."""
         try:
             return self._once("inspect", Request(prompt, 1), 0)
@@ -95,7 +95,7 @@ class Server:
         """An older TGI or DJL takes no messages, which is no fault."""
         if self.endpoint.has_chat and self.endpoint.keeps_stops:
             try:
-                self.ask(Request((("user", "Hello!"),), 4))
+                self.ask(Request(asking("Hello!"), 4))
             except Rejected:
                 self.endpoint.has_chat = False
         return self.endpoint.has_chat

@@ -26,6 +26,8 @@ from pytest_tokcheck.engine.needs import OUTSIDE_THE_FILES, require
 from pytest_tokcheck.engine.registry import Check, loading_check
 from pytest_tokcheck.engine.run import Run
 
+UNREADABLE = "the model cannot be read: see "
+
 
 class Examiner:
     """Holds one model at a time."""
@@ -77,7 +79,7 @@ class Examiner:
                     findings.append(finding)
         except (Skip, Unusable) as skip:
             if not findings:
-                reason = str(skip) if isinstance(skip, Skip) else f"the model cannot be read: see {loading_check().id}"
+                reason = str(skip) if isinstance(skip, Skip) else UNREADABLE + loading_check().id
                 return Result(check.id, "skip", printable(reason))
         except BaseException as error:
             if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # of Rust code

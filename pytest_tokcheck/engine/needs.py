@@ -21,6 +21,8 @@ class Need(Enum):
     GENERATIVE = auto()  # a model that writes text, and no encoder
     TEMPLATE = auto()
     PLAIN_CHAT = auto()  # a template that renders one
+    CONVERSATIONS = auto()  # a template for chats, and the generated ones, which take a second to render
+    SURVEY = auto()  # those that a template takes, also if it is made for one task
     TOKENIZER = auto()
     VOCABULARY = auto()  # all of it as Python objects, which takes a second to build
     TENSORS = auto()  # their shapes and single rows
@@ -48,6 +50,12 @@ def _skip_unless(met: object, reason: str) -> None:
         raise Skip(reason)
 
 
+def _require_chats(model: Model) -> None:
+    task = "is an encoder's" if model.chat.template and model.kind == "encoder" else model.chat.format.task
+    _skip_unless(not task, f"the template is not for chats: it {task}")
+    model.chat.template.need(Chat(examples.ONE_TURN), "a plain chat")
+
+
 _REQUIREMENTS: dict[Need, Callable[[Model], object]] = {
     Need.USER_CODE: lambda m: _skip_unless(m.options.code, "your own code: pass --tokcheck-code FILE"),
     Need.DATA: lambda m: _skip_unless(m.options.data, "fine-tuning rows: pass --tokcheck-data FILE"),
@@ -56,6 +64,7 @@ _REQUIREMENTS: dict[Need, Callable[[Model], object]] = {
     Need.GENERATIVE: lambda m: _skip_unless(m.kind != "encoder", "the model does not generate text"),
     Need.TEMPLATE: lambda m: m.chat.template,
     Need.PLAIN_CHAT: lambda m: m.chat.template.need(Chat(examples.ONE_TURN), "a plain chat"),
+    Need.CONVERSATIONS: _require_chats,
     Need.TOKENIZER: lambda m: m.tokenizer.views,
     Need.VOCABULARY: lambda m: m.tokenizer.views,
     Need.WEIGHTS: lambda m: m.weights.require_present(),

@@ -1,6 +1,7 @@
 """The engine as the plugin, the command and the Python API use it."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from pytest_tokcheck.backends.hub import HubRepo
 from pytest_tokcheck.backends.private import keyword_expression
@@ -12,8 +13,8 @@ from pytest_tokcheck.core.display import listing, suggestion
 from pytest_tokcheck.core.errors import NotFound, UsageError
 from pytest_tokcheck.core.front import Front
 from pytest_tokcheck.core.results import Finding, Result
-from pytest_tokcheck.engine.examiner import Examiner
-from pytest_tokcheck.engine.registry import Check, all_checks
+from pytest_tokcheck.engine.examiner import UNREADABLE, Examiner
+from pytest_tokcheck.engine.registry import Check, all_checks, loading_check
 from pytest_tokcheck.engine.scheduler import Scheduler
 from pytest_tokcheck.engine.verdicts import judge
 
@@ -84,7 +85,11 @@ class Runner:
             return self._required(source, check_id, front)
         check = all_checks()[check_id]
         self._judged.pop(check_id, None)  # A plugin may run a failed test again.
-        result = judge(check, self._examine(source, check, front), self._judged.values(), self.options)
+        result, loading = self._examine(source, check, front), loading_check()
+        if (result.reason or "").startswith(UNREADABLE) and loading.id not in self._found:
+            # The selection leaves that check out, and a model that does not load must not pass.
+            check, result = loading, replace(self._examine(source, loading, front), id=check_id)
+        result = judge(check, result, self._judged.values(), self.options)
         self._judged[check_id] = result
         return result
 

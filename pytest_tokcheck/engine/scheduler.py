@@ -24,11 +24,13 @@ from pytest_tokcheck.engine.worker import Answer, Worker
 _WORTH_IT = 20  # checks
 # These are built once in each process, so one worker takes all the checks that need them.
 _SHARED = (Need.VOCABULARY, Need.OTHER_FORMS, Need.RANDOM_INPUTS)
+_RENDERED = {Need.CONVERSATIONS, Need.SURVEY}
 
 
 def _place(check: Check) -> tuple[bool, bool, int, int]:
-    """The other worker starts with the slowest checks."""
+    """The other worker starts with the slowest checks, and then renders the conversations."""
     group = next((n for n, need in enumerate(_SHARED) if need in check.needs), len(_SHARED))
+    group += bool(check.needs & _RENDERED)
     return not check.loads, check.cost == Cost.SLOW, group, -check.cost * (check.cost < Cost.SLOW)
 
 

@@ -14,7 +14,9 @@ def judge(check: Check, result: Result, earlier: Iterable[Result], options: Opti
     """`earlier` are the results of the same model so far."""
     if result.outcome not in ("fail", "warn"):
         return result
-    result = _without_known_causes(result, [finding for each in earlier for finding in each.findings])
+    # What was accepted is one symptom, and says nothing of the others.
+    reported = [finding for each in earlier for finding in each.findings if not finding.accepted]
+    result = _without_known_causes(result, reported)
     if result.outcome != "skip":
         result = _with_acceptances(check, result, options)
     if result.outcome == "warn" and options.strict:
@@ -38,6 +40,8 @@ def _has_cause(finding: Finding, reported: Finding) -> bool:
     """A failure never gives way to a warning."""
     if finding.level == "note" or LEVELS.index(reported.level) > LEVELS.index(finding.level):
         return False
+    if finding.shape and (finding.shape, finding.effect) == (reported.shape, reported.effect):
+        return True
     return reported.key.startswith(finding.same_as) or (bool(finding.edits) and _fix(finding) == _fix(reported))
 
 

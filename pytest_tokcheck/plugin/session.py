@@ -17,6 +17,7 @@ from pytest_tokcheck.plugin.fixtures import TOKENIZER_STATE
 from pytest_tokcheck.plugin.items import CheckItem
 from pytest_tokcheck.plugin.node_ids import ROOT, split_id
 from pytest_tokcheck.plugin.selection import Selection, source_of
+from pytest_tokcheck.plugin.tokenizer_state import TokenizerState
 from pytest_tokcheck.reports.files import retire_reports
 from pytest_tokcheck.reports.report import Origin, Report
 from pytest_tokcheck.reports.tally import Tally, origin_of
@@ -70,6 +71,12 @@ class TokcheckSession:
         yield
         if "tokcheck_tokenizer" in request.fixturenames and TOKENIZER_STATE in stash:
             stash[TOKENIZER_STATE].restore()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest) -> None:
+        """What a fixture of a module or a class changes is undone when that ends."""
+        if "tokcheck_tokenizer" in fixturedef.argnames and fixturedef.scope not in ("function", "session"):
+            request.addfinalizer(TokenizerState(request.getfixturevalue("tokcheck_tokenizer")).restore)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:

@@ -12,6 +12,7 @@ from pytest_tokcheck.engine.registry import all_checks
 from pytest_tokcheck.reports.report import Report
 
 _MOST_EXAMPLES = 4
+_MOST_SHAPES = 4
 _WORDS: dict[Outcome, str] = {
     "fail": "failed",
     "error": "broke",
@@ -122,7 +123,12 @@ def _notes(model: str, results: list[Result]) -> Iterator[str]:
     notes = [(result.id, finding) for result in results for finding in result.findings if finding.level == "note"]
     if notes:
         yield printable(model)
-    for check_id, note in notes:
+    rows = {note.shape: (note.effect, note.fix) for _, note in notes if note.shape}
+    shown = sorted(rows.items(), key=lambda row: (row[1][0] != "drops", len(row[0])))[:_MOST_SHAPES]
+    yield from (f"- {shape[:1].upper()}{shape[1:]} ({effect}): {fix}" for shape, (effect, fix) in shown)
+    if rows:
+        yield f"  For every shape of request, run: tokcheck formats {printable(model)}"
+    for check_id, note in (entry for entry in notes if not entry[1].shape):
         yield f"- {note.summary} ({check_id})"
         yield from _evidence(note, "    ")
         yield f"  {note.fix[:1].upper()}{note.fix[1:]}"

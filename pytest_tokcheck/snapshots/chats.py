@@ -21,7 +21,11 @@ _MOST_TEXT = 110_000  # bytes of rendered text in a file; after that, a chat's t
 
 
 def _own_chats(model: Model) -> dict[str, Chat]:
-    return {f"your chat {digest([quote(messages)])[:6]}": Chat.of(messages) for messages in model.options.chats}
+    def title(chat: Chat) -> str:
+        more = [quote(value) for value in (chat.tools, chat.arguments) if value]
+        return f"your chat {digest([quote(chat.messages), *more])[:6]}"
+
+    return {title(chat): chat for chat in model.options.chats}
 
 
 def _section(title: str, chat: Chat, pieces: bool) -> Section:

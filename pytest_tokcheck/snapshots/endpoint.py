@@ -2,6 +2,7 @@
 
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations import examples
+from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.endpoints.protocol import Rejected
 from pytest_tokcheck.endpoints.session import Server, server_of
 from pytest_tokcheck.endpoints.stops import reference, try_stops
@@ -39,7 +40,9 @@ def _lines(model: Model, section: Section) -> list[str]:
     try:
         first = section.inputs[0]
         seen = server.inspect(
-            first if isinstance(first, str) else tuple((m["role"], m["content"]) for m in section.inputs)
+            first
+            if isinstance(first, str)
+            else Chat([{"role": m["role"], "content": m["content"]} for m in section.inputs])
         )
     except (LookupError, TypeError):
         raise BadInput(section.title) from None

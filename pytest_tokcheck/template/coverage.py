@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.conversations.exploration import COMBINED, FIXED, argument_chats, suggested_chats
+from pytest_tokcheck.template.exploration import COMBINED, FIXED, argument_chats, suggested_chats
 from pytest_tokcheck.template.renderer import Template
 from pytest_tokcheck.template.sandbox import Branch, Broken, RenderError
 
@@ -13,6 +13,7 @@ class Coverage:
     def __init__(self, template: Template) -> None:
         self._template = template
         self._taken: set[tuple[str, int]] = set()
+        self._crashes: list[tuple[Chat, Broken, set[tuple[str, int]]]] = []
 
     def render(self, chat: Chat) -> str | RenderError:
         """Render a chat as it is, and count the branches that it takes."""
@@ -57,6 +58,13 @@ class Coverage:
                     self._taken |= taken
         return chosen
 
+    def count(self, name: str, taken: Iterable[int]) -> None:
+        self._taken.update((name, n) for n in taken)
+
+    def dead_ends(self) -> list[tuple[Chat, Broken]]:
+        """The crashes in branches that no chat gets through. Others may only show that a guessed value was wrong."""
+        return [(chat, error) for chat, error, taken in self._crashes if taken - self._taken]
+
     def unreached(self) -> list[Branch]:
         return [branch for key, branch in self.branches() if key not in self._taken]
 
@@ -75,6 +83,7 @@ class Coverage:
         try:
             return self._template.render_as_is(chat), {(name, n) for n in self._template.program(name).taken}
         except Broken as error:
+            self._crashes.append((chat, error, {(name, n) for n in self._template.branches_taken[1]}))
             return error, set()  # What it wrote before the crash is not seen.
         except RenderError as error:
             return error, {(name, n) for n in self._template.program(name).taken}

@@ -26,6 +26,7 @@ _WIDENING = frozenset(
 ) | {"generate_lorem_ipsum", "round"}
 _COPYING = ("replace", "join", "format", "string", "list", "wordwrap", "sum", "upper", "lower", "title", "reverse")
 _SIZED = (str, bytes, list, tuple)
+_SAFE: dict[tuple[type, str], bool] = {}
 _T = TypeVar("_T")
 
 
@@ -48,6 +49,17 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
                 _allow(length)
                 parts.append(part)
         return "".join(parts)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute in obj and not hasattr(dict, attribute):  # the most common case by far
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Jinja decides by the type and the name alone, and takes long."""
+        if (key := (type(obj), attr)) not in _SAFE:
+            _SAFE[key] = super().is_safe_attribute(obj, attr, value)
+        return _SAFE[key]
 
     def step(self) -> None:
         self._steps += 1
@@ -82,6 +94,8 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
         return self.checked("".join(parts))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "+":
+            return self.checked(left + right)
         if operator == "*":
             for value, times in ((left, right), (right, left)):
                 if isinstance(value, _SIZED) and isinstance(times, int):

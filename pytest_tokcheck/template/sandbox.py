@@ -9,9 +9,11 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import meta, nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from pytest_tokcheck.core.errors import first_line
@@ -54,7 +56,7 @@ class Program:
         self.taken: set[int] = set()  # indexes into `branches`, of the last rendering
         self._now = FROZEN_TIME
         self._mark_blocks = False
-        self._environment = environment = self._make_environment()
+        self.environment = environment = self._make_environment()
         try:
             self.tree = environment.parse(source)
             instrumenter = _Instrumenter()
@@ -72,7 +74,7 @@ class Program:
     def render(self, context: Mapping[str, Any], *, now: datetime = FROZEN_TIME, mark_blocks: bool = False) -> str:
         self.taken, self._now, self._mark_blocks = set(), now, mark_blocks
         try:
-            return self._environment.run(self._template, context)
+            return self.environment.run(self._template, context)
         except Refused as refusal:
             raise Refused(refusal.message, _line(refusal)) from None
         except OverLimit as error:
@@ -83,6 +85,15 @@ class Program:
             raise Runaway("it ran out of memory", _line(error)) from None
         except Exception as error:
             raise Broken(first_line(error), _line(error)) from None
+
+    def line_that_writes(self, context: Mapping[str, Any], position: int) -> int | None:
+        """For a position in the output. What a macro writes counts for the line that calls it."""
+        chunks: Any = self._template.root_render_func(self._template.new_context(dict(context)))
+        for chunk in chunks:
+            position -= len(chunk)
+            if position < 0:
+                return self._template.get_corresponding_lineno(chunks.gi_frame.f_lineno)
+        return None
 
     def _make_environment(self) -> LimitedEnvironment:
         # A filter that takes the context is never evaluated at compile time.
@@ -103,6 +114,7 @@ class Program:
         environment.filters.update(tojson=_tojson, tokcheck_branch=branch, tokcheck_sized=sized)
         environment.globals.update(
             raise_exception=_refuse,
+            namespace=_Namespace,
             strftime_now=lambda form: self._now.strftime(form),
             generation_block=generation_block,
         )
@@ -124,6 +136,20 @@ def _tojson(
 def _line(error: BaseException) -> int | None:
     frames = traceback.extract_tb(error.__traceback__)
     return next((frame.lineno for frame in reversed(frames) if frame.filename == "<template>"), None)
+
+
+class _Namespace(Namespace):
+    """transformers 5 lets no name in one start with an underscore."""
+
+    def __init__(self, /, *arguments: Any, **named: Any) -> None:
+        Namespace.__init__(self)
+        for name, value in dict(*arguments, **named).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"the name {name} in a namespace starts with an underscore")
+        Namespace.__setitem__(self, name, value)
 
 
 class _Generation(Extension):

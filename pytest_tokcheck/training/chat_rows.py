@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.turns import THINK_TAG
 from pytest_tokcheck.conversations.chat import Chat, Message
+from pytest_tokcheck.conversations.leaves import THINK_TAG
 from pytest_tokcheck.core.display import excerpt, quote
 from pytest_tokcheck.training.norms import END_MARKER, Norms, Trouble
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG
 from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.turns import MARKER_SHAPE, THINK_TAG, between
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.core.display import common_length, excerpt
+from pytest_tokcheck.core.display import excerpt
+from pytest_tokcheck.template.markup import MARKER_SHAPE
 
 TRL_LENGTH = 1024  # SFTConfig.max_length by default
 # A reply that ends in any family's end marker has it as text, unless the vocabulary has it too.
@@ -39,13 +39,9 @@ class Norms:
 
     def _learn_format(self, model: Model) -> None:
         view, ending = self.view, model.chat.ending
-        whole = model.chat.template.need(Chat(examples.TWO_TURNS), "a plain chat")
-        prompt = model.chat.template.need(Chat(examples.ONE_TURN), "a plain chat")
-        gap, tail = between(whole, examples.QUESTION, examples.ANSWER) or "", between(prompt, examples.QUESTION) or ""
-        lead = THINK_TAG.split(gap[: common_length(gap, tail)] or gap)[0]
-        closer = MARKER_SHAPE.search(lead)
-        self.header = lead[closer.end() :].lstrip() if closer and lead[closer.end() :].strip() else lead.strip(" ")
-        after = between(whole, examples.ANSWER, examples.FOLLOW_UP) or ""
+        prompt, chat_format = model.chat.template.need(Chat(examples.ONE_TURN), "a plain chat"), model.chat.format
+        self.header = chat_format.reply_header or chat_format.user_end.strip(" ")
+        after = chat_format.before_question
         closer = MARKER_SHAPE.search(after) if ending.kind in ("token", "text") else None
         self.next_turn = after[closer.end() :].strip() if closer else ""
         self.end_texts += [text for text in (ending.spelling, closer and closer[0]) if text]

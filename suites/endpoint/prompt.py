@@ -7,7 +7,6 @@ from itertools import chain
 from typing import NamedTuple
 
 from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.turns import between
 from pytest_tokcheck.checkpoint.views import RAW, View, contrast_ids
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
@@ -15,29 +14,29 @@ from pytest_tokcheck.core.display import count, excerpt
 from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.core.results import Finding, Level
 from pytest_tokcheck.endpoints.protocol import Completion, Rejected
-from pytest_tokcheck.endpoints.session import Server, Turns
+from pytest_tokcheck.endpoints.session import Server, asking
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
 from pytest_tokcheck.engine.run import Run
 
 from . import on_server
 
-_SHORT: Turns = (("user", "Beef from Brazil"),)
+_SHORT = asking("Beef from Brazil")
 _HARD = "Steps:\n\n1. Größe is 12,345 🦜\n    if x != y:\n\treturn a  12"
-_LONG = "One more line of a long prompt. " * 100 + "Stop."
+_LONG = asking("One more line of a long prompt. " * 100 + "Stop.")
 # They differ in their turns, their system text and their length, so that counts alone tell the causes apart.
-_CHATS: tuple[Turns, ...] = (
+_CHATS = (
     _SHORT,
-    (("system", examples.INSTRUCTION), ("user", examples.QUESTION)),
-    (("user", examples.QUESTION), ("assistant", examples.ANSWER), ("user", examples.FOLLOW_UP)),
-    (("user", _HARD),),
-    (("user", _LONG),),
+    Chat([examples.system(examples.INSTRUCTION), *examples.ONE_TURN]),
+    Chat(examples.TWO_TURNS),
+    asking(_HARD),
+    _LONG,
 )
 
 
 @dataclass(frozen=True)
 class _Probe:
-    turns: Turns
+    chat: Chat
     text: str  # as it is rendered here
     ids: list[int]  # that the server should have
     seen: Completion
@@ -125,21 +124,21 @@ def raw_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
 
 
 def _probes(model: Model, server: Server, raw: bool) -> Iterator[_Probe]:
-    for turns in _CHATS if model.chat.exists else (_SHORT, *_CHATS[-2:]):
-        text = server.render(turns) if model.chat.exists else turns[0][1]
+    for chat in _CHATS if model.chat.exists else (_SHORT, *_CHATS[-2:]):
+        text = server.render(chat) if model.chat.exists else chat.messages[0]["content"]
         if not text:
             continue
         try:
-            seen = server.inspect(text if raw else turns)
+            seen = server.inspect(text if raw else chat)
         except Rejected:
-            if turns[0][1] is _LONG:  # A small context is no fault.
+            if chat is _LONG:  # A small context is no fault.
                 continue
             raise
         if not seen.prompt_ids and not seen.prompt_count:
             raise Skip("the server shows neither the prompt's ids nor their count")
         # The server's day may be another.
-        days = [server.render(turns, datetime.now() + timedelta(n)) for n in (-1, 1)] if not raw else []
-        probes = [_Probe(turns, t, _right_ids(model, model.tokenizer.view, t), seen) for t in (text, *days) if t]
+        days = [server.render(chat, datetime.now() + timedelta(n)) for n in (-1, 1)] if not raw else []
+        probes = [_Probe(chat, t, _right_ids(model, model.tokenizer.view, t), seen) for t in (text, *days) if t]
         yield next((probe for probe in probes if probe.agrees(probe.ids)), probes[0])
 
 
@@ -207,17 +206,15 @@ def _template_faults(model: Model, server: Server) -> Iterator[_Guess]:
         return
 
     def without_system(view: View, probe: _Probe) -> list[int]:
-        return view.encode(server.render(tuple(turn for turn in probe.turns if turn[0] != "system")) or "")
+        return view.encode(server.render(Chat([m for m in probe.chat.messages if m["role"] != "system"])) or "")
 
     yield _NO_SYSTEM, without_system
     # What a user's turn opens with, by which the template's own first turn can be cut off.
-    after_reply = (
-        between(model.chat.template.attempt(Chat(examples.TWO_TURNS)), examples.ANSWER, examples.FOLLOW_UP) or ""
-    )
+    after_reply = model.chat.format.before_question
     opener = after_reply.partition(model.chat.ending.spelling or "\0")[2].lstrip()
 
     def without_default(view: View, probe: _Probe) -> list[int]:
-        keep = probe.turns[0][0] == "system" or not opener or opener not in probe.text
+        keep = probe.chat.messages[0]["role"] == "system" or not opener or opener not in probe.text
         return view.encode(probe.text if keep else probe.text[probe.text.index(opener) :])
 
     yield _NO_DEFAULT_SYSTEM, without_default
@@ -235,13 +232,13 @@ def _as_text(view: View, text: str) -> list[int]:
 
 def _unexplained(model: Model, probes: list[_Probe], wrong: list[_Probe], raw: bool) -> _Diagnosis:
     all_shorter = all(probe.length < len(probe.ids) for probe in wrong)
-    if all_shorter and len({probe.length for probe in wrong}) == 1 and wrong[-1].turns[0][1] is _LONG:
+    if all_shorter and len({probe.length for probe in wrong}) == 1 and wrong[-1].chat is _LONG:
         return _CUT_SHORT
     first = wrong[0]
     same_text = first.seen.prompt_ids and model.tokenizer.view.decode(
         first.seen.prompt_ids
     ) == model.tokenizer.view.decode(first.ids)
-    only_hard_texts = probes[0] not in wrong and all(len(probe.turns) == 1 for probe in wrong)
+    only_hard_texts = probes[0] not in wrong and all(len(probe.chat.messages) == 1 for probe in wrong)
     return _OTHER_TOKENIZER if raw or same_text or only_hard_texts else _OTHER_TEMPLATE
 
 
@@ -253,13 +250,12 @@ def _finding(model: Model, probe: _Probe, level: Level, key: str, summary: str, 
     )
     if probe.seen.prompt_ids:
         expected, actual = contrast_ids(view, probe.ids, view, probe.seen.prompt_ids)
-    messages = [{"role": role, "content": text} for role, text in probe.turns]
     return Finding(
         level,
         summary,
         key=key,
         input=excerpt(probe.text),
-        request=model.chat.template.request(Chat(messages)) if model.chat.exists else None,
+        request=model.chat.template.request(probe.chat) if model.chat.exists else None,
         expected=expected,
         actual=actual,
         labels=("prompt", "local", "server"),

@@ -6,9 +6,7 @@ from dataclasses import replace
 from pytest_tokcheck.checkpoint.lineage import may_be_base
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.replies import UNFINISHED
-from pytest_tokcheck.checkpoint.turns import THINK_TAG, between
-from pytest_tokcheck.conversations import examples
-from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.conversations.leaves import THINK_TAG
 from pytest_tokcheck.core.display import contrast, excerpt, piece, quote
 from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.core.results import Finding, Level
@@ -239,7 +237,7 @@ def ends(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     Fix: give the server the terminator as a stop id.
     """
     view = model.tokenizer.view
-    gap = between(model.chat.template.attempt(Chat(examples.TWO_TURNS)), examples.ANSWER, examples.FOLLOW_UP) or ""
+    gap = model.chat.format.before_question
     header = view.decode(view.encode(gap), hide_special=True).strip(" ")
     markers = [text for text in (model.chat.ending.spelling, *map(view.piece, model.stops.ids)) if text.strip()]
     stop_id = view.name_of(model.stops.end_of_turn_ids[0]) if model.stops.end_of_turn_ids else "the terminator"

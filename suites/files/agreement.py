@@ -7,13 +7,13 @@ from pytest_tokcheck.checkpoint.claims import Claims, claims
 from pytest_tokcheck.checkpoint.config import SPECIAL_TOKEN_NAMES, TOKENIZER_CONFIG, token_text
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.views import FLAGS, RAW
-from pytest_tokcheck.conversations.exploration import FIXED
 from pytest_tokcheck.core.display import common_length, contrast, count, listing, quote
 from pytest_tokcheck.core.errors import Skip, Unusable
 from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.engine.needs import Cost, Need
 from pytest_tokcheck.engine.registry import check
 from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.template.exploration import FIXED
 from pytest_tokcheck.template.renderer import Template
 
 

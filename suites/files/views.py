@@ -61,7 +61,7 @@ def views(model: Model, run: Run) -> Iterator[Finding]:
         "fail" if harmed else "warn",
         f"transformers {transformers_version()} {'loses text that' if harmed else 'and'} {RAW} "
         f"{'keeps' if harmed else f'disagree on {excerpt(text, width=40)}'}.",
-        key="loses-text" if harmed else "differ",
+        key="loses-text" if harmed else "differ-on-everyday-text" if any(map(differs, texts.ORDINARY)) else "differ",
         input=excerpt(text),
         expected=expected,
         actual=actual,

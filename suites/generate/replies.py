@@ -8,15 +8,17 @@ from pytest_tokcheck.checkpoint.embedding_rows import untrained_rows
 from pytest_tokcheck.checkpoint.lineage import may_be_base
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.trial import Attempt, Trial, trial_of
-from pytest_tokcheck.checkpoint.turns import THINK_TAG, between, is_control
+from pytest_tokcheck.checkpoint.turns import is_control
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.conversations.leaves import THINK_TAG
 from pytest_tokcheck.core.display import excerpt, listing, quote
 from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.core.results import Edit, Finding, Level
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
 from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.template.markup import between
 
 # The median probability of stopping after a finished answer. SmolLM2-135M's is about 0.5.
 _WILLING = 0.1
@@ -170,7 +172,7 @@ def _row_trouble(model: Model) -> str | None:
 def _invents_turn(model: Model, ids: Sequence[int]) -> bool:
     if not model.chat.exists or model.kind == "seq2seq":
         return False
-    gap = between(model.chat.template.attempt(Chat(examples.TWO_TURNS)), examples.ANSWER, examples.FOLLOW_UP) or ""
+    gap = model.chat.format.before_question
     header = gap.rpartition(model.chat.ending.spelling or "\0")[2].strip()
     return bool(header) and header in model.tokenizer.view.decode(ids)
 

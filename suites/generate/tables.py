@@ -102,7 +102,8 @@ def tied_head(model: Model, run: Run) -> Iterator[Finding]:
         return
     edit = flag.set(not flag.value)
     yield Finding(
-        "fail",
+        # transformers 5 turns the flag on as it loads any T5, and then keeps a head that differs.
+        "warn" if flag.value and model.kind == "seq2seq" else "fail",
         summary,
         key="head-differs" if flag.value else "head-missing",
         expected=f"{flag}: {quote(flag.value)}",

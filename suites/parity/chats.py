@@ -7,7 +7,6 @@ from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.views import contrast_ids
 from pytest_tokcheck.conversations import examples as c
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.conversations.exploration import FIXED
 from pytest_tokcheck.core.display import contrast, excerpt
 from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.engine.needs import Need
@@ -16,6 +15,7 @@ from pytest_tokcheck.engine.run import Run
 from pytest_tokcheck.peers.mistral import MistralCommon
 from pytest_tokcheck.peers.peer import Peer
 from pytest_tokcheck.template import minijinja
+from pytest_tokcheck.template.exploration import FIXED
 from pytest_tokcheck.template.renderer import Template
 from pytest_tokcheck.template.sandbox import Broken, RenderError
 

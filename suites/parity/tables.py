@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG
 from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.turns import MARKER_SHAPE, is_control
+from pytest_tokcheck.checkpoint.turns import is_control
 from pytest_tokcheck.checkpoint.views import View
 from pytest_tokcheck.core.display import common_length, count, listing, quote, ranges
 from pytest_tokcheck.core.results import Finding, Level
@@ -15,6 +15,7 @@ from pytest_tokcheck.engine.run import Run
 from pytest_tokcheck.inputs import texts
 from pytest_tokcheck.peers.peer import Peer
 from pytest_tokcheck.peers.sentencepiece import SentencePiece
+from pytest_tokcheck.template.markup import MARKER_SHAPE
 
 from . import peers_that
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pytest_tokcheck.checkpoint.config import GENERATION, TOKENIZER_CONFIG
 from pytest_tokcheck.checkpoint.lineage import may_be_base
 from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.turns import Ending, is_control
+from pytest_tokcheck.checkpoint.turns import Ending, control_ids, is_control
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import excerpt, listing, quote
@@ -22,9 +22,9 @@ _CHATS = {
 }
 
 
-@check("stop.turn-end", Need.GENERATIVE, Need.PLAIN_CHAT, Need.TOKENIZER)
+@check("stop.turn-end", Need.GENERATIVE, Need.CONVERSATIONS, Need.TOKENIZER)
 def turn_end(model: Model, run: Run) -> Iterator[Finding]:
-    """The token that closes a reply, and a tool call, is a stop id.
+    """The token that closes each kind of reply, with text, tool calls or both, is a stop id.
 
     The terminator is found by rendering a finished reply. The stop ids are those that `generate()` uses: of
     generation_config.json if there is one, else of config.json, else the tokenizer's EOS. A folder with neither config
@@ -52,11 +52,33 @@ def turn_end(model: Model, run: Run) -> Iterator[Finding]:
             break
         if ending.terminator is not None:
             missing.setdefault(ending.terminator, (what, ending))
+    for chat, ending in _other_endings(model, run) if not missing else ():
+        assert ending.terminator is not None
+        yield _not_stopped(
+            model, "tool call" if chat.messages[-1].get("tool_calls") else "reply", ending, ending.terminator, chat
+        )
     for terminator, (what, ending) in missing.items():
-        yield _not_stopped(model, what, ending, terminator)
+        yield _not_stopped(model, what, ending, terminator, _CHATS[what])
 
 
-def _not_stopped(model: Model, what: str, ending: Ending, terminator: int) -> Finding:
+def _other_endings(model: Model, run: Run) -> Iterator[tuple[Chat, Ending]]:
+    """Of each kind of last reply: a special token that closes it in place of the usual one, and is no stop id."""
+    view, form = model.tokenizer.view, model.chat.format
+    for trial in run.each(model.chat.survey.finished_replies if model.chat.ending.kind == "token" else ()):
+        tail = trial.gaps[-1].text
+        ids = control_ids(view, tail)
+        special = [
+            n for n in ids if n in view.added and view.added[n].special and view.piece(n) not in form.blocks.values()
+        ]
+        if (
+            special
+            and set(ids).isdisjoint(model.stops.ids)
+            and not any(stop in tail for stop in model.config.stop_strings)
+        ):
+            yield trial.chat, Ending("token", tail, tuple(ids), special[-1], view.piece(special[-1]))
+
+
+def _not_stopped(model: Model, what: str, ending: Ending, terminator: int, chat: Chat) -> Finding:
     stops, view = model.stops, model.tokenizer.view
     opener = (
         model.tokenizer.special_id("bos_token")
@@ -66,7 +88,9 @@ def _not_stopped(model: Model, what: str, ending: Ending, terminator: int) -> Fi
     kept = [n for n in stops.ids if is_control(view, n) and n != opener]
     edit = stops.set([*kept, terminator])
     level, cause = _harm(model, terminator)
+    same_as = (f"files.config-ids/{slug(stops.source.removesuffix('.json'))}-eos-token-id-stops",) * (not kept)
     if kept and terminator == model.tokenizer.special_id("eos_token") == model.tokenizer.special_id("unk_token"):
+        same_as = ("files.agreement/eos-token-in-template",)
         edit = Edit(TOKENIZER_CONFIG, ("eos_token",), view.piece(kept[0]))
         cause = f"The template writes eos_token, which {TOKENIZER_CONFIG} sets to the unknown token."
     subject = "Replies" if what == "reply" else "Tool calls"
@@ -76,9 +100,9 @@ def _not_stopped(model: Model, what: str, ending: Ending, terminator: int) -> Fi
         level,
         f"{subject} end in {view.name_of(terminator)}, which does not stop generation.",
         key=f"{what} {'runs on' if level == 'fail' else 'may run on'}",
-        same_as=(f"files.config-ids/{slug(stops.source.removesuffix('.json'))}-eos-token-id-stops",) * (not kept),
-        input=str(_CHATS[what]),
-        request=model.chat.template.request(_CHATS[what]),
+        same_as=same_as,
+        input=str(chat),
+        request=model.chat.template.request(chat),
         expected=f"... {view.show(ids[max(0, end - 2) : end], '  ')}",
         actual=f"{view.show(stops.ids, '  ')}   from {stops.source}",
         labels=("", f"{what} ends", "stop ids"),

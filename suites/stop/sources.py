@@ -1,19 +1,19 @@
 """Stop ids that one file lacks, or that stop too much."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from pytest_tokcheck.checkpoint.config import GENERATION, TOKENIZER_CONFIG
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.turns import is_control
-from pytest_tokcheck.conversations import examples
-from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.core.display import common_length, listing, quote
+from pytest_tokcheck.core.display import listing, quote
 from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.core.results import Edit, Finding, short_digest
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
 from pytest_tokcheck.engine.run import Run
 from pytest_tokcheck.inputs import texts
+from pytest_tokcheck.template.markup import shared_start
 
 _LONG = 32  # tokens. Many replies are shorter.
 
@@ -76,7 +76,7 @@ def sources(model: Model, run: Run) -> Iterator[Finding]:
         )
 
 
-@check("stop.too-wide", Need.GENERATIVE, Need.TOKENIZER)
+@check("stop.too-wide", Need.GENERATIVE, Need.SURVEY, Need.TOKENIZER)
 def too_wide(model: Model, run: Run) -> Iterator[Finding]:
     """No stop id or stop string occurs inside a reply.
 
@@ -87,24 +87,7 @@ def too_wide(model: Model, run: Run) -> Iterator[Finding]:
     Fix: take it out of generation_config.json.
     """
     view, stops = model.tokenizer.view, model.stops
-    replies = (
-        (examples.reasoned(examples.ANSWER, examples.THOUGHT), None, examples.ANSWER),
-        (examples.CALLED[1], examples.TOOLS, "Fremantle"),
-    )
-    insides = [texts.ENGLISH[1], texts.ENGLISH[2], texts.LAYOUT[2]]
-    for reply, tools, last in replies if model.chat.exists else ():
-        prompt = model.chat.template.attempt(Chat(examples.ONE_TURN, tools=tools)) or ""
-        whole = (
-            model.chat.template.attempt(Chat((*examples.ONE_TURN, reply), add_generation_prompt=False, tools=tools))
-            or ""
-        )
-        # Without a header in the prompt, the reply's own header would look like a part of it.
-        asks = prompt != model.chat.template.attempt(Chat(examples.ONE_TURN, add_generation_prompt=False, tools=tools))
-        start = (
-            common_length(prompt, whole) if asks and whole.startswith(prompt.rstrip()) else whole.find(examples.THOUGHT)
-        )
-        if last in whole and start > 0:
-            insides.append(whole[start : whole.rindex(last) + len(last)])
+    insides = [texts.ENGLISH[1], texts.ENGLISH[2], texts.LAYOUT[2], *_insides_of_replies(model)]
     for inside in run.each(insides):
         ids = view.encode(inside)
         early = [n for n in stops.ids if n in ids and is_control(view, n)]  # files.config-ids reports ordinary tokens
@@ -129,6 +112,19 @@ def too_wide(model: Model, run: Run) -> Iterator[Finding]:
             file=edit.file,
             edits=(edit,) if edit.value != [] else (),
         )
+
+
+def _insides_of_replies(model: Model) -> Iterator[str]:
+    """Of each kind of reply, what the model generates before its last value."""
+    with suppress(Skip):
+        form = model.chat.format
+        for trial in model.chat.survey.finished_replies:
+            if trial.recipe.turns in ("UA", "UC") and trial.gaps[1:]:
+                before = trial.gaps[0]
+                lead = before.text.removeprefix(shared_start(before.text, form.prompt_tail))
+                # Without a header in the prompt, the reply's own header would look like a part of it.
+                lead = "" if form.reply_opener and form.reply_opener not in form.prompt_tail else lead
+                yield lead + trial.text[before.start + len(before.text) : trial.gaps[-1].start]
 
 
 def _after_a_reply(model: Model) -> str:

@@ -1,81 +1,113 @@
 """Whether the template closes all turns alike."""
 
+import re
 from collections.abc import Iterator
 
 from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.turns import between, control_ids
-from pytest_tokcheck.conversations import examples
-from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.conversations.examples import ANSWER, FOLLOW_UP, INSTRUCTION, QUESTION
-from pytest_tokcheck.core.display import excerpt, quote
+from pytest_tokcheck.core.display import quote
 from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
 from pytest_tokcheck.engine.run import Run
-from pytest_tokcheck.template.renderer import Template
+from pytest_tokcheck.template.case import Gap
+from pytest_tokcheck.template.markup import TAG
+from pytest_tokcheck.template.survey import Breach, Trial
+
+from ..laws import findings
+
+_HARM = "it ends turns unevenly, so a model that is trained or prompted with it misjudges where one ends."
 
 
-@check("stop.every-turn", Need.GENERATIVE, Need.PLAIN_CHAT, Need.TOKENIZER)
+@check("stop.every-turn", Need.CONVERSATIONS)
 def every_turn(model: Model, run: Run) -> Iterator[Finding]:
-    """The terminator closes the last reply as well as earlier ones, and closes each once.
+    """Every turn that opens also closes, once: a reply with text, calls or both, the last one and earlier ones.
 
     A fine-tune learns to stop from the last reply of its rows, and reads earlier turns as it was trained to. Formats
-    that close the two with different markers, or that close no turn, pass.
+    that close no turn, or that go on in the same turn after a tool result, pass.
 
-    Example: `{% if not loop.last %}<|im_end|>{% endif %}`, so single-turn training rows hold no terminator.
+    Example: `{% if not loop.last %}<|im_end|>{% endif %}`, so single-turn training rows hold no end-of-turn token.
 
-    Fix: write the terminator once after every reply.
+    Fix: write the end-of-turn token once after every turn.
     """
-    template, view = model.chat.template, model.tokenizer.view
-    if model.chat.ending.terminator not in model.stops.ids:
-        raise Skip("no stop id closes a reply: see stop.turn-end")
-    end = model.chat.ending.spelling
-    finished, longer = (
-        Chat(examples.ANSWERED, add_generation_prompt=False),
-        Chat((examples.system(INSTRUCTION), *examples.TWO_TURNS)),
+    if not model.chat.format.reply_ends:
+        raise Skip("no token closes a reply: see stop.turn-end")
+    return findings(model, run, _closes_once, _ends_with_one_token)
+
+
+def _closes_once(trial: Trial) -> Iterator[Breach]:
+    if trial.has_plain_frame:
+        # The first names a fault more exactly, and the second sees the turns between those that hold a leaf.
+        yield from [breach for gap in trial.gaps for breach in _after_a_message(trial, gap)] or _alternate(trial)
+
+
+def _breach(kind: str, what: str, end: str, at: int) -> Breach:
+    fix = f"write {end} once after every turn"
+    return Breach(
+        kind, f"The end-of-turn token {end} {what}", _HARM, fix, "", "warn", at=at, expected=f"{quote(end)} once"
     )
-    text = template.attempt(longer) or template.attempt(longer := Chat(examples.TWO_TURNS))
-    last, earlier = between(template.attempt(finished), ANSWER), between(text, ANSWER, FOLLOW_UP)
-    after_system, after_user = between(text, INSTRUCTION, QUESTION) or "", between(text, QUESTION, ANSWER) or ""
-    if last is None or earlier is None:
-        raise Skip("the template does not write a reply in both places")
-    run.batch((finished, longer))
-    opening = (text or "").partition(QUESTION)[0].rstrip()
-    # A format may have another closer for earlier replies. Then more stands there than what opens a user's turn.
-    left_open = end not in earlier and opening.endswith(earlier.strip())
-    faults = []
-    if end not in last and (
-        end in after_user or model.chat.ending.terminator == model.tokenizer.special_id("eos_token")
-    ):
-        faults.append(("does not close the last reply", finished, last))
-    if end in last and left_open and end in after_user:
-        faults.append(("does not close earlier replies", longer, earlier))
+
+
+def _after_a_message(trial: Trial, gap: Gap) -> Iterator[Breach]:
+    form, has_calls = trial.format, bool(trial.chat.messages[gap.number].get("tool_calls"))
+    for end in form.reply_ends:
+        if twice := gap.text.count(end) > 1 and re.search(rf"{re.escape(end)}\s*{re.escape(end)}", gap.text):
+            yield _breach("closed-twice", "closes a turn twice", end, gap.start + twice.start())
+    if gap.role == "assistant" != gap.next_role and not any(end in gap.text for end in form.reply_ends):
+        goes_on = has_calls and not form.opens_after_result and not form.closes_calls
+        goes_on |= trial.has("reply-empty") and any(end in gap.text for end in form.other_ends)
+        # Some old formats write EOS only after the last reply.
+        is_unclosed_history = gap.next_role and not form.reply_end and form.last_reply_end not in form.user_end
+        if not goes_on and not is_unclosed_history:
+            kind, what = (
+                ("call", "a tool call")
+                if has_calls
+                else ("reply", "earlier replies")
+                if gap.next_role
+                else ("last-reply", "the last reply")
+            )
+            yield _breach(
+                f"{kind}-left-open", f"does not close {what}", form.last_reply_end or form.reply_end, gap.start
+            )
+
+
+def _alternate(trial: Trial) -> Iterator[Breach]:
+    """In a format whose turns all open with one tag."""
+    form = trial.format
+    if not form.turn_tags.pattern:
+        return
+    opened: int | None = None
+    for match in form.turn_tags.finditer(trial.frame):
+        is_closed = opened is None or trial.frame[: match.start()].rstrip().endswith(form.other_ends)
+        if match[0] == form.turn_opener and not is_closed:
+            whose = "a user's turn" if trial.frame.startswith(form.user_opener, opened) else "a turn"
+            yield _breach(
+                "turn-left-open", f"does not close {whose}", form.reply_end or form.last_reply_end, match.start()
+            )
+            return
+        if match[0] != form.turn_opener and opened is None:
+            yield _breach("turn-unopened", "closes a turn that was never opened", match[0], match.start())
+            return
+        opened = match.start() if match[0] == form.turn_opener else None
+
+
+def _ends_with_one_token(trial: Trial) -> Iterator[Breach]:
+    form, eos = trial.format, trial.format.template.tokens.get("eos_token")
     if (
-        after_system.lstrip().startswith(end)
-        and earlier.lstrip().startswith(end)
-        and end not in after_user
-        and model.chat.ending.kind == "token"
-        and control_ids(view, after_user)[:1] == control_ids(view, earlier)[1:2] != []
+        trial.recipe.turns == "UA"
+        and not trial.dimensions
+        and trial.gaps
+        and TAG.findall(trial.gaps[-1].text)[-2:] == [form.last_reply_end, eos]
+        and eos != form.last_reply_end
     ):
-        faults.append(("does not close a user's turn", longer, after_user))
-    twice = ((longer, earlier), (finished, last))
-    faults += [("closes a reply twice", chat, written) for chat, written in twice if written.count(end) > 1]
-    return (_finding(template, end, *fault) for fault in faults)
-
-
-def _finding(template: Template, end: str, what: str, chat: Chat, written: str) -> Finding:
-    return Finding(
-        "warn",
-        f"The terminator {end} {what}.",
-        key=what,
-        input=str(chat),
-        request=template.request(chat),
-        expected=f"{quote(end)} once",
-        actual=excerpt(written),
-        labels=("chat", "expected", "after that turn"),
-        cause=f"{template} ends turns unevenly, so a model that is trained or prompted "
-        f"with it misjudges where one ends.",
-        fix=f"in {template}, write {end} once after every turn",
-        file=template.file,
-    )
+        harm = "it appends eos_token. Where that is the end-of-turn token, a fine-tune learns to write it twice."
+        summary = f"A finished chat ends in a second end token, {eos} after {form.last_reply_end}"
+        yield Breach(
+            "eos-after-the-end",
+            summary,
+            harm,
+            "keep eos_token apart from the end-of-turn token, or remove it",
+            "",
+            "note",
+            at=len(trial.text) - 1,
+        )

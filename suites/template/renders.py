@@ -2,28 +2,35 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.core.display import contrast, excerpt, listing
+from pytest_tokcheck.core.display import contrast, excerpt, listing, quote
 from pytest_tokcheck.core.results import Finding, Level
+from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
 from pytest_tokcheck.engine.run import Run
 from pytest_tokcheck.template.renderer import Template
 from pytest_tokcheck.template.sandbox import Broken, Refused, RenderError, Runaway
+from pytest_tokcheck.template.survey import Breach, Trial
+
+from ..laws import findings
 
 _SYSTEM = examples.system(examples.INSTRUCTION)
 _ONE_QUESTION = Chat(examples.ONE_TURN)
 _TURN_END = re.compile(r"^<.*(im_end|eot|turn).*>$", re.IGNORECASE)
 
 
-@check("template.renders")
+@check("template.renders", Need.SURVEY)
 def renders(model: Model, run: Run) -> Iterator[Finding]:
-    """A chat model has a template, and it renders plain chats.
+    """A chat model has a template, and it renders each chat or refuses it on purpose.
 
     A template that calls `raise_exception` has refused a chat, which is its right, unless it refuses even a single
-    question. One that crashes, or passes the limits on time and size, fails with its line.
+    question. One that crashes on a generated chat, or passes the limits on time and size, is reported with its line.
+    So is a filter, test or macro that does not exist, even in a branch that no chat reaches. A template that is made
+    for one task, such as a guard's or a transcriber's, gets a note and is not judged as a chat template.
 
     Example: an edit leaves an `{% if %}` open, or the template uses `bos_token` and the tokenizer has none.
 
@@ -45,16 +52,37 @@ def renders(model: Model, run: Run) -> Iterator[Finding]:
             file=template.file,
         )
         return
-    crashes = list(_crashes(template, run))
-    yield from crashes
-    if any(crash.level == "fail" for crash in crashes):
+    if broken := _first_failure(model):
+        yield broken
         return
-    yield from filter(None, [_crash_with_tools(template, run)])
-    try:
-        prompts = sorted({template.render(_ONE_QUESTION) for _ in range(24)})
-    except RenderError as error:
-        yield _crash(template, _ONE_QUESTION, error, "fail")
+    if task := model.chat.format.task:
+        cause = f"{template} {task}, so the laws of chats do not apply to it."
+        yield Finding(
+            "note", f"The template {task}.", key="one-task", cause=cause, fix="give it only what it is made for"
+        )
+    else:
+        yield from findings(model, run, renders_or_refuses, about="chat")
+        yield from _of_your_chats(template, run)
+        yield from _in_rare_branches(model)
+    if runaway := next((t for t in model.chat.survey.trials if isinstance(t.error, Runaway)), None):
+        assert runaway.error
+        yield _crash(template, runaway.chat, runaway.error, "fail")
         return
+    yield from _is_steady(template)
+    if template.dialect.tools:
+        try:
+            template.render_as_is(template.prepare(_ONE_QUESTION, adapt=False))
+        except Broken as error:
+            # A bare file may be one of a model's named templates, which gets only the chats that have tools.
+            level: Level = "warn" if model.files.is_bare_template else "fail"
+            found = _crash(template, _ONE_QUESTION, error, level, "a chat without tools")
+            yield replace(found, request=template.request(_ONE_QUESTION, adapt=False))
+        except Refused:
+            pass
+
+
+def _is_steady(template: Template) -> Iterator[Finding]:
+    prompts = sorted({template.attempt(_ONE_QUESTION) or "" for _ in range(24)})
     if len(prompts) > 1:
         once, again = contrast(*prompts[:2])
         yield Finding(
@@ -83,37 +111,83 @@ def renders(model: Model, run: Run) -> Iterator[Finding]:
         )
 
 
-def _crashes(template: Template, run: Run) -> Iterator[Finding]:
-    refusable = (
-        Chat(examples.TWO_TURNS),
-        Chat((_SYSTEM, *examples.ONE_TURN)),
-        Chat((_SYSTEM, *examples.TWO_TURNS)),
-        Chat(examples.ANSWERED, add_generation_prompt=False),
-        Chat(examples.history(20)),
-    )
-    cases: list[tuple[Chat, Level | None]] = [(_ONE_QUESTION, "fail"), *((chat, None) for chat in refusable)]
-    cases += [(Chat.of(messages), "warn") for messages in run.options.chats]
-    for chat, if_refused in run.each(cases):
-        try:
-            template.render(chat)
-        except Refused as refusal:
-            if if_refused:
-                yield _crash(template, chat, refusal, if_refused)
-        except Broken as error:
-            yield _crash(template, chat, error, "fail")
-
-
-def _crash_with_tools(template: Template, run: Run) -> Finding | None:
-    """Only a runaway, or a syntax error in the template for tools. template.tools reports the other crashes."""
-    for chat in run.each(
-        (Chat(examples.ONE_TURN, tools=examples.TOOLS), Chat(examples.TOOL_ROUND, tools=examples.TOOLS))
-    ):
+def _first_failure(model: Model) -> Finding | None:
+    """What keeps every chat from rendering."""
+    template, syntax = model.chat.template, model.chat.template.syntax
+    for chat in (_ONE_QUESTION, Chat(examples.ONE_TURN, tools=examples.TOOLS)):
         try:
             template.render(chat)
         except RenderError as error:
             if isinstance(error, Runaway) or not _parses(template, template.name_for(chat)):
                 return _crash(template, chat, error, "fail")
+            if chat is _ONE_QUESTION and not model.chat.format.task:
+                # It may be made for inputs that we cannot guess, such as a translator's language codes.
+                wants_more = set(template.free_variables) - syntax.assigned or re.search(
+                    "lang|code", str(syntax.fields)
+                )
+                return _crash(template, chat, error, "warn" if isinstance(error, Refused) and wants_more else "fail")
     return None
+
+
+def renders_or_refuses(trial: Trial) -> Iterator[Breach]:
+    if (error := trial.error) is None or "own" in trial.dimensions:
+        return
+    if isinstance(error, Refused):
+        harm, fix = f"it raises {quote(error.message[:160])}.", "write such a chat, if the model can take it"
+        yield Breach(
+            "refuses",
+            "The template raises on purpose",
+            harm,
+            fix,
+            "refuses",
+            "note",
+            actual=error.message[:160],
+            detail=f"line {error.line}",
+        )
+    else:
+        fix = "test the value before you use it, or refuse the chat with raise_exception"
+        yield Breach(
+            "crashes",
+            "The template crashes",
+            error.message,
+            fix,
+            "crashes",
+            actual=error.message,
+            detail=f"line {error.line}",
+        )
+
+
+def _of_your_chats(template: Template, run: Run) -> Iterator[Finding]:
+    for chat in run.each(run.options.chats):
+        try:
+            template.render(chat)
+        except RenderError as error:
+            yield _crash(template, chat, error, "warn" if isinstance(error, Refused) else "fail", "one of your chats")
+
+
+def _in_rare_branches(model: Model) -> Iterator[Finding]:
+    template, survey, coverage = model.chat.template, model.chat.survey, model.chat.explored[1]
+    known = {fault.line for fault in survey.faults(renders_or_refuses) if fault.level != "note"}
+    for kind, name, line in template.syntax.unknown_names():
+        if line not in known:
+            known.add(line)
+            yield Finding(
+                "warn",
+                f"The template uses the {kind} {name}, which does not exist.",
+                key=f"unknown {kind} {name}",
+                cause=f"In {template}, line {line}: Jinja raises only when a request reaches that line.",
+                fix=f"in {template}, correct the name, or use what transformers' Jinja has",
+                file=template.file,
+                line=template.line_in_file(_ONE_QUESTION, line),
+            )
+    for trial in survey.fixed:
+        coverage.count(*trial.branches) if trial.error is None else known.add(trial.error.line)
+    for chat, error in coverage.dead_ends():
+        if error.line not in known:
+            known.add(error.line)
+            # With a guessed input, only a name of the template's own is surely at fault.
+            is_own = re.search(r"UndefinedError: '\w+' is undefined|SecurityError", error.message)
+            yield _crash(template, chat, error, "warn" if is_own else "note", "an input that it looks for")
 
 
 def _parses(template: Template, name: str) -> bool:
@@ -149,23 +223,25 @@ def _missing(model: Model) -> Finding | None:
     )
 
 
-def _crash(template: Template, chat: Chat, error: RenderError, level: Level) -> Finding:
+def _crash(template: Template, chat: Chat, error: RenderError, level: Level, what: str = "") -> Finding:
     name = template.name_for(chat)
     lines = template.sources.get(name, "").split("\n")
     where = str(template) + (f", line {error.line}" if error.line else "")
     if isinstance(error, Refused):
-        summary = "The template refuses " + ("even a single question." if level == "fail" else "one of your chats.")
+        summary = f"The template refuses {what or 'even a single question'}."
     elif isinstance(error, Runaway):
         summary = "The template runs away."
     else:
         summary = (
-            "The template crashes on a plain chat." if _parses(template, name) else "The template has a syntax error."
+            f"The template crashes on {what or 'a plain chat'}."
+            if _parses(template, name)
+            else "The template has a syntax error."
         )
     role = re.search(r"'(\w+_token)' is undefined", error.message)
     return Finding(
         level,
         summary,
-        key=summary.removeprefix("The template "),
+        key=summary.removeprefix("The template ") + " perhaps" * (level == "warn"),
         input=str(chat),
         request=template.request(chat),
         expected=excerpt(lines[error.line - 1].strip(), width=160) if error.line and error.line <= len(lines) else "",

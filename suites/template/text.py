@@ -7,22 +7,24 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.turns import MARKER_SHAPE, THINK_TAG, between
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.conversations.exploration import FIXED
-from pytest_tokcheck.core.display import contrast, count, excerpt, listing, quote, ranges
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.conversations.leaves import THINK_TAG
+from pytest_tokcheck.core.display import contrast, excerpt, listing, quote, ranges
 from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
 from pytest_tokcheck.engine.run import Run
-from pytest_tokcheck.template.renderer import GIVEN_VARIABLES
+from pytest_tokcheck.template.exploration import FIXED
+from pytest_tokcheck.template.markup import MARKER_SHAPE
+from pytest_tokcheck.template.renderer import GIVEN_VARIABLES, Template
+from pytest_tokcheck.template.sandbox import Broken
 
 _PLAIN = [FIXED[title] for title in ("a second question", "a system message", "a finished reply")]
+_SPECIAL = re.compile(r"<[|｜][^<>\n]{1,40}>|<[^<>\n]{1,40}[|｜]>")
 
 
-@check("template.whitespace", Need.PLAIN_CHAT)
+@check("template.whitespace", Need.CONVERSATIONS)
 def whitespace(model: Model, run: Run) -> Iterator[Finding]:
     """No indentation of the template's source, and no carriage return, reaches the prompt.
 
@@ -66,7 +68,7 @@ _DEBRIS = {
 }
 
 
-@check("template.debris", Need.PLAIN_CHAT)
+@check("template.debris", Need.CONVERSATIONS)
 def debris(model: Model, run: Run) -> Iterator[Finding]:
     """Nothing that an editor, a merge or a copy left in the template reaches the prompt.
 
@@ -97,74 +99,23 @@ def debris(model: Model, run: Run) -> Iterator[Finding]:
             )
 
 
-@check("template.thinking", Need.PLAIN_CHAT)
-def thinking(model: Model, run: Run) -> Iterator[Finding]:
-    """A reply holds one reasoning block, and it is closed.
-
-    The prompt may open the block. Each value of an argument such as `enable_thinking` is tried.
-
-    Example: the prompt opens `<think>` twice, or a reply with reasoning never closes it.
-
-    Fix: write one opening and one closing tag.
-    """
-    template = model.chat.template
-    if not any(THINK_TAG.search(source) for source in template.sources.values()):
-        raise Skip("the template has no reasoning tags")
-    switches = [
-        {name: value} for name in template.free_variables if re.search("think|reason", name) for value in (True, False)
-    ]
-    replies = (examples.assistant(examples.ANSWER), examples.reasoned(examples.ANSWER, examples.THOUGHT))
-    for arguments in ({}, *switches):
-        cases = [Chat(examples.ONE_TURN, arguments=arguments)]
-        cases += [
-            Chat((*examples.ONE_TURN, reply), add_generation_prompt=False, arguments=arguments) for reply in replies
-        ]
-        for chat in run.each(cases):
-            turn = (
-                between(
-                    template.attempt(chat), examples.QUESTION, None if chat.add_generation_prompt else examples.ANSWER
-                )
-                or ""
-            )
-            tags = ["/" in tag[0] for tag in THINK_TAG.finditer(turn)]
-            # Some formats mark a reply without reasoning by the closing tag alone.
-            allowed = [
-                [],
-                [False, True],
-                *([[False]] if chat.add_generation_prompt else []),
-                *([[True]] if examples.THOUGHT not in turn else []),
-            ]
-            if tags not in allowed:
-                place = "the prompt" if chat.add_generation_prompt else "a reply"
-                yield Finding(
-                    "warn",
-                    f"The reasoning tags of {place} are not one balanced block.",
-                    key=f"unbalanced in {place}",
-                    input=str(chat),
-                    request=template.request(chat),
-                    expected="one opening tag, then one closing tag",
-                    actual=excerpt(turn, len(turn)),
-                    cause=f"{template} writes {count(tags.count(False), 'opening tag')} and "
-                    f"{count(tags.count(True), 'closing tag')}, "
-                    "so parsers take the answer for reasoning, or the reverse.",
-                    fix=f"in {template}, write each tag once",
-                    file=template.file,
-                )
-
-
-@check("template.markers", Need.PLAIN_CHAT, Need.TOKENIZER)
+@check("template.markers", Need.CONVERSATIONS, Need.TOKENIZER)
 def markers(model: Model, run: Run) -> Iterator[Finding]:
-    """What the template writes as a marker is spelled as the vocabulary spells it.
+    """Each special-looking string that the template writes, in any chat, is a token of this vocabulary.
 
-    A marker that is one character off is encoded as ordinary text. Formats with plain-text headers are fine.
+    One that is a character off, or comes from another model's template, is encoded as ordinary text. Formats with
+    plain-text role headers are fine.
 
     Example: a copy turns the full-width bars of DeepSeek's `<｜User｜>` into ASCII ones.
 
     Fix: spell the marker as the vocabulary does.
     """
     template, view = model.chat.template, model.tokenizer.view
-    text = "".join(template.attempt(chat) or "" for chat in _PLAIN)
-    unwritten = {_loose(t.text): t.text for t in view.added.values() if t.text not in model.chat.sample_text}
+    plain = "".join(template.attempt(chat) or "" for chat in _PLAIN)
+    frames = [(trial.chat, trial.frame) for trial in model.chat.survey.singles if trial.has_plain_frame]
+    text = plain + "".join(frame for _, frame in frames)
+    has_tokens = not any(view.id_of(marker) is None for marker in _SPECIAL.findall(plain))
+    unwritten = {_loose(t.text): t.text for t in view.added.values() if t.text not in model.chat.sample_text + text}
     written = [view.piece(n) for n in model.chat.control_ids]
     for marker in run.each(
         dict.fromkeys(
@@ -181,14 +132,17 @@ def markers(model: Model, run: Run) -> Iterator[Finding]:
             for token in written
             if re.match(r"<\|\w\w+_", marker) and token.startswith(marker[: marker.index("_") + 1])
         ]
-        if close or kin:
+        is_foreign = has_tokens and _SPECIAL.fullmatch(marker) and not re.search(r"\d", marker)
+        if close or kin or is_foreign:
+            chat = next((chat for chat, frame in frames if marker in frame), _PLAIN[0])
             meant = unwritten[close[0]] if close else None
             yield Finding(
-                "fail" if meant else "warn",
+                "fail" if meant and marker in plain else "warn",
                 f"The template writes {marker}, which is no token"
-                + (f", though {meant} is." if meant else f", unlike {kin[0]}."),
+                + (f", though {meant} is." if meant else f", unlike {kin[0]}." if kin else " of this vocabulary."),
                 key=f"{'misspelt' if meant else 'no token'} {marker}",
                 input=quote(marker),
+                request=template.request(chat),
                 expected=view.show(view.encode(meant)) if meant else "one id",
                 actual=view.show_near(view.encode(marker)),
                 cause=f"{template} and the vocabulary disagree, so the model reads this marker as ordinary text.",
@@ -205,9 +159,9 @@ def _loose(marker: str) -> str:
 
 @check("template.variables", Need.PLAIN_CHAT)
 def variables(model: Model, run: Run) -> Iterator[Finding]:
-    """The template uses no misspelt variable, and no special token that the tokenizer lacks.
+    """The template reads each argument that you set, and no misspelt variable or special token that nothing sets.
 
-    Jinja writes an undefined variable as nothing, and takes it for false.
+    Jinja writes an undefined variable as nothing, and takes it for false. An argument that is not read changes nothing.
 
     Example: `{{ eos_tokn }}`, or `{% if add_generation_promt %}`.
 
@@ -216,6 +170,7 @@ def variables(model: Model, run: Run) -> Iterator[Finding]:
     template = model.chat.template
     known = [*GIVEN_VARIABLES, "bos_token", "eos_token"]
     source = "".join(template.sources.values())
+    yield from _unread_arguments(template, run)
     run.one(source)
     for name in run.each(template.free_variables):
         if re.search(rf"(set|for)\s+{name}\b|\b{name}\s+is\s+(not\s+)?(un)?defined", source):
@@ -235,6 +190,24 @@ def variables(model: Model, run: Run) -> Iterator[Finding]:
                 else f"in {template}, write {close[0]}",
                 file=template.file,
             )
+
+
+def _unread_arguments(template: Template, run: Run) -> Iterator[Finding]:
+    given = {*template.arguments, *(name for chat in run.options.chats for name in chat.arguments)}
+    for name in run.each(sorted(given - template.syntax.variables - {"chat_template"})):
+        own = sorted(template.syntax.variables - {*GIVEN_VARIABLES, *template.tokens})
+        meant = [each for each in own if each in name or name in each] or difflib.get_close_matches(name, own)
+        yield Finding(
+            "warn",
+            f"The template never reads {name}, which you set.",
+            key=f"unread {name}",
+            input=name,
+            actual=listing(sorted(own)) or "none",
+            labels=("argument", "", "it reads"),
+            cause=f"{template} has no such variable, so the argument changes nothing, and nothing says so.",
+            fix=f"set {min(meant)} in its place" if meant else "remove it from the settings and from your requests",
+            file=template.file,
+        )
 
 
 @check("template.clock", Need.PLAIN_CHAT)
@@ -272,11 +245,12 @@ def clock(model: Model, run: Run) -> Iterator[Finding]:
             return
 
 
-@check("template.coverage", Need.PLAIN_CHAT)
+@check("template.coverage", Need.CONVERSATIONS)
 def coverage(model: Model, run: Run) -> Iterator[Finding]:
     """Says which branches of the template no chat reaches.
 
-    The chats are the fixed ones, your own, and those that the template's syntax tree suggests: its arguments, roles,
+    The chats are the generated ones that no seed changes, your own, and those that the template's syntax tree
+    suggests: its arguments, roles,
     fields and phrases. This is a note, so that a green run does not claim more than it saw.
 
     Example: a branch runs only when a message has a field of a particular value.
@@ -285,10 +259,9 @@ def coverage(model: Model, run: Run) -> Iterator[Finding]:
     """
     template = model.chat.template
     measured = model.chat.explored[1]
-    for messages in run.options.chats:
-        measured.render(Chat.of(messages))
+    for trial in run.each(model.chat.survey.fixed):
+        measured.count(trial.branches[0], () if isinstance(trial.error, Broken) else trial.branches[1])
     total, unreached = len(list(measured.branches())), measured.unreached()
-    run.batch(model.chat.explored[0])
     if unreached:
         yield Finding(
             "note",

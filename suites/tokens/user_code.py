@@ -65,7 +65,9 @@ def user_code(model: Model, run: Run) -> Iterator[Finding]:
     ]
     if not rendered(list(_SHORT.messages)):
         raise Skip("the template needs more than plain messages, which is all that encode_chat is given")
-    failing = list(filter(wrong, run.each(map(list, (*fixed, *run.options.chats))))) or [run.search_chats(wrong) or []]
+    failing = list(filter(wrong, run.each(map(list, (*fixed, *(chat.messages for chat in run.options.chats)))))) or [
+        run.search_chats(wrong) or []
+    ]
     for messages in failing:
         if messages and (outcome := wrong(messages)):
             unprompted = view.encode(next(iter(rendered(messages, add_generation_prompt=False)), ""))

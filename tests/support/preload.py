@@ -9,6 +9,11 @@ import hypothesis  # noqa: E402, F401
 import pytest  # noqa: E402, F401
 import transformers.models.auto.tokenization_auto  # noqa: E402
 
+import pytest_tokcheck.engine.runner  # noqa: E402, F401
+from pytest_tokcheck.engine.registry import all_checks  # noqa: E402
+
+all_checks()
+
 with suppress(ImportError):  # without torch
     import transformers.models.llama.modeling_llama  # noqa: F401
 

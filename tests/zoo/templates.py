@@ -28,7 +28,7 @@ template_fault(
 template_fault("refuses_all", "template.renders", "fail", LOOP, LOOP + "{{ raise_exception('No') }}", "refuses even")
 
 _loop("system_dropped", "template.messages", "fail", "messages if message.role != 'system'", "drops a system message")
-_loop("history_cut", "template.messages", "fail", "messages[-10:]", "drops", "in a chat of")
+_loop("history_cut", "template.messages", "fail", "messages[-10:]", "drops", "many turns")
 _loop("history_reversed", "template.messages", "fail", "messages | reverse", "moves")
 _loop("last_message_twice", "template.messages", "fail", "messages + messages[-1:]", "repeats a user message")
 _loop("developer_dropped", "template.messages", "warn", "messages if message.role != 'developer'", "developer")
@@ -39,7 +39,7 @@ _user_text("cut", "fail", "content[:4000]", "cuts")
 _user_text("newlines_lost", "fail", "content | replace('\\n', ' ')", "whitespace")
 _user_text("whole_message", "fail", "message", "Python value")
 template_fault(
-    "parts_as_python", "template.content", "warn", "| map(attribute='text') | join", "| string", "list of parts"
+    "parts_as_python", "template.content", "note", "| map(attribute='text') | join", "| string", "list of parts"
 )
 
 template_fault("one_role", "template.roles", "fail", "'OPEN' + message.role + ", "'OPENuser' + ", "does not tell apart")
@@ -65,16 +65,18 @@ template_fault(
     "think_twice", "template.thinking", "warn", HEADER, "{{- 'OPENassistant\\n<think><think>' }}", "2 opening tags"
 )
 
-template_fault("first_tool_only", "template.tools", "fail", "tool in tools", "tool in tools[:1]", "ferry_times")
+template_fault(
+    "first_tool_only", "template.tools", "fail", "tool in tools", "tool in tools[:1]", "drops a tool", "several tools"
+)
 template_fault("names_only", "template.tools", "fail", "tool | tojson", "tool.function.name", "parameter")
 template_fault(
-    "tools_escaped", "template.tools", "warn", "tool | tojson", "tool | tojson(ensure_ascii=true)", "Non-ASCII"
+    "tools_escaped", "template.tools", "warn", "tool | tojson", "tool | tojson(ensure_ascii=true)", "non-ASCII"
 )
-_loop("result_dropped", "template.tool-calls", "fail", "messages if message.role != 'tool'", "result never reaches")
+_loop("result_dropped", "template.tool-calls", "fail", "messages if message.role != 'tool'", "drops a tool result")
 template_fault(
     "encoded_twice", "template.tool-calls", "fail", ARGUMENTS, "arguments | tojson | tojson", "encoded twice"
 )
-template_fault("arguments_lost", "template.tool-calls", "fail", ARGUMENTS, "''", "arguments never reach")
+template_fault("arguments_lost", "template.tool-calls", "fail", ARGUMENTS, "''", "drops a tool call's arguments")
 template_fault("arguments_as_python", "template.tool-calls", "warn", ARGUMENTS, "arguments | string", "Python value")
 template_fault(
     "first_call_only",
@@ -93,7 +95,7 @@ template_fault(
     "warn",
     "{{- 'CLOSE' }}\n        {%- endgeneration %}",
     "{%- endgeneration %}{{- 'CLOSE' }}",
-    "leave out the terminator",
+    "leave out the end-of-turn token",
 )
 template_fault(
     "last_reply_differs",
@@ -130,7 +132,7 @@ template_fault(
     "fail",
     "{{- '\\n' }}",
     "{{- '\\nOPENassistant\\n' if add_generation_prompt }}",
-    "inside its loop",
+    "behind the loop",
 )
 template_fault(
     "space_after_the_header", "template.prefix", "warn", HEADER, "{{- 'OPENassistant\\n ' }}", "not the beginning"
@@ -142,7 +144,7 @@ template_fault(
 template_fault("merge_conflict", "template.debris", "fail", LOOP, "<<<<<<< HEAD\n" + LOOP, "merge-conflict")
 template_fault("stray_bracket", "template.debris", "fail", USER_TEXT, USER_TEXT + "}", "Jinja syntax")
 template_fault(
-    "result_cut", "template.tool-calls", "fail", USER_TEXT, "{{- content[:500] + 'CLOSE' }}", "long tool result"
+    "result_cut", "template.tool-calls", "fail", USER_TEXT, "{{- content[:500] + 'CLOSE' }}", "cuts a tool result"
 )
 template_fault(
     "call_left_open",
@@ -164,3 +166,128 @@ def no_default_template(model):
 @fault("template.markers", "fail", "which is no token, though")
 def marker_in_another_case(model):
     model.change_template("'OPEN' + message", f"'{model.opener.title()}' + message")
+
+
+RESULT = "(content | e | string if message.role == 'tool' else content)"
+PARTS = "(message.content or []) | map(attribute='text') | join"
+IMAGES = """{%- set content %}{% for part in message.content or [] %}
+    {{- part.text if part.type == 'text' else '<unk>' if part.type == 'image' }}
+{%- endfor %}{% endset %}"""
+
+template_fault(
+    "no_prompt_after_a_result",
+    "template.generation-prompt",
+    "fail",
+    "if add_generation_prompt",
+    "if add_generation_prompt and messages[-1].role != 'tool'",
+    "does not end with the header",
+    "tool result",
+)
+template_fault(
+    "result_escaped",
+    "template.tool-calls",
+    "fail",
+    USER_TEXT,
+    f"{{{{- {RESULT} ~ 'CLOSE' }}}}",
+    "HTML-escapes a tool result",
+)
+template_fault(
+    "result_twice",
+    "template.tool-calls",
+    "fail",
+    USER_TEXT,
+    "{{- content * (2 if message.role == 'tool' else 1) + 'CLOSE' }}",
+    "repeats a tool result",
+)
+template_fault(
+    "third_call_dropped",
+    "template.tool-calls",
+    "fail",
+    "message.tool_calls or []",
+    "(message.tool_calls or [])[:2]",
+    "three parallel",
+)
+template_fault(
+    "second_part_dropped",
+    "template.messages",
+    "warn",
+    "(message.content or [])",
+    "(message.content or [])[:1]",
+    "several parts",
+)
+template_fault(
+    "last_reasoning_dropped",
+    "template.thinking",
+    "warn",
+    "if message.reasoning_content",
+    "if message.reasoning_content and not loop.last",
+    "drops the reasoning",
+)
+template_fault(
+    "crash_in_the_second_round",
+    "template.tool-calls",
+    "fail",
+    LOOP,
+    LOOP
+    + "{% if message.tool_calls and loop.previtem and loop.previtem.role == 'tool' %}{{ round.number }}{% endif %}",
+    "second round",
+    "line 9",
+)
+
+
+def take_images(model, written=IMAGES):
+    """Its placeholder is the token with the id 0."""
+    placeholder = {"smollm": "<|endoftext|>", "mistral": "<unk>"}[model.family]
+    model.change_template(f"{{%- set content = {PARTS} %}}", written.replace("<unk>", placeholder))
+    return model.edit("config.json", vision_config={}, image_token_id=0)
+
+
+@fault("template.media", "fail", "drops the placeholder", "several images")
+def only_the_first_image(model):
+    take_images(model, IMAGES.replace("part.type == 'image'", "part.type == 'image' and loop.first"))
+
+
+@fault("files.media-ids", "fail", "image_token_id", "an ordinary token")
+def stale_image_id(model):
+    take_images(model).edit("config.json", image_token_id=5000)
+
+
+template_fault(
+    "needs_tools", "template.renders", "fail", "{%- if tools %}", "{%- if tools | length %}", "without tools"
+)
+template_fault("tools_twice", "template.tools", "warn", "tool in tools", "tool in tools + tools", "repeats the tools")
+CALL = f"call.function.name + ' ' + {ARGUMENTS}"
+template_fault(
+    "json_closed_early",
+    "template.tool-calls",
+    "fail",
+    CALL,
+    """'{"name": "' + call.function.name + '"}, "arguments": ' + arguments | tojson + '}'""",
+    "closed too early",
+)
+template_fault(
+    "python_call_unescaped",
+    "template.tool-calls",
+    "warn",
+    CALL + " }}",
+    """call.function.name }}({% for k, v in arguments | items %}"""
+    """{{ k }}={{ "'" ~ v ~ "'" if v is string else v }},{% endfor %})""",
+    "not valid Python",
+)
+template_fault(
+    "stray_letter",
+    "template.tool-calls",
+    "fail",
+    CALL + " }}",
+    "call.function.name }}{% for k, v in arguments | items %} {{ k }}: "
+    "{{ v if v is string else v | tojson }}r{% endfor %}",
+    "appends text",
+)
+template_fault(
+    "null_calls",
+    "template.null-content",
+    "warn",
+    "message.tool_calls or []",
+    "(message.tool_calls if 'tool_calls' in message else [])",
+    '"tool_calls": null',
+)

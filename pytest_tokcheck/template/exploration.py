@@ -1,4 +1,4 @@
-"""Chats that reach as much of a template as possible: a fixed set, and more that its syntax tree suggests."""
+"""The chats that snapshots record: a fixed set, and more that its syntax tree suggests."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +8,16 @@ from jinja2 import nodes
 from pytest_tokcheck.conversations import examples as c
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import quote
+from pytest_tokcheck.template.syntax import (
+    MOST_NAMES,
+    compared_in,
+    constants_in,
+    fields_in,
+    is_collection,
+    phrases_in,
+    sieves_in,
+    unique,
+)
 
 _SYSTEM = c.system(c.INSTRUCTION)
 _THOUGHT = c.reasoned(c.ANSWER, c.THOUGHT)
@@ -93,39 +103,38 @@ _BASES: tuple[str, ...] = (
     "reasoning in an earlier reply",
 )
 _BASES += ("a tool result", "tools and a system message", "a tool call")
-_MOST_NAMES = 60  # of each kind, to bound the work on a huge template
 
 
 def argument_chats(tree: nodes.Template, variables: list[str]) -> Iterator[tuple[str, list[tuple[Chat, Chat]]]]:
     """For each value of each of the template's own arguments: chats without it and with it."""
-    compared = _compared(tree)
+    compared = compared_in(tree)
     named = [value for values in compared.values() for value in values]
-    named += [value for sieve in _sieves(tree) for argument in sieve.args[1:] for value in _constants(argument)]
-    words = _unique(value for value in named if isinstance(value, str))
-    for name in [*variables[:_MOST_NAMES], "documents"]:
+    named += [value for sieve in sieves_in(tree) for argument in sieve.args[1:] for value in constants_in(argument)]
+    words = unique(value for value in named if isinstance(value, str))
+    for name in [*variables[:MOST_NAMES], "documents"]:
         generic: list[Any] = [_DOCUMENTS] if name == "documents" else [True, False, _SAMPLE]
-        if _is_collection(tree, name) and name != "documents":
+        if is_collection(tree, name) and name != "documents":
             generic += [words, list(c.TOOLS), dict.fromkeys(words, True)]
-        for value in _unique([*compared.get(name, ()), *generic]):
+        for value in unique([*compared.get(name, ()), *generic]):
             pairs = [(FIXED[base], _with(FIXED[base], {name: value})) for base in _BASES]
             yield f"{name} = {quote(value)[:40]}", pairs
 
 
 def suggested_chats(tree: nodes.Template) -> Iterator[tuple[str, Chat]]:
     """Chats that use the roles, fields, part types and phrases that the template looks for."""
-    compared = _compared(tree)
-    for role in _unique(v for name, values in compared.items() if "role" in name for v in values if isinstance(v, str)):
+    compared = compared_in(tree)
+    for role in unique(v for name, values in compared.items() if "role" in name for v in values if isinstance(v, str)):
         message = {**c.TOOL_ROUND[-1], "role": role}
         yield f"the role {quote(role)} first", Chat(({"role": role, "content": c.INSTRUCTION}, *c.ONE_TURN))
         yield f"the role {quote(role)} later", Chat((*c.ANSWERED, message, _FOLLOW_UP))
         yield f"the role {quote(role)} after a call", Chat((*c.CALLED, message), tools=_ONE_TOOL)
-    for kind in _unique(v for name, values in compared.items() if "type" in name for v in values if isinstance(v, str)):
+    for kind in unique(v for name, values in compared.items() if "type" in name for v in values if isinstance(v, str)):
         content: Any = [{"type": kind, kind: _SAMPLE, "text": _SAMPLE}, *c.parts(c.QUESTION)]
         yield from _in_each_role(f"a part of type {quote(kind)}", {"content": content})
         yield from _in_a_schema(f"type {quote(kind)}", {"type": kind})
-    for phrase in _phrases(tree):
+    for phrase in phrases_in(tree):
         yield from _in_each_role(f"the phrase {quote(phrase)[:40]}", {"content": f"{phrase}{_SAMPLE}{phrase}"})
-    for field in _fields(tree):
+    for field in fields_in(tree):
         for value in (_SAMPLE, True, [{"type": "string"}, {"type": "integer"}]):
             yield from _in_each_role(f"{field} = {quote(value)}", {field: value})
             yield from _in_a_schema(f"{field} = {quote(value)}", {field: value})
@@ -173,77 +182,3 @@ def _in_a_schema(label: str, fields: dict[str, Any]) -> Iterator[tuple[str, Chat
         tool = {"type": "function", "function": {**function, "parameters": parameters}}
         yield f"{label}, in {where}", Chat(c.ONE_TURN, tools=[tool])
     yield f"{label}, in a tool", Chat(c.ONE_TURN, tools=[{"type": "function", "function": {**function, **fields}}])
-
-
-def _unique(values: Any) -> list[Any]:
-    return list({quote(value): value for value in values}.values())[:_MOST_NAMES]
-
-
-def _name(node: nodes.Node) -> str | None:
-    """The last name of `a`, `a.b`, `a["b"]`, `a.get("b")` or `a | filter`."""
-    if isinstance(node, nodes.Name):
-        return node.name
-    if isinstance(node, nodes.Getattr):
-        return node.attr
-    if isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const):
-        return str(node.arg.value)
-    if (
-        isinstance(node, nodes.Call)
-        and _name(node.node) == "get"
-        and node.args
-        and isinstance(node.args[0], nodes.Const)
-    ):
-        return str(node.args[0].value)
-    return _name(node.node) if isinstance(node, nodes.Filter) and node.node else None
-
-
-def _constants(node: nodes.Node) -> list[Any]:
-    items = node.items if isinstance(node, nodes.List | nodes.Tuple) else [node]
-    return [item.value for item in items if isinstance(item, nodes.Const) and item.value is not None]
-
-
-def _compared(tree: nodes.Template) -> dict[str, list[Any]]:
-    """The constants that each name is compared with."""
-    found: dict[str, list[Any]] = {}
-    for comparison in tree.find_all(nodes.Compare):
-        left, right = comparison.expr, comparison.ops[0].expr
-        for named, constant in ((left, right), (right, left)):
-            if name := _name(named):
-                found.setdefault(name, []).extend(_constants(constant))
-    return found
-
-
-def _sieves(tree: nodes.Template) -> Iterator[nodes.Filter]:
-    """The filters that compare each item with a constant, as `reject("equalto", "python")` does."""
-    return (node for node in tree.find_all(nodes.Filter) if node.name in ("select", "reject"))
-
-
-def _is_collection(tree: nodes.Template, name: str) -> bool:
-    looked_into = [loop.iter for loop in tree.find_all(nodes.For)]
-    looked_into += [sieve.node for sieve in _sieves(tree) if sieve.node]
-    looked_into += [operand.expr for operand in tree.find_all(nodes.Operand) if operand.op in ("in", "notin")]
-    looked_into += [access.node for access in tree.find_all((nodes.Getattr, nodes.Getitem))]  # type: ignore[attr-defined]
-    return any(_name(node) == name for node in looked_into)
-
-
-def _phrases(tree: nodes.Template) -> list[str]:
-    """Text that the template looks for inside a message."""
-    sought = [test.expr for test in tree.find_all(nodes.Compare) if test.ops[0].op in ("in", "notin")]
-    for call in tree.find_all(nodes.Call):
-        if _name(call.node) in ("startswith", "endswith", "split", "replace"):
-            sought += call.args[:1]
-    return _unique(value for node in sought for value in _constants(node) if isinstance(value, str) and value.strip())
-
-
-def _fields(tree: nodes.Template) -> list[str]:
-    """Keys that the template reads, other than those which the fixed chats have."""
-    names = [
-        _name(node) for node in tree.find_all((nodes.Getattr, nodes.Getitem, nodes.Call)) if not _is_plain_call(node)
-    ]
-    own = {target.attr for target in tree.find_all(nodes.NSRef)} | {"role", "content", "type", "function", "tool_calls"}
-    own |= {*dir(str), *dir(dict), *dir(list), "first", "last", "index0", "length", "previtem", "nextitem"}
-    return _unique(name for name in [*names, *_phrases(tree)] if name and name.isidentifier() and name not in own)
-
-
-def _is_plain_call(node: nodes.Node) -> bool:
-    return isinstance(node, nodes.Call) and _name(node.node) != "get"

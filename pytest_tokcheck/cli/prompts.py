@@ -1,0 +1,93 @@
+"""The prompts that a file of requests gives, for `tokcheck show --chat`."""
+
+import json
+import re
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from pytest_tokcheck.cli.common import say
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.conversations.leaves import with_sentinels
+from pytest_tokcheck.conversations.requests import ROUTE_FIELD, read_request_file
+from pytest_tokcheck.core.display import common_length, contrast, count, listing, piece, printable, quote
+from pytest_tokcheck.core.errors import UsageError
+from pytest_tokcheck.template.routes import ROUTE_NAMES, ROUTES, Route, with_server_arguments
+
+if TYPE_CHECKING:
+    from pytest_tokcheck.checkpoint.model import Model
+    from pytest_tokcheck.template.renderer import Template
+
+
+class Prompt(NamedTuple):
+    chat: Chat
+    route: Route
+    text: str
+    error: str  # in place of the text
+    losses: list[str]
+
+
+def prompts_in(path: Path, model: "Model", route: Route | None) -> list[Prompt]:
+    from pytest_tokcheck.template.sandbox import RenderError
+
+    template, now, prompts = model.chat.template, datetime.now(), []
+    for chat, body in read_request_file(path):
+        own = route or body.get(ROUTE_FIELD, "vllm")
+        if own not in ROUTES:
+            raise UsageError(f'{path}: "{ROUTE_FIELD}" must be one of {listing(ROUTES)}.')
+        if re.search("[\ud800-\udfff]", json.dumps(body, ensure_ascii=False)):
+            raise UsageError(f"{path} holds text that is not valid UTF-8.")
+        sent = with_server_arguments(chat, own)
+        try:
+            text = template.render_as_is(template.prepare(sent, own, adapt=False), now=now)
+            prompts.append(Prompt(chat, own, text, "", _losses(template, sent, own)))
+        except RenderError as error:
+            prompts.append(Prompt(chat, own, "", printable(str(error)), []))
+    if len(prompts) == 1 and prompts[0].error:
+        raise UsageError(f"{template.file} does not render {path}: {prompts[0].error}")
+    return prompts
+
+
+def _losses(template: "Template", chat: Chat, route: Route) -> list[str]:
+    from pytest_tokcheck.template.case import Case
+
+    case = Case(template, with_sentinels(chat), route, adapt=False)
+    what = {"text": "message", "reasoning": "the reasoning of message", "argument": "an argument of message"}
+    lost = (
+        f"{what[leaf.kind]} {leaf.message + 1}, whose role is {quote(case.role_of(leaf))}"
+        if leaf.kind in what
+        else f"the description of tool {leaf.item + 1}"
+        for leaf in case.leaves
+        if leaf.mark not in case.places and leaf.kind in (*what, "description")
+    )
+    return [printable(f"The template drops {each}.") for each in dict.fromkeys(lost)]
+
+
+def show_prompt(prompt: Prompt) -> None:
+    say(f"Prompt, as {ROUTE_NAMES[prompt.route]} builds it", "bold")
+    say("".join(f"  {piece(line)}\n" for line in re.findall(r"[^\n]*\n|[^\n]+", prompt.text)))
+    for loss in prompt.losses:
+        say(f"{loss}\n", "yellow")
+
+
+def show_log(model: "Model", prompts: list[Prompt]) -> None:
+    """A prefix cache serves a request as far as it begins with the one before."""
+    has_ids, unit = (False, "character") if model.files.is_bare_template else (True, "token")
+    before: tuple[int, str, list[int]] | None = None
+    for number, prompt in enumerate(prompts, start=1):
+        if prompt.error:
+            say(f"Request {number}: the template does not render it: {prompt.error}", "red")
+            continue
+        ids = model.tokenizer.view.encode(prompt.text) if has_ids else list(map(ord, prompt.text))
+        line = f"Request {number}: {count(len(ids), unit)}."
+        if before is None:
+            say(line)
+        elif (shared := common_length(before[2], ids)) == len(before[2]):
+            say(f"{line} It begins with all of request {before[0]}.", "green")
+        else:
+            say(f"{line} It leaves request {before[0]} at {unit} {shared + 1} of {len(before[2])}.", "yellow")
+            for label, text in zip((before[0], number), contrast(before[1], prompt.text), strict=True):
+                say(printable(f"  request {label}   {text}"))
+        for loss in prompt.losses:
+            say(f"  {loss}", "dim")
+        before = number, prompt.text, ids

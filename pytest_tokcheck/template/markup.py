@@ -1,0 +1,51 @@
+"""The tags that a template writes, as text."""
+
+import re
+from collections.abc import Collection
+
+from pytest_tokcheck.core.display import common_length
+
+# Text that is meant as a special token, whether or not the vocabulary has it.
+MARKER_SHAPE = re.compile(r"<[|｜][^\s<>]{1,40}[|｜]>|</?[^\W\d][\w▁|-]{0,40}>|\[/?[A-Z][A-Z_]{1,30}\]")
+# Those, and any other tag: <|turn>, <seed:eos>, <function=name>, <invoke name="x">.
+TAG = re.compile(
+    r"""<[/|｜]?[^\W\d][^\s<>"=]{0,48}(?:(?:=| \w+=)[^<>\n]{0,80})?>|<[|｜]/\w+[|｜]>|\[/?[A-Z][A-Z_]{1,30}\]"""
+)
+_ENDS = (("begin", "end"), ("start", "end"), ("START", "END"), ("BEGIN", "END"), ("prefix", "suffix"))
+_CLOSER = re.compile(r"^.\|?/|(?<![a-z])(end|eo[a-z]|suffix|return|stop)(?![a-z])|endof|^<\w+\|>$", re.IGNORECASE)
+# An XML element with one of these in its name is closed, even if the template never writes its end.
+_ALWAYS_CLOSED = re.compile(r"<\w*(tool|call|function|param|arg|invoke|response|result)\w*>")
+
+
+def between(text: str | None, first: str, second: str | None = None) -> str | None:
+    """What stands between two messages, or after the last."""
+    if text is None or first not in text:
+        return None
+    rest = text[text.rindex(first) + len(first) :]
+    return rest if second is None else rest[: rest.index(second)] if second in rest else None
+
+
+def shared_start(first: str, second: str) -> str:
+    """The common beginning, without the half of a tag or of a word."""
+    length = common_length(first, second)
+    whole = re.finditer(rf"{TAG.pattern}|\w+", first)
+    return first[: next((match.start() for match in whole if match.start() < length < match.end()), length)]
+
+
+def tag_name(tag: str) -> str:
+    """A tag without its attributes."""
+    return re.sub("[ =].*", ">", tag) if "=" in tag else tag
+
+
+def is_closer(tag: str) -> bool:
+    return bool(_CLOSER.search(tag))
+
+
+def closer_of(tag: str, others: Collection[str]) -> str | None:
+    if tag == "<s>" or is_closer(tag):  # BOS and EOS are no pair.
+        return None
+    slashed = f"{tag[0]}/{tag[1:]}"
+    spellings = [slashed, tag.replace("|", "|/", 1), *(tag.replace(start, end) for start, end in _ENDS)]
+    spellings += [f"<{tag[2:-1]}|>"] if tag.startswith("<|") else []
+    found = next((each for each in spellings if each != tag and each in others), None)
+    return found or (slashed if _ALWAYS_CLOSED.fullmatch(tag) else None)
