@@ -139,6 +139,16 @@ def test_show_converts_a_request_as_each_route_does(bare, tmp_path, route, quest
     assert (r"\\\"city" in shown) == ("transformers" in route)
 
 
+@pytest.mark.parametrize(
+    ("route", "written"), [("vllm", "name,description,parameters"), ("sglang", "parameters,name,description")]
+)
+def test_each_server_has_its_way_with_a_tools_fields(bare, tmp_path, route, written):
+    bare("{{ tools[0].function | join(',') }}\n" + CHATML)
+    body = {"messages": ROUND[:1], "tools": [{"type": "function", "function": {"parameters": {}, "name": "f"}}]}
+    (tmp_path / "r.json").write_text(json.dumps(body))
+    assert f'"{written}\\n"' in run_command(tmp_path, "show", "t.jinja", "--chat", "r.json", "--route", route).output
+
+
 def test_show_says_where_each_request_of_a_log_leaves_the_last(make):
     chat = [
         {"role": "user", "content": "Hi"},

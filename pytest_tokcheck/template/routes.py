@@ -40,7 +40,7 @@ def convert(chat: Chat, route: Route, traits: Traits) -> Chat:
     messages, tools = list(chat.messages), chat.tools
     if route in SERVERS:
         messages = [_for_server(message, route, traits) for message in messages]
-        tools = list(map(_with_all_fields, tools or ())) or None
+        tools = [_tool_for_server(tool, route) for tool in tools or ()] or None
     if route == "vllm" and not traits.names_developer and any(m["role"] == "developer" for m in messages):
         messages = _with_one_system_message(messages)
     return Chat(
@@ -95,11 +95,14 @@ def _with_parsed_arguments(call: Any) -> Any:
     return {**call, "function": {**function, "arguments": arguments if isinstance(arguments, dict) else {}}}
 
 
-def _with_all_fields(tool: Any) -> Any:
-    """Both servers pass a tool through a class, which writes null for what the request left out."""
+def _tool_for_server(tool: Any, route: Route) -> Any:
+    """Both keep the fields that they know, with null for what the request left out. vLLM has its own order."""
     if not isinstance(tool, dict) or not isinstance(function := tool.get("function"), dict):
         return tool
-    return {**tool, "function": function | {key: function.get(key) for key in ("description", "parameters")}}
+    known = ["name", "description", "parameters"]
+    known += [key for key in ("strict", "defer_loading") if function.get(key) is not None]
+    order = known if route == "vllm" else [key for key in (*function, *known) if key in known]
+    return {"type": "function", "function": {key: function.get(key) for key in order}}
 
 
 def _with_one_system_message(messages: list[Message]) -> list[Message]:

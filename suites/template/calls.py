@@ -6,21 +6,16 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from itertools import groupby
 
 from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.conversations.grammar import Recipe
-from pytest_tokcheck.conversations.leaves import REASONING_FIELDS, Leaf, functions_of
-from pytest_tokcheck.conversations.recipes import offering_tools
-from pytest_tokcheck.core.display import contrast, quote
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.conversations.leaves import Leaf, functions_of
+from pytest_tokcheck.core.display import quote
 from pytest_tokcheck.core.results import Finding, Level
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
 from pytest_tokcheck.engine.run import Run
-from pytest_tokcheck.template.case import Case
-from pytest_tokcheck.template.survey import Breach, Survey, Trial
+from pytest_tokcheck.template.survey import Breach, Trial
 
 from ..laws import findings
 from .blocks import blocks_close
@@ -28,7 +23,7 @@ from .messages import spellings_render_alike
 from .renders import renders_or_refuses
 from .values import changed, dropped, holds_no_python_value, invalid_json, is_lost, repeated
 
-_GENERAL = (renders_or_refuses, holds_no_python_value, blocks_close, spellings_render_alike)
+GENERAL_LAWS = (renders_or_refuses, holds_no_python_value, blocks_close, spellings_render_alike)
 _OF_A_CALL = ("call", "key", "argument")
 
 
@@ -44,7 +39,7 @@ def tool_calls(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: write every call and result, and apply `tojson` once.
     """
-    yield from findings(model, run, *_GENERAL, about="calls")
+    yield from findings(model, run, *GENERAL_LAWS, about="calls")
     yield from findings(model, run, _results_arrive, _calls_arrive, _results_name_their_tool)
     if (template := model.chat.template).dialect.string_arguments:
         yield Finding(
@@ -217,51 +212,3 @@ def _results_name_their_tool(trial: Trial) -> Iterator[Breach]:
                 expected=quote(right),
                 detail="name",
             )
-
-
-@check("template.null-content", Need.CONVERSATIONS)
-def null_content(model: Model, run: Run) -> Iterator[Finding]:
-    """A reply renders alike whether its content, its tool calls or its reasoning are null, absent or empty.
-
-    OpenAI clients send null. vLLM and SGLang make null content empty, transformers 5 removes null fields, and
-    transformers 4 hands them to the template.
-
-    Example: the prompt gets the word "None" before each call.
-
-    Fix: write `message.content or ''`.
-    """
-    if model.chat.format.features.isdisjoint(("calls", "reasoning")):
-        raise Skip("the template writes neither tool calls nor reasoning")
-    found = list(findings(model, run, *_GENERAL, about="null"))
-    yield from found
-    read = model.chat.template.syntax.words
-    for field in ("content",) * (not found) + ("tool_calls", *(name for name in REASONING_FIELDS if name in read)):
-        yield from _null_as_it_is(model.chat.survey, field)
-
-
-def _null_as_it_is(survey: Survey, field: str) -> Iterator[Finding]:
-    """Without the conversions, which transformers 4 and the engines of other languages do not make."""
-    template, needs = survey.format.template, "reasoning" if field in REASONING_FIELDS else "calls"
-    orders = {"content": ["UCT"], "tool_calls": ["UAU"]}.get(field, ["UCT", "UA", "UAU"])
-    for plain in (survey.trial(offering_tools(Recipe(turns))) for turns in orders if needs in survey.features):
-        messages = [{**m, field: None} if m["role"] == "assistant" else m for m in plain.chat.messages]
-        raw = Case(template, chat := replace(plain.chat, messages=messages), "transformers-4")
-        if not any(leaf.message == 1 and leaf.mark in plain.spans for leaf in plain.leaves):
-            continue
-        if raw.text.split() != plain.text.split():
-            expected, actual = ("as without it", str(raw.error)) if raw.error else contrast(plain.text, raw.text)
-            yield Finding(
-                "warn",
-                f'Under transformers 4, a reply with "{field}": null does not render as one without it.',
-                key=f"null {field} under transformers 4",
-                input=str(chat),
-                request=template.request(chat, "transformers-4"),
-                expected=expected,
-                actual=actual,
-                labels=("chat", "without", "null"),
-                cause=f"{template} does not test whether that field is null, and OpenAI clients send null.",
-                fix=f"in {template}, test the value and not the key: message.{field} or ''",
-                file=template.file,
-                line=template.line_in_file(chat, raw.error.line if raw.error else None),
-            )
-            return
