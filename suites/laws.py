@@ -67,6 +67,8 @@ def needed_shapes(fault: Fault) -> list[Shape]:
     """What a request must have to show the fault: its rarest shapes, less what they or the fault itself imply."""
     if _needs_length(fault) and fault.level == "fail":
         return [SHAPES["long-chat"]]
+    if fault.breach.needs not in ("", *fault.trial.survey.features):
+        return []  # It lacks the whole feature.
     words = {*fault.breach.kind.split("-"), fault.breach.needs}
     shapes = [shape for shape in fault.shapes if shape.dimension != "route"]
     implied = frozenset().union(*(implied_by(shape.implies) for shape in shapes))
@@ -121,7 +123,7 @@ def _finding(fault: Fault) -> Finding:
 
 
 def _subject(fault: Fault) -> str | None:
-    named = (shape for shape in fault.shapes if shape.name in (*fault.breach.kind.split("-"), fault.breach.needs))
+    named = (shape for shape in fault.trial.shapes if shape.name in (*fault.breach.kind.split("-"), fault.breach.needs))
     return min((shape.phrase for shape in named), default=None) if fault.level == "note" else None
 
 

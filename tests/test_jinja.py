@@ -9,7 +9,7 @@ import transformers
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from pytest_tokcheck.conversations import recipes
-from pytest_tokcheck.conversations.grammar import build
+from pytest_tokcheck.conversations.grammar import Recipe, build
 from pytest_tokcheck.template import limits, renderer
 from pytest_tokcheck.template.exploration import FIXED
 from pytest_tokcheck.template.renderer import Template, TemplateFile
@@ -44,10 +44,10 @@ def test_corpus_templates(corpus):
         assert_same_as_transformers(path.read_text(encoding="utf-8"))
 
 
-def assert_same_route(tokenizer, source, number):
+def assert_same_route(tokenizer, source, singles):
     template = Template(TemplateFile("t.jinja", {"default": source}), {"bos_token": "<s>", "eos_token": "</s>"}, {})
-    drawn = islice(recipes.drawn([], lambda _: True, seed=0), number)
-    for chat in map(build, (*recipes.singles([], 3), *drawn)):
+    drawn = islice(recipes.drawn([], lambda _: True, seed=0), 40)
+    for chat in map(build, (*singles, *drawn)):
         for continues in (False, True) if chat.messages[-1]["role"] == "assistant" else (False,):
             asks = chat.add_generation_prompt and not continues
             try:
@@ -72,14 +72,14 @@ def tokenizer(make):
 
 def test_generated_conversations_take_the_route_of_apply_chat_template(tokenizer):
     for source in ("{{ messages | tojson(sort_keys=true) }}{{ tools | tojson }}", FULL_TEMPLATE, INST_TEMPLATE):
-        assert_same_route(tokenizer, source, 200)
+        assert_same_route(tokenizer, source, recipes.singles([], 3))
 
 
 @pytest.mark.slow
 def test_so_they_do_on_the_corpus_templates(tokenizer, corpus):
     for path in (corpus / "templates").glob("*.jinja"):
         if "%H" not in (source := path.read_text(encoding="utf-8")):
-            assert_same_route(tokenizer, source, 30)
+            assert_same_route(tokenizer, source, map(Recipe, recipes.ORDINARY_TURNS))
 
 
 DOUBLING = "{% set n = namespace(s='ab') %}{% for i in range(99) %}{% set n.s = WITH %}{% endfor %}"

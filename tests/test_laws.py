@@ -84,11 +84,16 @@ def test_your_own_chats_meet_the_laws(bare, tmp_path):
         "Answer None if you do not know.\n" + CHATML,
         CHATML.replace("<|im_end|>", "{{ sep_token + '' }}"),
         "{% for m in messages %}{% for part in m.content if part.type == 'audio' %}<|audio|>{% endfor %}{% endfor %}",
+        "Translate into French: {{ (messages | selectattr('role', 'eq', 'user') | list | last).content }}\n"
+        "{{ messages[-1].content if messages[-1].role == 'assistant' }}",
+        "{% for m in messages %}{{ m.content if m.role == 'assistant' }}{% if m.role == 'user' %}"
+        "{% for p in m.content if p.type == 'image' %}<image>{% endfor %}Turn this page into Markdown.{% endif %}"
+        "{% endfor %}",
         "Query: {{ messages[-1].content | lower }}",
         "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
         "Say whether the last of these messages is safe, and name each rule that it breaks.",
     ],
-    ids=["the word None", "sep_token", "transcriber", "embedder", "guard"],
+    ids=["the word None", "sep_token", "transcriber", "translator", "OCR", "embedder", "guard"],
 )
 def test_no_false_alarm(bare, source):
     assert not problems(run_checks(bare(source), "template.*"), ("fail", "warn", "error"))
@@ -147,6 +152,22 @@ def test_each_server_has_its_way_with_a_tools_fields(bare, tmp_path, route, writ
     body = {"messages": ROUND[:1], "tools": [{"type": "function", "function": {"parameters": {}, "name": "f"}}]}
     (tmp_path / "r.json").write_text(json.dumps(body))
     assert f'"{written}\\n"' in run_command(tmp_path, "show", "t.jinja", "--chat", "r.json", "--route", route).output
+
+
+@pytest.mark.parametrize(
+    ("message", "status", "said"),
+    [
+        ({"content": [{"type": "image_url", "image_url": {"url": "a"}}]}, 0, "no placeholder for the image_url"),
+        ({"tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}, 0, "are no JSON object"),
+        ({"content": [{"type": "text", "text": None}]}, 4, 'r.json: in message 1, a text part has no "text"'),
+        ({"tool_calls": {"name": "f"}}, 4, 'in message 1, "tool_calls" must be a list'),
+    ],
+)
+def test_show_loses_nothing_in_silence(bare, tmp_path, message, status, said):
+    bare(CHATML)
+    (tmp_path / "r.json").write_text(json.dumps([{"role": "assistant", **message}]))
+    run = run_command(tmp_path, "show", "t.jinja", "--chat", "r.json")
+    assert (run.status, said in run.output) == (status, True), run.output
 
 
 def test_show_says_where_each_request_of_a_log_leaves_the_last(make):

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_tokcheck.cli.common import say
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.conversations.leaves import with_sentinels
+from pytest_tokcheck.conversations.leaves import functions_of, parsed_arguments, with_sentinels
 from pytest_tokcheck.conversations.requests import ROUTE_FIELD, read_request_file
 from pytest_tokcheck.core.display import common_length, contrast, count, listing, piece, printable, quote
 from pytest_tokcheck.core.errors import UsageError
-from pytest_tokcheck.template.routes import ROUTE_NAMES, ROUTES, Route, with_server_arguments
+from pytest_tokcheck.template.routes import ROUTE_NAMES, ROUTES, SERVERS, Route, with_server_arguments
 
 if TYPE_CHECKING:
     from pytest_tokcheck.checkpoint.model import Model
@@ -50,7 +50,9 @@ def prompts_in(path: Path, model: "Model", route: Route | None) -> list[Prompt]:
 
 def _losses(template: "Template", chat: Chat, route: Route) -> list[str]:
     from pytest_tokcheck.template.case import Case
+    from pytest_tokcheck.template.format import MEDIA, Format
 
+    template_format = Format(template)
     case = Case(template, with_sentinels(chat), route, adapt=False)
     what = {"text": "message", "reasoning": "the reasoning of message", "argument": "an argument of message"}
     lost = (
@@ -60,7 +62,16 @@ def _losses(template: "Template", chat: Chat, route: Route) -> list[str]:
         for leaf in case.leaves
         if leaf.mark not in case.places and leaf.kind in (*what, "description")
     )
-    return [printable(f"The template drops {each}.") for each in dict.fromkeys(lost)]
+    said = [f"The template drops {each}." for each in dict.fromkeys(lost)]
+    for number, message in enumerate(chat.messages, start=1):
+        parts = message["content"] if isinstance(message.get("content"), list) else []
+        kinds = {part["type"] for part in parts if isinstance(part, dict) and part.get("type") in MEDIA}
+        if kinds and not template_format.placeholders:
+            said.append(f"The template writes no placeholder for the {listing(sorted(kinds))} of message {number}.")
+        texts = [function.get("arguments") for function in functions_of(message.get("tool_calls"))]
+        if route in SERVERS and any(text and not isinstance(parsed_arguments(text), dict) for text in texts):
+            said.append(f"The arguments in message {number} are no JSON object. They are shown as an empty one.")
+    return list(map(printable, said))
 
 
 def show_prompt(prompt: Prompt) -> None:

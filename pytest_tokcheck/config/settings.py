@@ -146,7 +146,7 @@ def _single(setting: Setting, value: Any, place: Place) -> Any:
     except UsageError:
         raise
     except BadRequest as error:
-        raise UsageError(f"{place.name} must be {setting.wanted}. In one of them, {error}.") from None
+        raise UsageError(f"{place.name} must be {setting.wanted}. {error}.") from None
     except ValueError:
         shown = f", not {value!r}" if setting.is_flag and not setting.secret else ""
         raise UsageError(f"{place.name} must be {setting.wanted}{shown}.") from None

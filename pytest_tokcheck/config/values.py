@@ -10,7 +10,7 @@ from typing import Any
 
 from pytest_tokcheck.config.sources import Source, locate, parse_source
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.conversations.requests import read_request
+from pytest_tokcheck.conversations.requests import BadRequest, read_request, well_formed
 from pytest_tokcheck.core.errors import UsageError
 
 ENDPOINT_KINDS = (
@@ -85,7 +85,13 @@ def endpoint(value: str, place: Place) -> tuple[str, str]:
 def chats(value: list[Any], _: Place) -> tuple[Chat, ...]:
     bodies = (chat if isinstance(chat, dict) else {"messages": chat} for chat in _as_json(value))
     # TOML has no null, so there a message without content leaves it out.
-    return tuple(read_request(body, content_is_optional=True) for body in bodies)
+    chats = []
+    for number, body in enumerate(bodies, start=1):
+        try:
+            chats.append(well_formed(read_request(body, content_is_optional=True)))
+        except BadRequest as error:
+            raise BadRequest(f"In chat {number}: {error}") from None
+    return tuple(chats)
 
 
 def template_arguments(table: dict[str, Any], _: Place) -> Any:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_tokcheck.conversations.chat import Chat, Message
+from pytest_tokcheck.conversations.leaves import functions_of
 from pytest_tokcheck.core.errors import UsageError
 from pytest_tokcheck.core.storage import read_user_file
 
@@ -43,6 +44,26 @@ def read_request(body: Mapping[str, Any], *, content_is_optional: bool = False) 
     return Chat(messages, bool(asks) and not continues, tools, arguments, continues)
 
 
+def well_formed(chat: Chat) -> Chat:
+    """So that a template is not blamed for a request that no server takes. Dataset rows have checks of their own."""
+    if "messages" in chat.arguments:
+        raise BadRequest('"chat_template_kwargs" cannot hold "messages"')
+    for number, message in enumerate(chat.messages, start=1):
+        if fault := _fault_of(message):
+            raise BadRequest(f"in message {number}, {fault}")
+    return chat
+
+
+def _fault_of(message: Message) -> str | None:
+    calls, content = message.get("tool_calls") or [], message.get("content")
+    if not isinstance(calls, list) or sum("name" in function for function in functions_of(calls)) < len(calls):
+        return '"tool_calls" must be a list of calls, each with a "function" that has a "name"'
+    parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    if any(part.get("type") == "text" and not isinstance(part.get("text"), str) for part in parts):
+        return 'a text part has no "text"'
+    return None
+
+
 def without_nulls(entry: Any) -> Any:
     """transformers 5 drops a message's null fields before it renders."""
     if isinstance(entry, dict) and None in entry.values():
@@ -60,7 +81,7 @@ def read_request_file(path: Path) -> list[tuple[Chat, Mapping[str, Any]]]:
     chats = []
     for number, body in enumerate(bodies, start=1):
         try:
-            chats.append((read_request(body, content_is_optional=ROUTE_FIELD in body), body))
+            chats.append((well_formed(read_request(body, content_is_optional=ROUTE_FIELD in body)), body))
         except BadRequest as error:
             raise UsageError(f"{path}{f', request {number}' * (len(bodies) > 1)}: {error}.") from None
     return chats

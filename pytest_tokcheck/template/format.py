@@ -18,6 +18,8 @@ _OPENER = re.compile(rf"(?:{TAG.pattern})\w*|[^\w\s<]*[ ]?\w+")
 _CALL = e.call("tide_table", {"harbour": "Fremantle"})
 _CALLED = (*e.ONE_TURN, e.calling(_CALL))
 _ROUND = (*_CALLED, e.result_of(_CALL, e.TIDE_RESULT))
+_JOB = re.compile(r"\b(?i:translat|transcri|extract|recogni[sz]|caption|summari[sz]|classif|rerank)\w*|\bOCR\b")
+_SENTENCE = re.compile(r"(?:[^\W\d]+ ){3}")
 _INSTRUCTIONS = 8  # words. No header has as many.
 
 
@@ -51,11 +53,20 @@ class Format:
             return "reads no messages, but inputs of its own"
         whole = (self._two_turns or "").lower()
         question, answer, follow_up = (text.split()[0].lower() for text in (e.QUESTION, e.ANSWER, e.FOLLOW_UP))
+        if not (question in whole and follow_up in whole) and (job := _JOB.search(TAG.sub("", self._any_prompt))):
+            return f'asks for one thing ("{job[0]}"), and keeps no history'
+        instructed = self._text([e.system(e.INSTRUCTION), e.user(e.parts(e.QUESTION))], asks=True)
+        if self.placeholders and not re.search(f"{question}|{e.INSTRUCTION}", whole + instructed, re.IGNORECASE):
+            return "writes an instruction of its own for its input" if _SENTENCE.search(self._any_prompt) else None
         if last is not None or answer in whole or (question in whole and follow_up in whole):
             return None
         probes = [[{"role": role, "content": e.QUESTION}] for role in ("user", "system", *syntax.roles)]
         takes_input = any(question in self._text(probe, asks=True).lower() for probe in probes) or self.placeholders
         return "takes one input, and writes no replies" if takes_input and not syntax.writes_roles else None
+
+    @property
+    def _any_prompt(self) -> str:
+        return self.plain_prompt or self._text([e.user([{"type": "image"}, *e.parts(e.QUESTION)])], asks=True)
 
     @lazy
     def features(self) -> frozenset[str]:

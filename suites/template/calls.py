@@ -24,6 +24,7 @@ from .renders import renders_or_refuses
 from .values import changed, dropped, holds_no_python_value, invalid_json, is_lost, repeated
 
 GENERAL_LAWS = (renders_or_refuses, holds_no_python_value, blocks_close, spellings_render_alike)
+_EMPTY_LABEL = re.compile(r"""(id|name)["']?(=|: ?)(""|'')""")
 _OF_A_CALL = ("call", "key", "argument")
 
 
@@ -40,7 +41,7 @@ def tool_calls(model: Model, run: Run) -> Iterator[Finding]:
     Fix: write every call and result, and apply `tojson` once.
     """
     yield from findings(model, run, *GENERAL_LAWS, about="calls")
-    yield from findings(model, run, _results_arrive, _calls_arrive, _results_name_their_tool)
+    yield from findings(model, run, _results_arrive, _calls_arrive, _results_name_their_tool, _no_label_is_empty)
     if (template := model.chat.template).dialect.string_arguments:
         yield Finding(
             "note",
@@ -114,8 +115,9 @@ def _is_python(trial: Trial, start: int, end: int) -> Iterator[Breach]:
         with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
             ast.parse(text[: bracket.end()], mode="eval")
             return
-    harm, fix = "it is written as a Python call, and does not parse.", "write each value with tojson"
-    yield Breach("call-invalid-python", "A tool call is not valid Python", harm, fix, "garbles", "warn", at=start)
+    harm, fix = "it is written as a Python call, and does not parse.", "quote with tojson, and separate with commas"
+    summary = "A tool call is not valid Python"
+    yield Breach("call-invalid-python", summary, harm, fix, "garbles", "warn", at=start, detail="python")
 
 
 def _loss(trial: Trial, leaves: list[Leaf], lost: list[Leaf], item: int) -> Breach:
@@ -137,7 +139,7 @@ def _loss(trial: Trial, leaves: list[Leaf], lost: list[Leaf], item: int) -> Brea
         return dropped(trial, lost[0], "call-name", "the name of a tool call", needs="calls")
     return dropped(
         trial, lost[0], "call-argument", "a tool call's arguments" if none_arrives else "an argument", needs="calls"
-    )
+    )._replace(detail="argument")
 
 
 def _is_encoded_once(trial: Trial, leaf: Leaf, place: int) -> Iterator[Breach]:
@@ -161,7 +163,9 @@ def _is_encoded_once(trial: Trial, leaf: Leaf, place: int) -> Iterator[Breach]:
         words = re.findall(r'(?i)(?<!\w)(?<!=")(?:true|false|null|none|0)(?!\w)', re.split(r"(?i)zq\d", after)[0])
         word = words[0] if words else ""
         if word.lower().replace("none", "null") != right and (word or leaf.value is not None):
-            yield dropped(trial, leaf, "call-argument", "an argument", needs="calls")._replace(expected=right)
+            yield dropped(trial, leaf, "call-argument", "an argument", needs="calls")._replace(
+                expected=right, detail="argument"
+            )
         elif word and word != right and not trial.format.has_python_calls:
             summary = f"An argument is written as Python's {word}, and not as {right}"
             harm = "a parser that reads JSON gets a string, and the history differs from what the model wrote."
@@ -212,3 +216,14 @@ def _results_name_their_tool(trial: Trial) -> Iterator[Breach]:
                 expected=quote(right),
                 detail="name",
             )
+
+
+def _no_label_is_empty(trial: Trial) -> Iterator[Breach]:
+    """Ids need not be written. A label for one that stays empty reads a field that no request has."""
+    if trial.has("call") and trial.dimensions.keys() <= {"tools"} and trial.has_plain_frame:
+        own = "".join(trial.format.own_texts(_EMPTY_LABEL))
+        if found := next((each for each in _EMPTY_LABEL.finditer(trial.frame) if each[0] not in own), None):
+            harm = f"it writes {found[0]}, so the model cannot match results with calls."
+            fix = "read a call's id and function.name, and a result's tool_call_id and name"
+            summary = "The id or the name of a call or a result is empty"
+            yield Breach("empty-label", summary, harm, fix, "drops", "warn", at=found.start(), detail="label")

@@ -13,6 +13,7 @@ from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
 from pytest_tokcheck.engine.run import Run
 from pytest_tokcheck.template.format import MEDIA, Format
+from pytest_tokcheck.template.markup import TAG
 from pytest_tokcheck.template.survey import Breach, Trial
 
 from ..laws import findings_in
@@ -34,7 +35,7 @@ def media(model: Model, run: Run) -> Iterator[Finding]:
     survey = model.chat.media_survey
     if survey.features.isdisjoint(MEDIA) and not model.chat.media:
         raise Skip("the model takes only text")
-    return findings_in(survey, run, _each_gets_its_placeholder)
+    return findings_in(survey, run, _each_gets_its_placeholder, _numbers_differ)
 
 
 def _each_gets_its_placeholder(trial: Trial) -> Iterator[Breach]:
@@ -72,6 +73,18 @@ def _each_gets_its_placeholder(trial: Trial) -> Iterator[Breach]:
             )
         elif placeholder and trial.has("image-between") and trial.recipe.turns == "U":
             yield from _is_between_its_texts(trial, placeholder)
+
+
+def _numbers_differ(trial: Trial) -> Iterator[Breach]:
+    """Where placeholders are numbered, the processor finds each image by its number."""
+    tags = TAG.findall(trial.format.placeholder_texts.get("image", ""))
+    numbered = [tag for tag in tags if re.search(r"(?<!\d)[12](?!\d)", tag)]
+    if len(numbered) == 1 and trial.has("image") and not trial.error:
+        tags = re.findall(re.sub(r"\d+", r"\\d+", re.escape(numbered[0])), trial.text)
+        if twice := next((tag for tag in tags if tags.count(tag) > 1), None):
+            harm, fix = f"it writes {twice} for several images.", "count the images of the whole chat, in a namespace"
+            summary, at = "Two images get one number", trial.text.rindex(twice)
+            yield Breach("number-repeated", summary, harm, fix, "garbles", "warn", at=at, detail="n")
 
 
 def _how_many(form: Format, kind: str, placeholder: str) -> int:

@@ -241,7 +241,7 @@ def _crash(template: Template, chat: Chat, error: RenderError, level: Level, wha
     return Finding(
         level,
         summary,
-        key=summary.removeprefix("The template ") + " perhaps" * (level == "warn"),
+        key=summary.removeprefix("The template ") + " perhaps" * (level == "warn" and not what),
         input=str(chat),
         request=template.request(chat),
         expected=excerpt(lines[error.line - 1].strip(), width=160) if error.line and error.line <= len(lines) else "",
@@ -250,6 +250,8 @@ def _crash(template: Template, chat: Chat, error: RenderError, level: Level, wha
         cause=f"In {where}: {error.message}",
         fix=f'in tokenizer_config.json, set "{role[1]}", or stop using it in the template'
         if role
+        else "send only what the template takes"
+        if what and isinstance(error, Refused)
         else f"correct {where}",
         file=template.file,
         line=template.line_in_file(chat, error.line),

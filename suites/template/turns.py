@@ -147,7 +147,7 @@ def lacks_header(form: Format, tail: Gap) -> bool:
 def _opens_a_reply(trial: Trial) -> Iterator[Breach]:
     if trial.chat.add_generation_prompt and (tail := tail_of(trial)) and lacks_header(trial.format, tail):
         harm = f"it does not write {quote(trial.format.reply_opener)}, so the model is not asked to answer."
-        fix = "end with that header, inside {% if add_generation_prompt %}"
+        fix = "end with that header whenever add_generation_prompt is set, whatever the last message is"
         yield Breach(
             "missing",
             "The prompt does not end with the header of a reply",

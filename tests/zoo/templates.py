@@ -291,3 +291,16 @@ template_fault(
     "(message.tool_calls if 'tool_calls' in message else [])",
     '"tool_calls": null',
 )
+template_fault(
+    "result_without_its_id",
+    "template.tool-calls",
+    "warn",
+    USER_TEXT,
+    """{% if message.role == 'tool' %}id="{{ message.id }}" {% endif %}""" + USER_TEXT,
+    "is empty",
+)
+
+
+@fault("template.media", "warn", "Two images get one number")
+def images_numbered_in_each_turn(model):
+    take_images(model, IMAGES.replace("'<unk>'", "'<|image_' ~ loop.index ~ '|>'"))
