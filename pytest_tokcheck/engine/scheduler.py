@@ -37,10 +37,12 @@ def _place(check: Check) -> tuple[bool, bool, int, int]:
 class _Board:
     """One model's checks, as the front and the threads that feed the workers see them."""
 
-    def __init__(self, source: Source, repo: HubRepo | None, check_ids: list[str], *, front_works: bool) -> None:
+    def __init__(self, source: Source, repo: HubRepo | None, checks: list[Check], *, front_works: bool) -> None:
         self.source = source
         self._repo = repo
-        self._waiting = check_ids
+        self._waiting = [check.id for check in checks]
+        self._rendering = {check.id for check in checks if check.needs & _RENDERED}
+        self._renderer: int | None = None  # the end of the worker that has rendered the conversations
         self._front_works = front_works
         self._running: set[str] = set()
         self._answers: dict[str, Answer] = {}
@@ -73,9 +75,12 @@ class _Board:
 
     def _take(self, end: int) -> str | None:
         with self._changed:
-            if not self._waiting:
+            free = [each for each in self._waiting if each not in self._rendering or self._renderer in (None, end)]
+            if not free:
                 return None
-            self._running.add(check_id := self._waiting.pop(end))
+            self._running.add(check_id := free[end])
+            self._waiting.remove(check_id)
+            self._renderer = end if check_id in self._rendering else self._renderer
             return check_id
 
     def claim(self, check_id: str) -> Answer | None:
@@ -144,7 +149,7 @@ class Scheduler:
         front_works = self._front_loads or shared != selected
         # A front that works has imported torch already.
         ordered = [c for c in shared if Need.TORCH not in c.needs] if front_works else sorted(shared, key=_place)
-        self._board = _Board(source, model.files.repo, [check.id for check in ordered], front_works=front_works)
+        self._board = _Board(source, model.files.repo, ordered, front_works=front_works)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         ends = (0, -1)[front_works:cores]
         self._workers = [worker for worker in self._workers if worker.is_alive]
