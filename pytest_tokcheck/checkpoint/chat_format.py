@@ -48,7 +48,7 @@ class ChatFormat:
     @lazy
     def survey(self) -> Survey:
         options = self._files.options
-        sizes = options.by_profile(Sizes(0, 12), Sizes(1000, 60), Sizes(20_000, 300))
+        sizes = options.by_profile(Sizes(0, 12), Sizes(1000, 60), Sizes(6000, 300))
         claims = self._claims(self.format) if self._processors_template is None else ()
         return Survey(self.format, options.chats, sizes, options.seed, claims)
 

@@ -56,8 +56,9 @@ class Format:
         if not (question in whole and follow_up in whole) and (job := _JOB.search(TAG.sub("", self._any_prompt))):
             return f'asks for one thing ("{job[0]}"), and keeps no history'
         instructed = self._text([e.system(e.INSTRUCTION), e.user(e.parts(e.QUESTION))], asks=True)
-        if self.placeholders and not re.search(f"{question}|{e.INSTRUCTION}", whole + instructed, re.IGNORECASE):
-            return "writes an instruction of its own for its input" if _SENTENCE.search(self._any_prompt) else None
+        takes_no_text = not re.search(f"{question}|{e.INSTRUCTION}", whole + instructed, re.IGNORECASE)
+        if takes_no_text and self.placeholders and _SENTENCE.search(self._any_prompt):
+            return "writes an instruction of its own for its input"
         if last is not None or answer in whole or (question in whole and follow_up in whole):
             return None
         probes = [[{"role": role, "content": e.QUESTION}] for role in ("user", "system", *syntax.roles)]
