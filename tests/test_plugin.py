@@ -230,6 +230,7 @@ def test_a_hub_revision_meets_the_same_name(tmp_path):
     assert run.status == 0
 
 
+@pytest.mark.slow
 def test_pytest_takes_the_node_ids_back(broken):
     broken.write("tokcheck.toml", 'model = "."').write("test_own.py", "def test_own(): pass")
     (printed,) = re.findall(r"(?m)^FAILED (\S+)", run_pytest(broken.path, "-k", "turn-end").output)

@@ -15,6 +15,7 @@ from support.running import problems, run_check, run_checks, text_of
 from zoo.weights import adapt, edit_weights, healthy_weights
 
 
+@pytest.mark.slow
 def test_smollm_with_its_stop_row_averaged_away(make):
     def average(tensors):
         table = tensors["model.embed_tokens.weight"]

@@ -178,7 +178,7 @@ class Format:
     def turn_tags(self) -> re.Pattern[str]:
         """Empty unless all turns open with one tag, and close with another."""
         ends = self.reply_ends - self.blocks.keys()
-        closes_all = any(end in self.user_end or self.blocks.get(self.turn_opener) == end for end in ends)
+        closes_all = any(end in self.user_end or is_closer(end) for end in ends)
         has_pair = self.turn_opener and self.turn_opener not in self.reply_ends and closes_all
         return re.compile("|".join(map(re.escape, (self.turn_opener, *ends))) if has_pair else "")
 
