@@ -48,10 +48,11 @@ def _is_a_case_of(fault: Fault, earlier: Fault) -> bool:
         return True
     if (breach.kind, breach.detail) != (earlier.breach.kind, earlier.breach.detail):
         return False
+    needed = set(needed_shapes(earlier))
     if breach.effect == "refuses":  # Each is a row of the table of shapes.
-        return bool(needed := set(needed_shapes(earlier))) and needed <= fault.shapes
-    chosen = {shape for shape in needed_shapes(earlier) if shape.dimension}
-    has_its_shapes = (bool(chosen) and chosen <= fault.shapes) or not needed_shapes(earlier)
+        return bool(needed) and needed <= fault.shapes
+    chosen = {shape for shape in needed if shape.dimension}
+    has_its_shapes = (bool(chosen) and chosen <= fault.shapes) or not needed
     is_ordinary = all(shape.most == "fail" for shape in fault.shapes)
     if "transformers" not in fault.routes and all(s.most == "fail" for s in needed_shapes(fault)):
         return all(shape.is_spelling or shape.needs == "parts" for shape in chosen)  # as the servers spell it

@@ -106,6 +106,10 @@ class Case:
             leaf.kind in NAMES or leaf.mark in self.spans or leaf.mark not in self.places for leaf in self.leaves
         )
 
+    @property
+    def has_parts_as_python(self) -> bool:
+        return "{'type': 'text'" in self.text
+
     def window(self, message: int) -> Span:
         """All between the neighbours of a message."""
         own, roles = self.extents.get(message), [each["role"] for each in self.chat.messages]

@@ -83,7 +83,7 @@ class Trial(Case):
     @property
     def has_plain_frame(self) -> bool:
         """Whether all that is no leaf was written by the template, for the usual roles."""
-        is_unusual = "phrase" in self.dimensions or "role" in self.dimensions or "{'type': 'text'" in self.text
+        is_unusual = "phrase" in self.dimensions or "role" in self.dimensions or self.has_parts_as_python
         return self.is_faithful and not is_unusual
 
 

@@ -170,7 +170,7 @@ def _continues_the_prompt(trial: Trial) -> Iterator[Breach]:
     form, gap = trial.format, next((gap for gap in trial.gaps[-2:-1] if gap.role == "user"), None)
     if not (trial.is_single and gap and trial.recipe.turns.endswith("UA") and trial.dimensions.keys() <= {"tools"}):
         return
-    if "{'type': 'text'" in trial.text:
+    if trial.has_parts_as_python:
         return  # template.content reports a Python value.
     continued = trial.varied(continues=True)
     # The format's own tags may stand between: an empty reasoning block, or the name of a channel.
