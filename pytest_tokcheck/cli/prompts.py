@@ -16,7 +16,7 @@ from pytest_tokcheck.template.routes import ROUTE_NAMES, ROUTES, SERVERS, Route,
 
 if TYPE_CHECKING:
     from pytest_tokcheck.checkpoint.model import Model
-    from pytest_tokcheck.template.renderer import Template
+    from pytest_tokcheck.template.format import Format
 
 
 class Prompt(NamedTuple):
@@ -40,7 +40,7 @@ def prompts_in(path: Path, model: "Model", route: Route | None) -> list[Prompt]:
         sent = with_server_arguments(chat, own)
         try:
             text = template.render_as_is(template.prepare(sent, own, adapt=False), now=now)
-            prompts.append(Prompt(chat, own, text, "", _losses(template, sent, own)))
+            prompts.append(Prompt(chat, own, text, "", _losses(model.chat.format, sent, own)))
         except RenderError as error:
             prompts.append(Prompt(chat, own, "", printable(str(error)), []))
     if len(prompts) == 1 and prompts[0].error:
@@ -48,12 +48,11 @@ def prompts_in(path: Path, model: "Model", route: Route | None) -> list[Prompt]:
     return prompts
 
 
-def _losses(template: "Template", chat: Chat, route: Route) -> list[str]:
+def _losses(template_format: "Format", chat: Chat, route: Route) -> list[str]:
     from pytest_tokcheck.template.case import Case
-    from pytest_tokcheck.template.format import MEDIA, Format
+    from pytest_tokcheck.template.format import MEDIA
 
-    template_format = Format(template)
-    case = Case(template, with_sentinels(chat), route, adapt=False)
+    case = Case(template_format.template, with_sentinels(chat), route, adapt=False)
     what = {"text": "message", "reasoning": "the reasoning of message", "argument": "an argument of message"}
     lost = (
         f"{what[leaf.kind]} {leaf.message + 1}, whose role is {quote(case.role_of(leaf))}"

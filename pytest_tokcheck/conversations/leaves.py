@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from itertools import count
 from typing import Any, Literal, NamedTuple
 
@@ -77,14 +78,15 @@ def _texts(content: Any) -> list[str]:
 
 def _add(found: list[Leaf], kind: Kind, value: Any, message: int, item: int = 0, held: Any = ...) -> None:
     text = value if type(value) is str else str(value) if type(value) in (int, float) else ""
-    if marks := list(SENTINEL.finditer(text)):
-        for mark in marks:
-            # Between two sentinels stands a phrase that the template is free to act on.
-            found.append(
-                Leaf(
-                    kind, mark[0].lower(), mark[0] if marks[1:] else text[mark.start() :].rstrip(), message, item, held
-                )
-            )
+    for mark, from_it_on in _marks_in(text):
+        found.append(Leaf(kind, mark, from_it_on, message, item, held))
+
+
+@lru_cache(maxsize=4096)
+def _marks_in(text: str) -> list[tuple[str, str]]:
+    marks = list(SENTINEL.finditer(text))
+    # Between two sentinels stands a phrase that the template is free to act on.
+    return [(mark[0].lower(), mark[0] if marks[1:] else text[mark.start() :].rstrip()) for mark in marks]
 
 
 def _add_arguments(found: list[Leaf], value: Any, message: int, item: int) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.conversations.leaves import NAMES, SENTINEL, Leaf, leaves_of
+from pytest_tokcheck.template.markup import PYTHON_PARTS
 from pytest_tokcheck.template.renderer import Template
 from pytest_tokcheck.template.routes import Route
 from pytest_tokcheck.template.sandbox import RenderError
@@ -108,7 +109,7 @@ class Case:
 
     @property
     def has_parts_as_python(self) -> bool:
-        return "{'type': 'text'" in self.text
+        return f"{PYTHON_PARTS}text'" in self.text
 
     def window(self, message: int) -> Span:
         """All between the neighbours of a message."""

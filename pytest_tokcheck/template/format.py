@@ -8,7 +8,7 @@ from pytest_tokcheck.conversations import examples as e
 from pytest_tokcheck.conversations.chat import Chat, Message
 from pytest_tokcheck.conversations.leaves import REASONING_FIELDS, THINK_TAG
 from pytest_tokcheck.core.lazy import lazy
-from pytest_tokcheck.template.markup import TAG, between, closer_of, is_closer, shared_start, tag_name
+from pytest_tokcheck.template.markup import PYTHON_PARTS, TAG, between, closer_of, is_closer, shared_start, tag_name
 from pytest_tokcheck.template.renderer import Template
 
 ASSISTANT_WORD = re.compile(r"assistant|model|bot|gpt|response|\bAI\b", re.IGNORECASE)
@@ -96,7 +96,7 @@ class Format:
             without, one, two = (self._text([e.user([*[part] * n, *e.parts(e.QUESTION)])], asks=True) for n in range(3))
             # The first may change more, as where it removes the system message.
             added = _added(one, two) or (_added(without, one) if without else one)
-            if added.strip() and "'type': " not in one and "file:///" not in one:
+            if added.strip() and PYTHON_PARTS not in one and "file:///" not in one:
                 found[kind] = added
         return found
 

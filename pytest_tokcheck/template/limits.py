@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from jinja2 import Template
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pytest_tokcheck.backends.private import jinja_arguments
@@ -26,6 +26,8 @@ _WIDENING = frozenset(
 ) | {"generate_lorem_ipsum", "round"}
 _COPYING = ("replace", "join", "format", "string", "list", "wordwrap", "sum", "upper", "lower", "title", "reverse")
 _SIZED = (str, bytes, list, tuple)
+_OF_A_DICT = frozenset(dir(dict))
+_OF_A_LOOP = frozenset(("first", "last", "index", "index0"))
 _SAFE: dict[tuple[type, str], bool] = {}
 _T = TypeVar("_T")
 
@@ -44,15 +46,18 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
         self._deadline, self._built = time.thread_time() + MAX_SECONDS, 0
         parts, length = [], 0
         with _ticking(self._watch_the_clock):
-            for part in template.generate(context):
-                length += len(part)
-                _allow(length)
+            # generate() would rewrite the traceback of every refusal, which takes longer than the rendering.
+            for part in template.root_render_func(template.new_context(dict(context))):
+                if (length := length + len(part)) > MAX_LENGTH:
+                    _allow(length)
                 parts.append(part)
         return "".join(parts)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if type(obj) is dict and attribute in obj and not hasattr(dict, attribute):  # the most common case by far
-            return obj[attribute]
+        if type(obj) is dict and attribute not in _OF_A_DICT:  # the most common case by far
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _OF_A_LOOP:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
@@ -73,8 +78,9 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
     def checked(self, value: _T) -> _T:
         self.step()
         if isinstance(value, _SIZED):
-            _allow(len(value))
-            self._count(len(value))
+            if (length := len(value)) > MAX_LENGTH:
+                _allow(length)
+            self._count(length)
         return value
 
     def nested(self, value: _T) -> _T:

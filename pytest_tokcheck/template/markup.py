@@ -11,6 +11,8 @@ MARKER_SHAPE = re.compile(r"<[|｜][^\s<>]{1,40}[|｜]>|</?[^\W\d][\w▁|-]{0,40
 TAG = re.compile(
     r"""<[/|｜]?[^\W\d][^\s<>"=]{0,48}(?:(?:=| \w+=)[^<>\n]{0,80})?>|<[|｜]/\w+[|｜]>|\[/?[A-Z][A-Z_]{1,30}\]"""
 )
+# What a template writes when it takes a list of parts for a string.
+PYTHON_PARTS = "'type': '"
 _ENDS = (("begin", "end"), ("start", "end"), ("START", "END"), ("BEGIN", "END"), ("prefix", "suffix"))
 _CLOSER = re.compile(r"^.\|?/|(?<![a-z])(end|eo[a-z]|suffix|return|stop)(?![a-z])|endof|^<\w+\|>$", re.IGNORECASE)
 # An XML element with one of these in its name is closed, even if the template never writes its end.

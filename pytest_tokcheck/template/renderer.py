@@ -17,6 +17,7 @@ from pytest_tokcheck.conversations.leaves import functions_of
 from pytest_tokcheck.conversations.requests import ROUTE_FIELD
 from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.core.lazy import lazy
+from pytest_tokcheck.template.markup import PYTHON_PARTS
 from pytest_tokcheck.template.routes import SERVERS, Route, convert
 from pytest_tokcheck.template.sandbox import FROZEN_TIME, Broken, Program, Refused, RenderError, Runaway
 from pytest_tokcheck.template.syntax import Syntax
@@ -247,7 +248,7 @@ class Template:
                 if tools and list_content:
                     break  # Only a refusal, never a crash, can ask for a system message.
                 continue
-            if examples.QUESTION[:7].lower() in text.lower() and not (list_content and "'type': 'text'" in text):
+            if examples.QUESTION[:7].lower() in text.lower() and not (list_content and PYTHON_PARTS in text):
                 return self._with_call_form(self._with_tool_form(dialect))
             if list_content:
                 break  # It renders the chat and loses the question, which no system message or tool may excuse.

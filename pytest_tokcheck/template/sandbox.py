@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from typing import Any, NoReturn
 
 import jinja2
@@ -68,6 +69,7 @@ class Program:
         except (RecursionError, SyntaxError, MemoryError, ValueError) as error:
             raise Broken(f"Jinja cannot compile it ({first_line(error)})") from None
         self.branches = instrumenter.branches
+        self._line_of = cache(self._template.get_corresponding_lineno)
         self.has_generation_blocks = any(name.name == "generation_block" for name in self.tree.find_all(nodes.Name))
         self.variables -= {"generation_block"}
 
@@ -76,15 +78,15 @@ class Program:
         try:
             return self.environment.run(self._template, context)
         except Refused as refusal:
-            raise Refused(refusal.message, _line(refusal)) from None
+            raise Refused(refusal.message, self._line(refusal)) from None
         except OverLimit as error:
-            raise Runaway(str(error), _line(error)) from None
+            raise Runaway(str(error), self._line(error)) from None
         except RecursionError as error:
-            raise Broken("it recurses without end", _line(error)) from None
+            raise Broken("it recurses without end", self._line(error)) from None
         except MemoryError as error:
-            raise Runaway("it ran out of memory", _line(error)) from None
+            raise Runaway("it ran out of memory", self._line(error)) from None
         except Exception as error:
-            raise Broken(first_line(error), _line(error)) from None
+            raise Broken(first_line(error), self._line(error)) from None
 
     def line_that_writes(self, context: Mapping[str, Any], position: int) -> int | None:
         """For a position in the output. What a macro writes counts for the line that calls it."""
@@ -92,8 +94,13 @@ class Program:
         for chunk in chunks:
             position -= len(chunk)
             if position < 0:
-                return self._template.get_corresponding_lineno(chunks.gi_frame.f_lineno)
+                return self._line_of(chunks.gi_frame.f_lineno)
         return None
+
+    def _line(self, error: BaseException) -> int | None:
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [line for frame, line in frames if frame.f_code.co_filename == "<template>"]
+        return self._line_of(lines[-1]) if lines else None
 
     def _make_environment(self) -> LimitedEnvironment:
         # A filter that takes the context is never evaluated at compile time.
@@ -131,11 +138,6 @@ def _tojson(
 ) -> str:
     """transformers replaces Jinja's filter, which escapes HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-
-
-def _line(error: BaseException) -> int | None:
-    frames = traceback.extract_tb(error.__traceback__)
-    return next((frame.lineno for frame in reversed(frames) if frame.filename == "<template>"), None)
 
 
 class _Namespace(Namespace):

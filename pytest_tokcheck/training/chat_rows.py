@@ -9,6 +9,7 @@ from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations.chat import Chat, Message
 from pytest_tokcheck.conversations.leaves import THINK_TAG
 from pytest_tokcheck.core.display import excerpt, quote
+from pytest_tokcheck.template.markup import PYTHON_PARTS
 from pytest_tokcheck.training.norms import END_MARKER, Norms, Trouble
 
 
@@ -42,8 +43,8 @@ class ChatRules:
         content, is_reply = _text_of(message.get("content")), message["role"] == "assistant"
         if message["role"] not in self._roles:
             yield "role", quote(message["role"])
-        elif isinstance(message.get("content"), list) and "'type': " in text:
-            yield "python-value", excerpt(text, text.index("'type': "))
+        elif isinstance(message.get("content"), list) and PYTHON_PARTS in text:
+            yield "python-value", excerpt(text, text.index(PYTHON_PARTS))
         elif content.strip() not in text and not _is_written(THINK_TAG.split(content)[-1].strip(), text):
             yield "dropped", f"{message['role']}: {excerpt(content)}"
         if marker := self._control_text(content):

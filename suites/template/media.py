@@ -13,7 +13,7 @@ from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
 from pytest_tokcheck.engine.run import Run
 from pytest_tokcheck.template.format import MEDIA, Format
-from pytest_tokcheck.template.markup import TAG
+from pytest_tokcheck.template.markup import PYTHON_PARTS, TAG
 from pytest_tokcheck.template.survey import Breach, Trial
 
 from ..laws import findings_in
@@ -53,7 +53,7 @@ def _each_gets_its_placeholder(trial: Trial) -> Iterator[Breach]:
         types = [str(part.get("type")) for part in parts]
         sent = sum(_how_many(trial.format, each, placeholder) for each in types) if placeholder else types.count(kind)
         written = trial.frame.count(placeholder) - trial.format.plain_prompt.count(placeholder) if placeholder else 0
-        if "'type': " in trial.text:
+        if PYTHON_PARTS in trial.text:
             return  # template.content reports a Python value.
         if written != sent:
             verb = "drops" if written < sent else "repeats"
