@@ -64,6 +64,7 @@ _DEBRIS = {
     "merge-conflict markers": (r"<{7}|>{7}", "finish the merge"),
     "a backslash and an n in place of a line break": (r"\A[^\n]*?\\n(?=[^\n]*\Z)", "unescape it: it was escaped twice"),
     "the quotes of a JSON string": (r'\A"(?=[\s\S]*"\s*\Z)', "save the string's value, not its JSON form"),
+    "the quotes around a pasted template": (r"\A\s*(['`])(?=[\s\S]*\1\s*\Z)", "remove them from both ends"),
     "a piece of Jinja syntax": (r"\{[{%#]|[%#]\}|\A[^{]*?\}", "remove the stray bracket"),
 }
 

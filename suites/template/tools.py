@@ -22,6 +22,7 @@ _INSTRUCTIONS = re.compile(
     r"(?i)\b(call|use|invoke)\b[^.\n]{0,40}\b(tools?|functions?)\b"
     r"|access to (a set of |the following )?(tools|functions)|<(tool|function)_call"
 )
+_DOUBLED_BRACES = re.compile(r"""\{\{\s*["'][\w-]+["']\s*:""")
 _WORDS = {
     "description": "a tool's description",
     "parameter": "a tool's parameter",
@@ -34,7 +35,8 @@ def tools(model: Model, run: Run) -> Iterator[Finding]:
     """Where a template takes tools, each one's name, description and schema reach the prompt.
 
     Schemas of every shape are tried, from `enum` to `$ref`, and parameters that are named as a keyword is. A chat
-    without tools gets no instructions for calling them. For a template that ignores tools, this is a note.
+    without tools gets no instructions for calling them, and an example of JSON has no doubled braces. For a template
+    that ignores tools, this is a note.
 
     Example: the template writes `tools[0]`, so the model knows of one tool only.
 
@@ -43,6 +45,7 @@ def tools(model: Model, run: Run) -> Iterator[Finding]:
     general = (renders_or_refuses, holds_no_python_value, blocks_close, spellings_render_alike)
     yield from findings(model, run, *general, about="tools")
     yield from findings(model, run, _definitions_arrive, _types_and_requirements_show, _no_instructions_without_tools)
+    yield from findings(model, run, _examples_have_single_braces)
 
 
 def _definitions_arrive(trial: Trial) -> Iterator[Breach]:
@@ -127,3 +130,11 @@ def _no_instructions_without_tools(trial: Trial) -> Iterator[Breach]:
             "write them inside {% if tools %}: tools is defined, as none, in every chat",
         )
         yield Breach("instructions-without-tools", summary, harm, fix, "", "warn", at=found.start(), detail="always")
+
+
+def _examples_have_single_braces(trial: Trial) -> Iterator[Breach]:
+    if trial.is_single and not trial.has("call") and (found := _DOUBLED_BRACES.search(trial.text)):
+        summary = "The prompt shows JSON with doubled braces"
+        harm = "only a Python format string needs them doubled. The model copies the example, and its JSON is invalid."
+        fix = "write single braces, unless the model was trained with this text"
+        yield Breach("doubled-braces", summary, harm, fix, "", "warn", at=found.start(), detail="always")

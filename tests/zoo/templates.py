@@ -304,3 +304,18 @@ template_fault(
 @fault("template.media", "warn", "Two images get one number")
 def images_numbered_in_each_turn(model):
     take_images(model, IMAGES.replace("'<unk>'", "'<|image_' ~ loop.index ~ '|>'"))
+
+
+template_fault(
+    "example_from_a_format_string",
+    "template.tools",
+    "warn",
+    "OPENtools",
+    'OPENtools\\nCall one as {{"name": ..., "arguments": ...}}',
+    "doubled braces",
+)
+
+
+@fault("template.debris", "fail", "quotes around a pasted template")
+def pasted_with_its_quotes(model):
+    model.write("chat_template.jinja", f"'{(model.path / 'chat_template.jinja').read_text()}'")
