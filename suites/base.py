@@ -92,7 +92,7 @@ def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
         return
 
 
-@check("base.ids", Need.BASE, Need.VOCABULARY, Need.RANDOM_INPUTS)
+@check("base.ids", Need.BASE, Need.TOKENIZER, Need.VOCABULARY, Need.RANDOM_INPUTS)
 def ids(model: Model, run: Run) -> Iterator[Finding]:
     """Text gets the ids that the base gives it, and decodes alike.
 
@@ -101,7 +101,7 @@ def ids(model: Model, run: Run) -> Iterator[Finding]:
 
     Example: an export sets `add_prefix_space`, and the first word of every prompt is another token.
 
-    Fix: copy the tokenizer's files from the base.
+    Fix: restore the part of tokenizer.json that changed from the base's, and keep the tokens that were added.
     """
     base = _comparable(model)
     for view in reversed(model.tokenizer.views):
@@ -151,7 +151,8 @@ def _other_ids(view: View, theirs: View, text: str, harmful: bool) -> Iterator[F
     if not same_ids and list(map(view.token, our_ids)) == list(map(theirs.token, base_ids)):
         return  # base.vocabulary reports renumbering
     expected, actual = contrast(base_text, our_text) if same_ids else contrast_ids(theirs, base_ids, view, our_ids)
-    why = "it uses a token that the base lacks" if _uses_new_token(view, theirs, text) else _changed_part(view, theirs)
+    is_new = _uses_new_token(view, theirs, text)
+    why = "it uses an added token that the base lacks" if is_new else _changed_part(view, theirs)
     yield Finding(
         "fail" if harmful else "warn",
         f"{'Ordinary' if harmful else 'Some'} text {'decodes otherwise' if same_ids else 'gets other ids'} "
@@ -162,8 +163,17 @@ def _other_ids(view: View, theirs: View, text: str, harmful: bool) -> Iterator[F
         actual=actual,
         labels=("input", "base", "this model"),
         cause=f"In {view.name}, {why}.",
-        fix=_RESTORE,
+        fix="make sure that the new token's rows were trained" if is_new else _restoring(view, theirs),
         file=RAW,
+    )
+
+
+def _restoring(view: View, theirs: View) -> str:
+    if not (new := [token.text for token in view.added.values() if theirs.id_of(token.text) is None]):
+        return _RESTORE
+    return (
+        f"unless the model was trained with this change, copy normalizer, pre_tokenizer, post_processor and decoder "
+        f"from the base's {RAW} into this one. Keep its added_tokens: the base's files lack {listing(new, 3)}"
     )
 
 
@@ -207,13 +217,13 @@ def _wrapping(model: Model, base: Model) -> Iterator[Finding]:
                 labels=("input", "base", "this model"),
                 cause=f"In {view.name}, the post_processor or add_bos_token and add_eos_token differ: "
                 f"BOS or EOS was lost or added.",
-                fix=_RESTORE,
+                fix=_restoring(view, base.tokenizer.view),
                 file=RAW,
             )
             return
 
 
-@check("base.lost", Need.BASE, Need.TOKENIZER)
+@check("base.lost", Need.BASE, Need.TOKENS)
 def lost(model: Model, run: Run) -> Iterator[Finding]:
     """No template, stop id or special flag of the base has gone while the chat format still needs it.
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_tokcheck.checkpoint.folder import inspect_file
+from pytest_tokcheck.checkpoint.gguf_model import LLAMA_CPP
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.trial import require_replies, trial_of
 from pytest_tokcheck.checkpoint.views import RAW
@@ -25,9 +26,10 @@ from pytest_tokcheck.snapshots.topic import BadInput, Topic
 
 _MOST_FINDINGS = 12
 _MOST_LINES = 6
+_WHOSE_IDS = "whose ids these are"
 
 
-@check("snapshot.texts", Need.SNAPSHOTS, Need.TOKENIZER)
+@check("snapshot.texts", Need.SNAPSHOTS, Need.TOKENS)
 def texts(model: Model, run: Run) -> Iterator[Finding]:
     """Fixed texts, and your own, have the ids that were recorded.
 
@@ -79,7 +81,7 @@ def stops(model: Model, run: Run) -> Iterator[Finding]:
     return _compare(STOPS, model, run)
 
 
-@check("snapshot.special", Need.SNAPSHOTS, Need.TOKENIZER)
+@check("snapshot.special", Need.SNAPSHOTS, Need.TOKENS)
 def special(model: Model, run: Run) -> Iterator[Finding]:
     """Stop ids, special tokens, their flags and the stored settings are as they were recorded.
 
@@ -105,7 +107,7 @@ def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
     return _compare(VOCABULARY, model, run)
 
 
-@check("snapshot.encoding", Need.SNAPSHOTS, Need.TOKENIZER, cost=Cost.HEAVY)
+@check("snapshot.encoding", Need.SNAPSHOTS, Need.TOKENS, cost=Cost.HEAVY)
 def encoding(model: Model, run: Run) -> Iterator[Finding]:
     """Every code point of planes 0 and 1, and thousands of mixes of character classes, encode as recorded.
 
@@ -131,7 +133,7 @@ def generation(model: Model, run: Run) -> Iterator[Finding]:
 
     def applies(model: Model) -> None:
         require_replies(model)
-        model.weights.choose_device()
+        model.weights.place()
 
     def inputs(_: Model) -> list[Section]:
         return [Section("the token that follows a finished answer")]
@@ -188,6 +190,7 @@ def _compare(topic: Topic, model: Model, run: Run) -> Iterator[Finding]:
             line=damage.line,
         )
         return
+    recorded = _of_the_same_encoder(model, recorded, file)
     try:
         observed = topic.observe(model, recorded)
     except BadInput as bad:
@@ -222,6 +225,16 @@ def _compare(topic: Topic, model: Model, run: Run) -> Iterator[Finding]:
         )
 
 
+def _of_the_same_encoder(model: Model, recorded: list[Section], file: str) -> list[Section]:
+    """A GGUF's ids depend on who reads it, so its snapshots begin by saying who did. Skips if that was another."""
+    if not recorded or recorded[0].title != _WHOSE_IDS:
+        return recorded
+    if (whose := recorded[0].lines) != [model.tokenizer.encoders[0].name]:
+        wanted = "put llama-tokenize on PATH" if whose == [LLAMA_CPP] else "record it again"
+        raise Skip(f"{file} holds the ids of {listing(whose)}: {wanted}")
+    return recorded[1:]
+
+
 def _no_baseline(run: Run, path: Path) -> Finding:
     """Skips, unless the run is strict."""
     fix = "record one with --snapshot-update"
@@ -245,6 +258,8 @@ def _record(topic: Topic, model: Model, run: Run, path: Path, file: str) -> Iter
     topic.applies(model)
     sections = topic.observe(model, topic.inputs(model))
     run.batch(sections)
+    if model.files.gguf and topic in (TEXTS, CHATS, ENCODING, SPECIAL):
+        sections.insert(0, Section(_WHOSE_IDS, [], [model.tokenizer.encoders[0].name]))
     try:
         run.front.record(path, dump(sections))
     except OSError as error:

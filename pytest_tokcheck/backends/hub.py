@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_tokcheck.backends.private import hub_cache_folder
@@ -19,6 +19,12 @@ class HubRepo:
     commit: str
     names: frozenset[str]
     fallback: str | None = None  # why the cache stands in for the Hub
+    prefix: str = ""  # of a subfolder, with its slash. The names are without it.
+
+    def subfolder(self, path: str) -> "HubRepo":
+        start = f"{path}/"
+        names = frozenset(name.removeprefix(start) for name in self.names if name.startswith(start))
+        return replace(self, names=names, prefix=self.prefix + start)
 
     @property
     def online(self) -> bool:
@@ -29,14 +35,16 @@ class HubRepo:
 
         try:
             with _quiet(progress):
-                return Path(hf_hub_download(self.id, name, revision=self.commit, local_files_only=not self.online))
+                return Path(
+                    hf_hub_download(self.id, self.prefix + name, revision=self.commit, local_files_only=not self.online)
+                )
         except Exception as error:
             raise _explain(self.id, error) from None
 
     def cached(self, name: str) -> Path | None:
         from huggingface_hub import try_to_load_from_cache
 
-        found = try_to_load_from_cache(self.id, name, revision=self.commit)
+        found = try_to_load_from_cache(self.id, self.prefix + name, revision=self.commit)
         return Path(found) if isinstance(found, str) else None
 
     def read_range(self, name: str, start: int, length: int) -> bytes:
@@ -46,7 +54,7 @@ class HubRepo:
 
         if not self.online:
             raise Skip(f"{name} is not in the cache")
-        url, session = hf_hub_url(self.id, name, revision=self.commit), get_session()
+        url, session = hf_hub_url(self.id, self.prefix + name, revision=self.commit), get_session()
         options = {
             "headers": build_hf_headers() | {"Range": f"bytes={start}-{start + length - 1}"},
             "timeout": _TIMEOUT,
@@ -73,7 +81,7 @@ class HubRepo:
         if path := self.cached(name):
             return path.stat().st_size
         try:
-            size: int | None = get_hf_file_metadata(hf_hub_url(self.id, name, revision=self.commit)).size
+            size: int | None = get_hf_file_metadata(hf_hub_url(self.id, self.prefix + name, revision=self.commit)).size
         except Exception:
             return None
         return size

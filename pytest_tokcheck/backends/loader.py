@@ -4,7 +4,10 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
+
+from pytest_tokcheck.core.errors import first_line
 
 
 def transformers_version() -> str:
@@ -61,3 +64,18 @@ def load_tokenizer(location: str, revision: str | None, *, trust_remote_code: bo
 
             tokenizer = PreTrainedTokenizerFast.from_pretrained(location, revision=revision, local_files_only=True)
         return tokenizer
+
+
+def config_errors(folder: Path) -> set[str]:
+    """What transformers raises for a folder's config.json and generation_config.json. No code of the model runs."""
+    errors = set()
+    with quiet():
+        from transformers import AutoConfig, GenerationConfig
+
+        for file, loader in (("config.json", AutoConfig), ("generation_config.json", GenerationConfig)):
+            try:
+                if (folder / file).exists():
+                    loader.from_pretrained(folder, trust_remote_code=False)
+            except Exception as error:
+                errors.add(f"{file}: {first_line(error).replace(str(folder), '.')}")
+    return errors

@@ -1,7 +1,9 @@
 """Every use of what another library does not promise. tests/test_private.py tells when one of them changes."""
 
 import json
+import os
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -63,3 +65,22 @@ def keyword_expression(text: str) -> Callable[[Callable[[str], bool]], bool]:
     except Exception as error:  # Its class differs between versions.
         raise ValueError(getattr(error, "msg", None) or str(error)) from None
     return lambda matches: bool(expression.evaluate(lambda word, **_: matches(word)))
+
+
+def modeling_source(model_type: str) -> str | None:
+    """The text of transformers' module for a type of model. Importing it would need torch."""
+    name, spec = model_type.replace("-", "_"), find_spec("transformers")
+    assert spec and spec.origin
+    path = Path(spec.origin).parent / "models" / name / f"modeling_{name}.py"
+    return path.read_text(encoding="utf-8") if name.isidentifier() and os.path.isfile(path) else None  # noqa: PTH113
+
+
+def tokenizer_of_gguf(architecture: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """As tokenizer.json would have it. The public way to this, `gguf_file=`, needs torch and a known architecture."""
+    try:
+        from transformers.integrations.gguf.gguf_tokenizer_mapping import convert_gguf_tokenizer
+    except ImportError:  # Older versions go by the architecture alone.
+        from transformers.integrations.ggml import convert_gguf_tokenizer
+
+        architecture = {"gpt2": "gpt2", "llama": "llama"}.get(fields["tokenizer_type"], architecture)
+    return dict(json.loads(convert_gguf_tokenizer(architecture, fields)[0].to_str()))

@@ -1,56 +1,24 @@
 """Run a model with torch: load it on a device, generate in batches, and read next-token probabilities."""
 
 import gc
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from pytest_tokcheck.backends.devices import Placement, choose_dtype, is_out_of_memory
 from pytest_tokcheck.backends.loader import quiet
 from pytest_tokcheck.core.errors import Skip, first_line
 
-_HEADROOM = 0.8  # The rest of a device's free memory is for activations and the cache.
-
+_CANNOT_LOAD = "transformers cannot load the weights as a text generator: "
 Batch = Sequence[Sequence[int]]
 
 
-def choose_device(wanted: str) -> str:
-    import torch
-
-    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    if wanted == "auto":
-        return next(name for name, there in available.items() if there)
-    kind, _, index = wanted.partition(":")
-    if not available[kind] or (index and int(index) >= torch.cuda.device_count()):
-        raise Skip(f"torch finds no device {wanted}: pass --tokcheck-device auto")
-    return wanted
-
-
-def room_on(device: str) -> int:
-    """How many bytes of weight files fit on a device."""
-    import psutil
-    import torch
-
-    if device == "cpu":
-        return int(psutil.virtual_memory().available * _HEADROOM / 2)  # 16-bit weights are loaded as 32-bit
-    free = (
-        torch.mps.recommended_max_memory()
-        if device == "mps"
-        else torch.cuda.mem_get_info(torch.device(device).index)[0]
-    )
-    return int(free * _HEADROOM)
-
-
-def choose_dtype(device: str, saved_as: str | None) -> str:
-    """Half precision is slow on most CPUs. On a GPU, the type that the weights were saved in is the safe one."""
-    import torch
-
-    if device == "cpu":
-        return "float32"
-    if saved_as == "bfloat16" and device.startswith("cuda") and not torch.cuda.is_bf16_supported():
-        return "float16"
-    return "auto"
+class Adapter(NamedTuple):
+    folder: Path
+    rows: int | None  # of the embedding table that it saves
+    tokens: int  # of its tokenizer
 
 
 @contextmanager
@@ -62,7 +30,7 @@ def _working(device: str) -> Iterator[None]:
         with quiet(), torch.no_grad(), _own_random_state(device):
             yield
     except (RuntimeError, MemoryError) as error:
-        if not _is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         raise Skip(f"{device} ran out of memory: free some, or choose another --tokcheck-device") from None
 
@@ -102,29 +70,54 @@ def _evaluating(model: Any) -> Iterator[None]:
             module.training = training
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has a class for it."""
-    return isinstance(error, MemoryError) or any(words in str(error) for words in ("out of memory", "allocate memory"))
-
-
-def load(folder: Path, *, device: str, saved_as: str | None, seq2seq: bool, trust_remote_code: bool) -> "TorchModel":
+def load(
+    folder: Path,
+    placement: Placement,
+    *,
+    saved_as: str | None,
+    seq2seq: bool,
+    trust_remote_code: bool,
+    adapter: Adapter | None,
+) -> "TorchModel":
+    """A model that takes images loads whole. As its text-only class it has other module names, which an adapter may use."""
+    device = placement.device
     with _working(device):
         import transformers
 
         options: dict[str, Any] = {"dtype": choose_dtype(device, saved_as), "trust_remote_code": trust_remote_code}
-        if device != "cpu" and find_spec("accelerate"):
+        if placement.room:
+            options |= {"device_map": "auto", "max_memory": dict(placement.room)}
+        elif device != "cpu":
             options["device_map"] = device  # without a copy in main memory first
         failures = []
-        for name in ["AutoModelForSeq2SeqLM"] if seq2seq else ["AutoModelForCausalLM", "AutoModelForImageTextToText"]:
+        for name in ["AutoModelForSeq2SeqLM"] if seq2seq else ["AutoModelForImageTextToText", "AutoModelForCausalLM"]:
             try:
                 model = getattr(transformers, name).from_pretrained(folder, **options)
+                return TorchModel((_adapted(model, adapter) if adapter else model).eval(), seq2seq)
             except Exception as error:
-                if _is_out_of_memory(error):
+                if is_out_of_memory(error):
                     raise
-                failures.append(first_line(error))
-            else:
-                return TorchModel((model if "device_map" in options else model.to(device)).eval(), device, seq2seq)
-        raise Skip(f"transformers cannot load the weights as a text generator: {failures[0][:160]}")
+                failures.append(str(error) if isinstance(error, Skip) else _CANNOT_LOAD + first_line(error)[:160])
+            model = None
+            free_memory()
+        raise Skip(min(failures, key=lambda failure: "Unrecognized configuration class" in failure))
+
+
+def _adapted(model: Any, adapter: Adapter) -> Any:
+    from peft import PeftModel
+
+    rows = model.get_input_embeddings().weight.shape[0]
+    if (wanted := adapter.rows or max(adapter.tokens, rows)) != rows:
+        model.resize_token_embeddings(wanted, mean_resizing=False)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*missing adapter keys")  # The base alone would be checked.
+            # Without a device, PEFT reads the file onto the first GPU.
+            return PeftModel.from_pretrained(model, adapter.folder, torch_device="cpu")
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise Skip(f"peft cannot load the adapter on its base: {first_line(error)[:160]}") from None
 
 
 def free_memory() -> None:
@@ -138,28 +131,14 @@ def free_memory() -> None:
 
 
 class TorchModel:
-    def __init__(self, native: Any, device: str, seq2seq: bool) -> None:
+    def __init__(self, native: Any, seq2seq: bool) -> None:
         self.native = native
-        self.device = device
+        self.device = str(native.get_input_embeddings().weight.device)
         self.seq2seq = seq2seq
 
     @property
     def rows(self) -> int:
         return int(self.native.get_input_embeddings().weight.shape[0])
-
-    def add_adapter(self, folder: Path, rows: int | None) -> None:
-        """`rows` is the size of the embedding table that the adapter was trained with."""
-        from peft import PeftModel
-
-        with _working(self.device):
-            if rows and rows != self.rows:
-                self.native.resize_token_embeddings(rows, mean_resizing=False)
-            try:
-                self.native = PeftModel.from_pretrained(self.native, folder).to(self.device).eval()
-            except Exception as error:
-                if _is_out_of_memory(error):
-                    raise
-                raise Skip(f"peft cannot load the adapter on its base: {first_line(error)[:160]}") from None
 
     def generate(
         self, prompts: Batch, limit: int, stop_ids: Sequence[int], seed: int | None = None, *, pad_left: bool = True

@@ -7,7 +7,7 @@ from pytest_tokcheck.checkpoint.folder import Folder
 from pytest_tokcheck.checkpoint.tensors import StoredTensors, Tensor
 
 _HEAD = re.compile(r"lm_head|embed_out|output_layer")
-_EMBEDDINGS = re.compile(r"embed_tokens|wte|word_embeddings|tok_embeddings|embed_in|shared")
+_EMBEDDINGS = re.compile(r"embed_tokens|wte|word_embeddings|tok_embeddings|embed_in|(^|\.)shared(\.|$)")
 
 
 @dataclass(frozen=True)

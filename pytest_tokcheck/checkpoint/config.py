@@ -1,9 +1,11 @@
 """What the config files and the model card say. Nothing here loads a library."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from pytest_tokcheck.backends.private import modeling_source
 from pytest_tokcheck.checkpoint.folder import Folder
 from pytest_tokcheck.core.errors import Unusable
 from pytest_tokcheck.core.lazy import lazy
@@ -13,7 +15,10 @@ SPECIAL_TOKEN_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_
 GENERATION = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 # Where a multimodal model keeps its language model's config.
-_TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
+TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
+# And where a wrapper keeps that of an inner model, which may have such a section again.
+_INNER_SECTIONS = (*TEXT_SECTIONS, "thinker_config", "vlm_config", "lm_config", "language_model_config")
+_OWN_GENERATION = re.compile(r"^    def (generate|\w*chat|generate_\w+)\(", re.MULTILINE)
 
 Kind = Literal["causal", "seq2seq", "encoder", "unknown"]
 
@@ -43,12 +48,19 @@ def token_text(value: Any) -> str | None:
     return content if isinstance(content, str) else None
 
 
+def _sections(section: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
+    yield path, section
+    for name in _INNER_SECTIONS:
+        if isinstance(section.get(name), dict):
+            yield from _sections(section[name], (*path, name))
+
+
 class Config:
-    def __init__(self, own: Folder, tokenizer_folder: Folder, fallback: Folder | None) -> None:
-        """An adapter takes what it lacks from `fallback`, its base."""
+    def __init__(self, own: Folder, tokenizer_folder: Folder, of_weights: Folder) -> None:
+        """`of_weights` is an adapter's base, and any other model's own folder."""
         self._own = own
         self._tokenizer_folder = tokenizer_folder
-        self._fallback = fallback
+        self._of_weights = of_weights
 
     def has(self, file: str) -> bool:
         return file in self._home(file)
@@ -57,17 +69,13 @@ class Config:
         return self._home(file).json(file)
 
     def _home(self, file: str) -> Folder:
-        if file not in ("config.json", GENERATION):
-            return self._tokenizer_folder
-        return self._fallback if self._fallback and file not in self._own else self._own
+        return self._of_weights if file in ("config.json", GENERATION) else self._tokenizer_folder
 
     def fields(self, file: str, *keys: str) -> list[Field]:
         """Each place where the file sets one of the keys: at the top, then in a multimodal model's text section."""
-        top = self.read(file)
-        sections = [((), top), *(((name,), top[name]) for name in _TEXT_SECTIONS if isinstance(top.get(name), dict))]
         return [
             Field(file, (*path, key), section[key])
-            for path, section in sections
+            for path, section in _sections(self.read(file))
             for key in keys
             if section.get(key) is not None
         ]
@@ -76,6 +84,21 @@ class Config:
         """A size from config.json, where the text section wins."""
         found = [field for field in self.fields("config.json", *keys) if type(field.value) is int]
         return max(found, key=lambda field: len(field.path), default=None)
+
+    @lazy
+    def own_generation(self) -> str | None:
+        """For a sentence: the code that may pass other ids to generate() than the configs hold. It is read, not run."""
+        config, folder = self.read("config.json"), self._of_weights
+        if source := modeling_source(str(config.get("model_type"))):
+            for name in map(str, config.get("architectures") or ()):
+                body = re.search(rf"^class {re.escape(name)}\(.*?(?=^[^\s)]|\Z)", source, re.MULTILINE | re.DOTALL)
+                if body and "\n    def generate(" in body[0]:
+                    return f"the generate() of {name}"
+            return None
+        classes = config["auto_map"] if isinstance(config.get("auto_map"), dict) else {}
+        files = {f"{str(name).partition('.')[0]}.py" for auto, name in classes.items() if "Model" in auto}
+        unread = any(file not in folder or not (folder.root / file).is_file() for file in files)
+        return "the model's own code" if unread or any(_OWN_GENERATION.search(folder.text(f)) for f in files) else None
 
     @lazy
     def declared_special_tokens(self) -> dict[str, str]:

@@ -5,9 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pytest_tokcheck.backends.gguf_file import GgufFile
 from pytest_tokcheck.backends.hub import HubRepo
 from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG, Config, read_card
+from pytest_tokcheck.checkpoint.embedder import Embedder, transformer_path
 from pytest_tokcheck.checkpoint.folder import NAMED_TEMPLATES, VOCABULARIES, Folder, open_folder, read_text
+from pytest_tokcheck.checkpoint.gguf_model import GgufFolder
 from pytest_tokcheck.config.options import Options
 from pytest_tokcheck.config.sources import Source, parse_source
 from pytest_tokcheck.core.errors import NotFound, Skip, Unusable
@@ -26,14 +29,33 @@ class Files:
         self._repo = repo
 
     @lazy
-    def folder(self) -> Folder:
+    def given(self) -> Folder:
         return open_folder(self.source, with_code=self.options.trust_remote_code, repo=self._repo)
+
+    @lazy
+    def folder(self) -> Folder:
+        """The one that is given, unless that only holds a GGUF file, or an embedder in a subfolder."""
+        given = self.given
+        if given.matching(*VOCABULARIES, "adapter_config.json"):
+            return given
+        if given.ggufs and (not given.repo or len(given.names) == 1):
+            return GgufFolder(given)
+        return given.subfolder(path) if (path := transformer_path(given)) else given
+
+    @property
+    def gguf(self) -> GgufFile | None:
+        """Where that is the model."""
+        return self.folder.file if isinstance(self.folder, GgufFolder) else None
+
+    @lazy
+    def embedder(self) -> Embedder | None:
+        return Embedder(self.given, self.folder) if "modules.json" in self.given else None
 
     @property
     def repo(self) -> HubRepo | None:
         """None for a local model, and for one that cannot be had."""
         with suppress(Unusable):
-            return self.folder.repo
+            return self.given.repo
         return None
 
     @property
@@ -52,11 +74,12 @@ class Files:
 
     @lazy
     def config(self) -> Config:
-        fallback = None
-        if self.is_adapter:
+        of_weights = self.folder
+        if self.is_adapter:  # PEFT and the servers load the base's configs, and ignore those beside an adapter.
+            of_weights = Folder(self.folder.root, ())
             with suppress(Skip):
-                fallback = self.base.folder
-        return Config(self.folder, self.tokenizer_folder, fallback)
+                of_weights = self.base.folder
+        return Config(self.folder, self.tokenizer_folder, of_weights)
 
     @lazy
     def card(self) -> dict[str, Any]:
@@ -67,6 +90,8 @@ class Files:
         """Every copy of the chat template; the first is the one under test."""
         if file := self.options.template or (self.source.path if self.is_bare_template else None):
             return [TemplateFile(file.name, {"default": read_text(file, file.name)})]
+        if gguf := self.gguf:
+            return [TemplateFile(gguf.name, gguf.templates)] if gguf.templates else []
         return _templates_in(self.folder) or _templates_in(self.tokenizer_folder)
 
     def line_at_fault(self, finding: Finding) -> int | None:

@@ -16,7 +16,9 @@ from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.core.errors import NotFound, Unusable
 
 MAX_FILE_BYTES = 512 * 2**20
+MAX_UNASKED_DOWNLOAD = 2 * 2**30
 NAMED_TEMPLATES = "additional_chat_templates"
+POOLING = "*Pooling/config.json"
 VOCABULARIES = (
     "tokenizer.json",
     "*.model",
@@ -50,7 +52,12 @@ SMALL_FILES = (
     "chat_template.jinja",
     f"{NAMED_TEMPLATES}/*.jinja",
     "*.index.json",
+    "modules.json",
+    "sentence_*_config.json",
+    "config_sentence_transformers.json",
+    POOLING,
 )
+_WITHOUT_TOKENIZER = re.compile(r"mmproj|^imatrix|imatrix\.gguf|-(?!00001)\d{5}-of-\d{5}", re.IGNORECASE)
 _RESTORE = "restore the file from version control, or download it again"
 
 
@@ -70,7 +77,15 @@ class Folder:
     @property
     def location(self) -> tuple[str, str | None]:
         """The name and revision that `from_pretrained` takes."""
-        return (self.repo.id, self.repo.commit) if self.repo else (str(self.root), None)
+        return (self.repo.id, self.repo.commit) if self.repo and not self.repo.prefix else (str(self.root), None)
+
+    @property
+    def ggufs(self) -> list[str]:
+        """Those that hold a tokenizer, by llama.cpp's ways of naming the others."""
+        return [name for name in self.matching("*.gguf", "*.GGUF") if not _WITHOUT_TOKENIZER.search(name)]
+
+    def subfolder(self, path: str) -> "Folder":
+        return _fetch(self.repo.subfolder(path), with_code=False) if self.repo else _listed(self.root / path, path)
 
     def text(self, name: str) -> str:
         return read_text(self.root / name, name)
@@ -93,29 +108,62 @@ class Folder:
 
 
 def open_folder(source: Source, *, with_code: bool = False, repo: HubRepo | None = None) -> Folder:
+    """For a GGUF file, a folder that lists it alone."""
     if source.repo:
-        return _fetch(repo or find_repo(source.repo, source.revision), with_code)
+        repo = repo or _inside(find_repo(source.repo, source.revision), source)
+        return _fetch_gguf(repo, Path(source.inside).name) if _is_gguf(source.inside) else _fetch(repo, with_code)
     path = source.path
     assert path
     if not os.path.exists(path):  # noqa: PTH110 (Path's raises on a long name)
-        raise NotFound(source.label, f"does not exist ({path})", "give a folder, a .jinja file or a Hub id")
-    if path.is_file() and path.suffix == ".jinja":
-        return Folder(path.parent, ())
+        raise NotFound(source.label, f"does not exist ({path})", "give a folder, a .gguf or .jinja file, or a Hub id")
+    if path.is_file() and (path.suffix == ".jinja" or _is_gguf(path.name)):
+        return Folder(path.parent, [path.name] * _is_gguf(path.name))
     if path.is_file():
-        raise NotFound(source.label, "is a file, and no .jinja template", "give the model's folder")
+        raise NotFound(source.label, "is a file, and no .jinja template or .gguf model", "give the model's folder")
+    return _listed(path, source.label)
+
+
+def _is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def _listed(path: Path, label: str) -> Folder:
     try:
-        files = [*path.iterdir(), *path.glob(f"{NAMED_TEMPLATES}/*")]
+        files = [*path.iterdir(), *path.glob(f"{NAMED_TEMPLATES}/*"), *path.glob(POOLING)]
     except OSError as error:
-        raise NotFound(source.label, f"cannot be listed: {error.strerror}", "check its permissions") from None
+        raise NotFound(label, f"cannot be listed: {error.strerror}", "check its permissions") from None
     return Folder(path, (file.relative_to(path).as_posix() for file in files if not file.is_dir()))
 
 
+def _inside(repo: HubRepo, source: Source) -> HubRepo:
+    if not source.inside:
+        return repo
+    if not any(f"{name}/".startswith(f"{source.inside}/") for name in repo.names):
+        raise NotFound(source.label, f"is no folder, and {repo.id} has no {source.inside}", "check the spelling")
+    folder = source.inside.rpartition("/")[0] if _is_gguf(source.inside) else source.inside
+    return repo.subfolder(folder) if folder else repo
+
+
 def _fetch(repo: HubRepo, with_code: bool) -> Folder:
+    label = f"{repo.id}/{repo.prefix}".rstrip("/")
     wanted = _matching(repo.names, (*SMALL_FILES, *(["*.py"] if with_code else [])))
+    if not _matching(wanted, (*VOCABULARIES, "adapter_config.json", "modules.json")):
+        inner = [name.rpartition("/")[0] for name in sorted(repo.names) if name.endswith("/tokenizer_config.json")]
+        if parts := inner or Folder(Path(), repo.names).ggufs:
+            raise NotFound(label, "holds no tokenizer at its top", f"name a part of it, such as {label}/{parts[0]}")
     if not wanted:
-        raise NotFound(repo.id, "holds no tokenizer or config file", "give the model that it was made from")
+        raise NotFound(label, "holds no tokenizer or config file", "give the model that it was made from")
     paths = [repo.download(name) for name in wanted]
     return Folder(paths[0].parents[wanted[0].count("/")], repo.names, repo)
+
+
+def _fetch_gguf(repo: HubRepo, name: str) -> Folder:
+    if not repo.cached(name) and (repo.size(name) or 0) > MAX_UNASKED_DOWNLOAD:
+        problem = f"is a download of over {MAX_UNASKED_DOWNLOAD >> 30} GiB"
+        raise NotFound(name, problem, f"first run: hf download {repo.id} {repo.prefix}{name}")
+    if "Modelfile" in repo.names:
+        repo.download("Modelfile")
+    return Folder(repo.download(name).parent, [name], repo)
 
 
 def _matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:

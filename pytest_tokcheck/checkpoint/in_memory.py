@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from pytest_tokcheck.backends.devices import Placement
 from pytest_tokcheck.backends.loader import quiet
 from pytest_tokcheck.backends.torch_model import TorchModel
 from pytest_tokcheck.checkpoint.config import GENERATION
@@ -101,8 +102,9 @@ class WeightsInMemory(Weights):
         if any(parameter.is_meta for parameter in self._model.get_input_embeddings().parameters()):
             raise Skip("the weights are on the meta device, and hold no values")
 
-    def _choose_device(self) -> str:
-        return str(self._model.get_input_embeddings().weight.device)
+    def _place(self) -> Placement:
+        return Placement(str(self._model.get_input_embeddings().weight.device))
 
     def _load(self, progress: Callable[[str], None]) -> TorchModel:
-        return TorchModel(self._model, self.choose_device(), self._files.config.declared_kind == "seq2seq")
+        self.place()
+        return TorchModel(self._model, self._files.config.declared_kind == "seq2seq")

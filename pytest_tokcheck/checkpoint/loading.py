@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from pytest_tokcheck.backends.loader import load_tokenizer, transformers_version
-from pytest_tokcheck.backends.sentencepiece import control_pieces
+from pytest_tokcheck.backends.sentencepiece import control_pieces, is_tiktoken
 from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG
 from pytest_tokcheck.checkpoint.folder import CONFIGS, VOCABULARIES, Folder, inspect_file
 from pytest_tokcheck.checkpoint.views import RAW, View
@@ -73,8 +73,15 @@ def open_loaded(folder: Folder, *, trust_remote_code: bool) -> Any:
             if "auto_map" in folder.json("config.json"):
                 return tokenizer  # Only the model's config wants its own code.
             culprit = "config.json"
-    if "auto_map" in folder.json(TOKENIZER_CONFIG) and not trust_remote_code:
+    if _wants_own_code(folder) and not trust_remote_code:
         raise Skip(REMOTE_CODE)
+    if RAW not in folder and (ranks := [name for name in vocabularies if is_tiktoken(folder.root / name)]):
+        problem = (
+            f"names a class that cannot read {ranks[0]}, and there is no {RAW}, so AutoTokenizer "
+            f"(transformers {transformers_version()}) raises"
+        )
+        fix = f"restore the tokenizer_class and auto_map of the model that this came from, or copy its {RAW}"
+        raise Unusable(TOKENIZER_CONFIG, problem, fix)
     if RAW not in folder and culprit != "config.json":
         culprit = _vocabulary_at_fault(folder) or culprit
     raise Unusable(
@@ -111,3 +118,9 @@ def _vocabulary_at_fault(folder: Folder) -> str | None:
         if name.endswith(".json"):
             folder.json(name)
     return names[0]
+
+
+def _wants_own_code(folder: Folder) -> bool:
+    return "auto_map" in folder.json(TOKENIZER_CONFIG) or "AutoTokenizer" in str(
+        folder.json("config.json").get("auto_map")
+    )

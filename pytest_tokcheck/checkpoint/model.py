@@ -75,7 +75,7 @@ class Model:
 
 
 def _inspect(model: Model) -> None:
-    inspect_folder(model.files.folder)
     with suppress(Skip):
+        inspect_folder(model.files.folder)
         model.files.templates  # noqa: B018 (before the loader, whose error would not name the file)
         model.tokenizer.require_vocabulary()

@@ -51,6 +51,7 @@ class Replies:
     """Builds the ways in which a text can come from a model."""
 
     def __init__(self, model: Model) -> None:
+        model.tokenizer.require_code()
         self.view = view = model.tokenizer.view
         start, _ = view.wrapping
         self.prompts = [start + view.encode("Say")]

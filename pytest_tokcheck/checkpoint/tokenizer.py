@@ -9,12 +9,15 @@ from pytest_tokcheck.backends.loader import is_mistral_common
 from pytest_tokcheck.backends.private import turn_word_cache_off
 from pytest_tokcheck.checkpoint.files import Files
 from pytest_tokcheck.checkpoint.folder import VOCABULARIES
+from pytest_tokcheck.checkpoint.gguf_model import GgufFolder, GgufView
 from pytest_tokcheck.checkpoint.loading import no_vocabulary, open_loaded, open_raw
+from pytest_tokcheck.checkpoint.token_table import open_table
 from pytest_tokcheck.checkpoint.views import RAW, LoadedView, View
 from pytest_tokcheck.core.errors import Skip, Unusable, first_line
 from pytest_tokcheck.core.lazy import lazy
 
 BARE_TEMPLATE = "a bare template has no tokenizer: pass a model, and the file as --tokcheck-template"
+ONLY_GGUF = "this needs the folder that the GGUF was made from: check that, with the GGUF as --tokcheck-against"
 _PROBE = "Hello world, HELLO WORLD"  # Some vocabularies have only one case.
 _SWITCH = re.compile("(add|use|enable|skip|with|no)_")
 _STAND_IN_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"}
@@ -29,6 +32,8 @@ class Tokenizer:
         files = self._files
         if files.is_bare_template:
             raise Skip(BARE_TEMPLATE)
+        if isinstance(files.folder, GgufFolder):
+            raise Skip(ONLY_GGUF)
         if files.source.objects and not is_mistral_common(files.source.objects.tokenizer):
             tokenizer = deepcopy(files.source.objects.tokenizer)
         else:
@@ -53,9 +58,29 @@ class Tokenizer:
         try:
             return [self.loaded, *raw]
         except Skip:
-            if not raw:
-                raise
-            return raw
+            files = self._files
+            if raw:
+                return raw
+            if table := GgufView(files.gguf) if files.gguf else open_table(files.tokenizer_folder):
+                return [table]
+            raise
+
+    @property
+    def is_table(self) -> bool:
+        """Whether only its tokens are known, and not the code that encodes and decodes text."""
+        return not self.raw and not isinstance(self.view, LoadedView)
+
+    def require_code(self) -> None:
+        if self.is_table:
+            self.loaded  # noqa: B018 (skips, with the reason)
+
+    @property
+    def encoders(self) -> list[View]:
+        """The views whose ids for any text are worth showing and recording."""
+        if isinstance(self.view, GgufView):
+            return [self.view.encoder]
+        self.require_code()
+        return self.views
 
     @property
     def view(self) -> View:
@@ -64,6 +89,9 @@ class Tokenizer:
     @lazy
     def algorithm_spec(self) -> dict[str, Any]:
         """The "model" part of tokenizer.json, or of what AutoTokenizer builds without that file."""
+        if gguf := self._files.gguf:
+            scores = [] if gguf.value("merges") else gguf.value("scores") or []
+            return {"merges": gguf.value("merges"), "vocab": list(zip(gguf.tokens, scores, strict=False)) or None}
         if self.raw:
             return dict(self._files.tokenizer_folder.json(RAW).get("model", {}))
         return dict(json.loads(self.view.backend.to_str())["model"]) if self.view.backend else {}
@@ -93,7 +121,7 @@ class Tokenizer:
 
     def require_vocabulary(self) -> None:
         """Raise Unusable unless each view encodes text."""
-        for view in self.views:
+        for view in () if self.is_table else self.views:
             if len(self._files.options.model) > 1 and view.backend:
                 turn_word_cache_off(view.backend)
             try:

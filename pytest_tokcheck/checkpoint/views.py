@@ -18,6 +18,11 @@ FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
 _PRINTABLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _OTHER_BYTES = [byte for byte in range(256) if byte not in _PRINTABLE_BYTES]
 BYTE_OF = {chr(byte): byte for byte in _PRINTABLE_BYTES} | {chr(256 + n): byte for n, byte in enumerate(_OTHER_BYTES)}
+_CHAR_OF = {byte: char for char, byte in BYTE_OF.items()}
+
+
+def byte_level_spelling(data: bytes) -> str:
+    return data.decode("latin-1").translate(_CHAR_OF)
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,9 @@ class View:
 
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self.backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def expect(self, texts: Sequence[str]) -> None:
+        """These will be encoded one by one. A view that starts a process for each call can do them at once."""
 
     def decode(self, ids: Sequence[int], *, hide_special: bool = False) -> str:
         return str(self.backend.decode(list(ids), skip_special_tokens=hide_special))

@@ -3,17 +3,16 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from pytest_tokcheck.backends import torch_model
+from pytest_tokcheck.backends import devices, torch_model
 from pytest_tokcheck.backends.extras import need
 from pytest_tokcheck.checkpoint.files import Files
-from pytest_tokcheck.checkpoint.folder import Folder
+from pytest_tokcheck.checkpoint.folder import MAX_UNASKED_DOWNLOAD, Folder
 from pytest_tokcheck.checkpoint.tensors import StoredTensors, Tensors, require_real_file
 from pytest_tokcheck.checkpoint.tokenizer import BARE_TEMPLATE, Tokenizer
 from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.core.lazy import lazy
 
 GIB = 2**30
-MAX_UNASKED_DOWNLOAD = 2 * GIB
 MAX_UNASKED_ON_CPU = 2 * GIB  # of files. More would take minutes.
 _INSIST = "pass --tokcheck-generate always"
 
@@ -51,6 +50,8 @@ class Weights:
         if files.is_bare_template:
             raise Skip(BARE_TEMPLATE)
         if not _weight_files(self._full) or "config.json" not in self._full:
+            if files.gguf:
+                raise Skip("a GGUF's weights are checked through a server: pass --tokcheck-endpoint llamacpp=URL")
             if files.source.objects:
                 raise Skip("the weights: pass weights=MODEL")
             raise Skip("the base has no weights" if files.is_adapter else "the folder has no weights")
@@ -79,49 +80,52 @@ class Weights:
             loaded.native = None
             torch_model.free_memory()
 
-    def choose_device(self) -> str:
+    def place(self) -> devices.Placement:
         """Raises Skip if the weights are not to be loaded."""
         self.require_present()
         if self._options.generate == "never":
             raise Skip("generation is turned off: pass --tokcheck-generate auto")
-        return self._choose_device()
+        return self._place()
 
-    def _choose_device(self) -> str:
+    def _place(self) -> devices.Placement:
         need("torch", "generate")
         need("psutil", "generate")
+        need("accelerate", "generate")
         if self._files.is_adapter:
             need("peft", "generate")
-        device = torch_model.choose_device(self._options.device)
+        device = devices.choose_device(self._options.device)
         for folder, name in self._parts:
             if not folder.repo:
                 require_real_file(folder, name)
-        self._test_fit(device)
-        return device
+        return self._fit(device)
 
     def _load(self, progress: Callable[[str], None]) -> torch_model.TorchModel:
-        device = self.choose_device()
+        placement = self.place()
         for folder, name in self._parts:
             if folder.repo and not folder.repo.cached(name):
                 progress(f"downloading {name}")
                 folder.repo.download(name, progress=True)
-        progress(f"loading the weights on {device}")
+        progress(f"loading the weights on {placement}")
         config = self._full.json("config.json")
-        loaded = torch_model.load(
+        return torch_model.load(
             self._full.root,
-            device=device,
+            placement,
             saved_as=config.get("dtype") or config.get("torch_dtype"),
             seq2seq=self._files.config.declared_kind == "seq2seq",
             trust_remote_code=self._options.trust_remote_code,
+            adapter=self._adapter() if self._files.is_adapter else None,
         )
-        if self._files.is_adapter:
-            rows = max(self._tokenizer.view.size, loaded.rows)
-            with suppress(Skip):
-                saved = StoredTensors(self._files.folder, adapter=True)
-                rows = table.shape[0] if (table := saved.embeddings or saved.head) else rows
-            loaded.add_adapter(self._files.folder.root, rows)
-        return loaded
 
-    def _test_fit(self, device: str) -> None:
+    def _adapter(self) -> torch_model.Adapter:
+        table = None
+        with suppress(Skip):
+            saved = StoredTensors(self._files.folder, adapter=True)
+            table = saved.embeddings or saved.head
+        return torch_model.Adapter(
+            self._files.folder.root, table.shape[0] if table else None, self._tokenizer.view.size
+        )
+
+    def _fit(self, device: str) -> devices.Placement:
         insists = self._options.generate == "always"
         total = to_fetch = 0
         for folder, name in self._parts:
@@ -132,7 +136,8 @@ class Weights:
             to_fetch += (size or 0) if folder.repo and not folder.repo.cached(name) else 0
             if to_fetch > MAX_UNASKED_DOWNLOAD and not insists:
                 raise Skip(f"the weights are a download of over {MAX_UNASKED_DOWNLOAD // GIB} GiB: {_INSIST}")
-        if self._loaded is None and total > (room := torch_model.room_on(device)):
-            raise Skip(f"{total / GIB:.1f} GiB of weights do not fit on {device}, which has room for {room / GIB:.1f}")
+        size = devices.size_when_loaded(device, total, self._full.json("config.json"))
+        placement = devices.place(device, size) if self._loaded is None else devices.Placement(device)
         if device == "cpu" and total > MAX_UNASKED_ON_CPU and not insists:
             raise Skip(f"{total / GIB:.1f} GiB of weights would take minutes on a CPU: {_INSIST}")
+        return placement

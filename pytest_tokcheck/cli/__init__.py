@@ -27,7 +27,7 @@ USAGE_ERROR = 4  # as pytest's
 def tokcheck() -> None:
     """Check a language model's tokenizer, chat template, streaming and stopping.
 
-    A MODEL is a folder, a Hub id, id@revision, an adapter folder or a .jinja file.
+    A MODEL is a folder, an adapter, a .gguf or .jinja file, or a Hub id: org/name[/subfolder][@revision].
     """
 
 

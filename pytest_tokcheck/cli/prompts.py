@@ -82,13 +82,16 @@ def show_prompt(prompt: Prompt) -> None:
 
 def show_log(model: "Model", prompts: list[Prompt]) -> None:
     """A prefix cache serves a request as far as it begins with the one before."""
-    has_ids, unit = (False, "character") if model.files.is_bare_template else (True, "token")
+    view = None if model.files.is_bare_template else model.tokenizer.encoders[0]
+    unit = "token" if view else "character"
+    if view:
+        view.expect([prompt.text for prompt in prompts])
     before: tuple[int, str, list[int]] | None = None
     for number, prompt in enumerate(prompts, start=1):
         if prompt.error:
             say(f"Request {number}: the template does not render it: {prompt.error}", "red")
             continue
-        ids = model.tokenizer.view.encode(prompt.text) if has_ids else list(map(ord, prompt.text))
+        ids = view.encode(prompt.text) if view else list(map(ord, prompt.text))
         line = f"Request {number}: {count(len(ids), unit)}."
         if before is None:
             say(line)

@@ -58,7 +58,7 @@ def show(model: str, text: str | None, chat: Path | None, route: Route | None, *
     assert text is not None
     if re.search("[\ud800-\udfff]", text):
         raise UsageError("the text is not valid UTF-8.")
-    encodings = [(view, view.encode(text, special=not chat)) for view in opened.tokenizer.views]
+    encodings = [(view, view.encode(text, special=not chat)) for view in opened.tokenizer.encoders]
     if all(ids == encodings[0][1] for _, ids in encodings):
         show_ids(" and ".join(view.name for view, _ in encodings), *encodings[0])
     else:

@@ -127,12 +127,15 @@ class Options:
         wanted="a whole number of tokens",
     )
     generate: str = _setting(
-        "auto", Literal["auto", "always", "never"], "Whether to load the weights. Default: auto, if they are small."
+        "auto",
+        Literal["auto", "always", "never"],
+        "Whether to load the weights: always, if they fit in memory. Default: auto, if they are small too.",
     )
     device: str = _setting(
         "auto",
         Annotated[str, Meta(pattern=r"\A(auto|cpu|mps|cuda(:[0-9]+)?)\Z")],
-        "cpu, cuda, cuda:N or mps. Default: auto, which takes CUDA, else MPS, else the CPU.",
+        "cpu, cuda, cuda:N or mps. Default: auto, which takes CUDA, else MPS, else the CPU. Weights that need it are "
+        "spread over all GPUs, unless you name one.",
         metavar="D",
         wanted="auto, cpu, cuda, cuda:N or mps",
     )

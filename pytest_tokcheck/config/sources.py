@@ -9,7 +9,10 @@ from typing import Any
 
 from pytest_tokcheck.core.errors import UsageError
 
-_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>\S+))?", re.ASCII)
+_HUB_ID = re.compile(
+    r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?P<inside>(?:/\w[\w.+-]*)*)/?(?:@(?P<revision>\S+))?", re.ASCII
+)
+_FILES = (".jinja", ".gguf")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Source:
     path: Path | None = None
     repo: str | None = None
     revision: str | None = None
+    inside: str = ""  # a subfolder of the Hub repo, or a GGUF file in it
     objects: Objects | None = field(default=None, compare=False)  # `path` then holds what saving them writes
 
 
@@ -38,12 +42,20 @@ def locate(label: str, relative_to: Path) -> Path:
 
 def parse_source(label: str, relative_to: Path) -> Source:
     path = locate(label, relative_to)
-    hub = _HUB_ID.fullmatch(label)
-    if hub and not os.path.exists(path) and path.suffix != ".jinja":  # noqa: PTH110 (Path's raises on a long name)
-        return Source(label, hub["repo"].replace("/", "--"), repo=hub["repo"], revision=hub["revision"])
+    if (hub := _HUB_ID.fullmatch(label)) and not _is_local(hub, path, relative_to):
+        name = (hub["repo"] + hub["inside"]).replace("/", "--").removesuffix(".gguf")
+        return Source(label, name, repo=hub["repo"], revision=hub["revision"], inside=hub["inside"][1:])
     if os.path.normpath(label) == ".":
         return Source(label, "model", path)
-    return Source(label, path.stem if path.suffix == ".jinja" else path.name, path)
+    return Source(label, path.stem if path.suffix in _FILES else path.name, path)
+
+
+def _is_local(hub: re.Match[str], path: Path, relative_to: Path) -> bool:
+    """A mistyped path is not sent to the Hub where its shape gives it away."""
+    if hub["inside"] and os.path.isdir(relative_to / hub["repo"]):  # noqa: PTH112 (Path's raises on a long name)
+        return True
+    names_a_file = path.suffix == ".jinja" or (path.suffix == ".gguf" and not hub["inside"])
+    return names_a_file or hub[0].endswith("/") or os.path.exists(path)  # noqa: PTH110
 
 
 def name_of(source: Source, names: Mapping[str, str], home: Path) -> str:
@@ -59,9 +71,9 @@ def name_sources(given: Iterable[Source], names: Mapping[str, str], home: Path) 
     distinct = list(dict.fromkeys(given))
     for source in distinct:
         name, label = name_of(source, names, home), source.label
-        # Templates are mostly saved as chat_template.jinja, so their folders tell them apart.
+        # Files are mostly saved as chat_template.jinja or model.gguf, so their folders tell them apart.
         is_shared = sum(other.name == source.name for other in distinct) > 1
-        if is_shared and name == source.name and source.path and source.path.suffix == ".jinja":
+        if is_shared and name == source.name and source.path and source.path.suffix in _FILES:
             name = f"{source.path.parent.name}--{name}"
         source = replace(source, name=name)
         # Case-blind, as the file systems of macOS and Windows are.

@@ -22,6 +22,7 @@ from pytest_tokcheck.core.display import printable
 from pytest_tokcheck.core.errors import Skip, Unusable, first_line
 from pytest_tokcheck.core.front import Front
 from pytest_tokcheck.core.results import LEVELS, Finding, Result, slug, worst
+from pytest_tokcheck.engine.advice import fitted
 from pytest_tokcheck.engine.needs import OUTSIDE_THE_FILES, require
 from pytest_tokcheck.engine.registry import Check, loading_check
 from pytest_tokcheck.engine.run import Run
@@ -76,7 +77,7 @@ class Examiner:
                     model.require_intact()
                 require(check.needs, check.cost, model)
                 for finding in check.function(model, run):
-                    findings.append(finding)
+                    findings.append(fitted(finding, check, model))
         except (Skip, Unusable) as skip:
             if not findings:
                 reason = str(skip) if isinstance(skip, Skip) else UNREADABLE + loading_check().id

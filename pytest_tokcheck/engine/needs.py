@@ -23,8 +23,9 @@ class Need(Enum):
     PLAIN_CHAT = auto()  # a template that renders one
     CONVERSATIONS = auto()  # a template for chats, and the generated ones, which take a second to render
     SURVEY = auto()  # those that a template takes, also if it is made for one task
-    TOKENIZER = auto()
-    VOCABULARY = auto()  # all of it as Python objects, which takes a second to build
+    TOKENS = auto()  # and their ids, which a GGUF file and a tokenizer with its own code give too
+    TOKENIZER = auto()  # one that encodes and decodes text
+    VOCABULARY = auto()  # all tokens as Python objects, which takes a second to build
     TENSORS = auto()  # their shapes and single rows
     WEIGHTS = auto()  # loaded
     TORCH = auto()
@@ -65,7 +66,8 @@ _REQUIREMENTS: dict[Need, Callable[[Model], object]] = {
     Need.TEMPLATE: lambda m: m.chat.template,
     Need.PLAIN_CHAT: lambda m: m.chat.template.need(Chat(examples.ONE_TURN), "a plain chat"),
     Need.CONVERSATIONS: _require_chats,
-    Need.TOKENIZER: lambda m: m.tokenizer.views,
+    Need.TOKENS: lambda m: m.tokenizer.views,
+    Need.TOKENIZER: lambda m: m.tokenizer.require_code(),
     Need.VOCABULARY: lambda m: m.tokenizer.views,
     Need.WEIGHTS: lambda m: m.weights.require_present(),
     Need.TORCH: lambda _: need("torch", "generate"),

@@ -14,6 +14,7 @@ from pytest_tokcheck.peers.folder import OtherFolder, open_tokenizer_file
 from pytest_tokcheck.peers.gguf import Gguf
 from pytest_tokcheck.peers.keras import Keras
 from pytest_tokcheck.peers.mistral import MistralCommon
+from pytest_tokcheck.peers.modelfile import modelfile_in
 from pytest_tokcheck.peers.peer import Peer
 from pytest_tokcheck.peers.sentencepiece import SentencePiece
 
@@ -23,6 +24,16 @@ class Peers:
     opened: list[Peer] = field(default_factory=list)
     damaged: list[tuple[Unusable, bool]] = field(default_factory=list)  # and whether the user asked for it
     skipped: list[str] = field(default_factory=list)
+
+
+class _Ollama(Peer):
+    """What a Modelfile makes of the GGUF file that is the model."""
+
+    name = "the Modelfile"
+
+    def __init__(self, model: Model) -> None:
+        self.stop_ids = list(model.stops.ids)
+        self.modelfile = modelfile_in(model.files.folder.root)
 
 
 def peers_of(model: Model) -> Peers:
@@ -47,9 +58,11 @@ def _open_all(model: Model) -> Peers:
 def _candidates(model: Model) -> Iterator[tuple[str, bool, Callable[[], Peer]]]:
     folder = model.files.tokenizer_folder
     versioned = folder.matching(*MISTRAL_FILES)
-    # A Hub model's GGUF files are large, and are not fetched. A vision projector has no tokenizer.
-    ggufs = [] if folder.repo else [name for name in folder.matching("*.gguf") if "mmproj" not in name.lower()]
-    own = [*(versioned or folder.matching("*.model")), *ggufs[:1]]
+    # A Hub model's GGUF files are large, and are not fetched.
+    ggufs = [] if folder.repo or model.files.gguf else folder.ggufs
+    own = [*(versioned or folder.matching("*.model")), *ggufs[:1]] if not model.tokenizer.is_table else ggufs[:1]
+    if model.files.gguf and (folder.root / "Modelfile").is_file():
+        yield "Modelfile", False, partial(_Ollama, model)
     given = [target for target in model.options.against if isinstance(target, Path)]
     for path in (folder.root / name for name in own):
         if path not in given:

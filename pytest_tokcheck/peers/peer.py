@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.peers.modelfile import Modelfile
 from pytest_tokcheck.template.renderer import Template
 
 
@@ -24,7 +25,7 @@ class Peer:
     prefix: list[int] | None = None  # what encoding puts before a prompt
     suffix: list[int] | None = None  # and after it
     stop_ids: list[int] | None = None
-    stop_strings: list[str] | None = None
+    modelfile: Modelfile | None = None
     training_end: int | None = None  # what its preprocessor appends to a training text
     has_chats = False
 

@@ -51,6 +51,7 @@ def compare(old: Model, new: Model) -> list[Change]:
         *_splitting(old, new),
         *_decoding(old, new),
         *_chats(old, new),
+        *_chat_ids(old, new),
         _flags(old, new),
         *special.values(),
         added,
@@ -106,15 +107,18 @@ def _example(old: View, new: View, text: str) -> Example:
 
 
 def _view_pairs(old: Model, new: Model) -> list[tuple[View, View]]:
-    return list(
-        dict.fromkeys([(old.tokenizer.views[-1], new.tokenizer.views[-1]), (old.tokenizer.view, new.tokenizer.view)])
-    )
+    """Nothing, for a tokenizer whose code is not run."""
+    try:
+        first, second = old.tokenizer.encoders, new.tokenizer.encoders
+    except Skip:
+        return []
+    return list(dict.fromkeys([(first[-1], second[-1]), (first[0], second[0])]))
 
 
 def _splitting(old: Model, new: Model) -> Iterator[Change]:
     before, after = old.tokenizer.views[-1], new.tokenizer.views[-1]
     found = False
-    if before.backend and after.backend:
+    if before.backend and after.backend and not (old.tokenizer.is_table or new.tokenizer.is_table):
         for stage, name in (("normalizer", "normalizer"), ("pre_tokenizer", "split pattern (pre_tokenizer)")):
             if before.spec(stage) != after.spec(stage):
                 alone = witnesses.with_part(before, after, stage)
@@ -125,6 +129,9 @@ def _splitting(old: Model, new: Model) -> Iterator[Change]:
         for change in _merges(old, new):
             found = True
             yield change
+    elif old.tokenizer.merges and new.tokenizer.merges and old.tokenizer.merges != new.tokenizer.merges:
+        counts = (count(len(model.tokenizer.merges), "merge") for model in (old, new))
+        yield Change("The merges changed", [Example("", *counts)])
     for first, second in () if found else _view_pairs(old, new):
         if text := witnesses.shortest(first, second, [texts.ALL]):
             yield Change(f"{second.name} splits text otherwise", [_example(first, second, text)])
@@ -132,6 +139,9 @@ def _splitting(old: Model, new: Model) -> Iterator[Change]:
 
 
 def _decoding(old: Model, new: Model) -> Iterator[Change]:
+    for first, second in _view_pairs(old, new):
+        first.expect(texts.ALL)
+        second.expect(texts.ALL)
     for (first, second), text in product(_view_pairs(old, new), texts.ALL):
         ids = first.encode(text)
         if ids == second.encode(text) and first.decode(ids) != second.decode(ids):
@@ -217,6 +227,22 @@ def _chats(old: Model, new: Model) -> Iterator[Change]:
             yield Change(f"{len(changed)} of {len(pairs)} chats render otherwise", list(examples.values())[:3])
 
 
+def _chat_ids(old: Model, new: Model) -> Iterator[Change]:
+    """Of the chats whose text stays the same."""
+    if not (old.chat.exists and new.chat.exists):
+        return
+    rendered = {title: (_rendered(old, chat), _rendered(new, chat)) for title, chat in old.chat.explored[0].items()}
+    same = {title: text for title, (text, other) in rendered.items() if text == other}
+    for first, second in reversed(_view_pairs(old, new)):
+        answers = zip(same, *(view.encode_all(list(same.values())) for view in (first, second)), strict=True)
+        changed = [(t, a, b) for t, a, b in answers if list(map(first.token, a)) != list(map(second.token, b))]
+        if changed:
+            title, ids, others = changed[0]
+            example = Example(title, *contrast_ids(first, ids, second, others))
+            yield Change(f"{len(changed)} of {len(rendered)} chats get other ids from {second.name}", [example])
+            return
+
+
 def _recorded(topic: Topic, old: Model, new: Model) -> Iterator[Change]:
     with suppress(Skip):
         topic.applies(old), topic.applies(new)
@@ -231,19 +257,20 @@ def _recorded(topic: Topic, old: Model, new: Model) -> Iterator[Change]:
 
 
 def _token_count(old: Model, new: Model) -> Iterator[Change]:
+    if not (views := _view_pairs(old, new)):
+        return
     samples = {
         "English": texts.ENGLISH,
         "code and layout": texts.LAYOUT,
         "other scripts": texts.WORLD,
         "your texts": old.options.texts,
     }
-    counts = {
-        name: [sum(map(len, model.tokenizer.view.encode_all(sample))) for model in (old, new)]
-        for name, sample in samples.items()
-    }
+    counts = {name: [sum(map(len, view.encode_all(sample))) for view in views[-1]] for name, sample in samples.items()}
     if old.chat.exists and new.chat.exists:
         chat = old.chat.explored[0]["a second question"]
-        counts["a short chat"] = [len(model.tokenizer.view.encode(_rendered(model, chat))) for model in (old, new)]
+        counts["a short chat"] = [
+            len(view.encode(_rendered(m, chat))) for view, m in zip(views[-1], (old, new), strict=True)
+        ]
     examples = [
         Example(name, count(a, "token"), f"{count(b, 'token')} ({b / a - 1:+.1%})")
         for name, (a, b) in counts.items()

@@ -1,4 +1,8 @@
-"""Find the edits that mend a folder. Each is tried on a copy, and kept if its finding goes and no new one comes."""
+"""Find the edits that mend a folder.
+
+Each is tried on a copy, and kept if its finding goes, no new one comes,
+and it does no harm.
+"""
 
 import difflib
 import itertools
@@ -8,10 +12,11 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from pytest_tokcheck.checkpoint.files import Files
 from pytest_tokcheck.checkpoint.folder import Folder, open_folder
 from pytest_tokcheck.config.options import Options
 from pytest_tokcheck.config.sources import Source
-from pytest_tokcheck.core.display import common_length
+from pytest_tokcheck.core.display import common_length, listing
 from pytest_tokcheck.core.errors import UsageError
 from pytest_tokcheck.core.front import Front
 from pytest_tokcheck.core.json_text import set_value
@@ -20,6 +25,7 @@ from pytest_tokcheck.core.storage import write_atomically
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import all_checks
 from pytest_tokcheck.engine.runner import Runner
+from pytest_tokcheck.review.harm import Behaviour, harm_of
 
 _NOT_REPAIRED = {Need.DATA, Need.ENDPOINT, Need.OTHER_FORMS, Need.SNAPSHOTS}
 _MOST_TRIALS = 40
@@ -46,7 +52,7 @@ class Plan:
 
     def write(self) -> list[Path]:
         """Returns the saved originals. All are saved before any file changes."""
-        saved = []
+        saved, written = [], []
         try:
             for name in self.texts:
                 if (self.folder / name).exists():
@@ -55,10 +61,12 @@ class Plan:
                     write_atomically(saved[-1], self.old_text(name))
             for name, text in self.texts.items():
                 write_atomically(self.folder / name, text)
+                written.append(name)
         except OSError as error:
-            raise UsageError(
-                f"{self.folder} cannot be written: {error.strerror}. Each file is whole, old or new."
-            ) from None
+            for path in () if written else filter(Path.exists, saved):
+                path.unlink()
+            state = f"Only {listing(written)} changed, and each original is kept" if written else "No file changed"
+            raise UsageError(f"{self.folder} cannot be written: {error.strerror}. {state}.") from None
         return saved
 
 
@@ -67,11 +75,15 @@ class _State:
     problems: dict[tuple[str, str], Finding]  # by check id and key
     skipped: set[str]
     errors: set[str]
+    behaviour: Behaviour
 
 
 def plan_repairs(source: Source, options: Options, front: Front) -> Plan:
     folder = open_folder(source)
     plan = Plan(folder.root)
+    if (files := Files(source, options)).folder is not files.given:
+        what = "a GGUF file cannot be edited" if files.folder.ggufs else f"run this on {files.folder.root}"
+        raise UsageError(f"{source.label} holds no configs of its own: {what}.")
     options = replace(options, profile="quick", strict=False, require=(), code=None, generate="never")
     state = _check(source, folder, plan.texts, options)
     rejected: dict[tuple[str, str], str] = {}
@@ -88,6 +100,9 @@ def plan_repairs(source: Source, options: Options, front: Front) -> Plan:
         new += after.errors - state.errors
         if key in after.problems or new:
             rejected[key] = f"on a copy, the edit {f'caused a new finding of {new[0]}' if new else 'did not help'}"
+            continue
+        if harm := harm_of(state.behaviour, after.behaviour, mends_a_failure=state.problems[key].level == "fail"):
+            rejected[key] = f"on a copy, the edit {harm}"
             continue
         plan.mended += [(gone[0], finding) for gone, finding in state.problems.items() if gone not in after.problems]
         plan.texts, state = texts, after
@@ -113,20 +128,22 @@ def _edited(plan: Plan, edits: Iterable[Edit]) -> dict[str, str]:
 
 def _check(source: Source, folder: Folder, texts: dict[str, str], options: Options) -> _State:
     with folder.scratch_copy() as copy:
-        for name in folder.matching("*.safetensors", "modules.json"):
+        for name in folder.matching("*.safetensors"):
             (copy / name).symlink_to(folder.root / name)
         for name, text in texts.items():
             (copy / name).write_bytes(text.encode())
         with closing(Runner(options)) as runner:
             checks = (check for check in all_checks().values() if not check.needs & _NOT_REPAIRED)
             results = [runner.run(replace(source, path=copy), check.id, Front()) for check in checks]
+            behaviour = Behaviour(runner.model(replace(source, path=copy)))
     found = {
         (result.id, finding.key): finding
         for result in results
         for finding in result.open_findings
         if finding.level != "note"
     }
-    return _State(found, *({result.id for result in results if result.outcome == kind} for kind in ("skip", "error")))
+    skipped, errors = ({result.id for result in results if result.outcome == kind} for kind in ("skip", "error"))
+    return _State(found, skipped, errors, behaviour)
 
 
 def _patch(name: str, old: str, new: str) -> Iterator[str]:

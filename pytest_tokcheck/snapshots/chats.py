@@ -63,9 +63,12 @@ def _ids(text: str, pieces: bool, view: View) -> list[str]:
 def _observe(model: Model, sections: list[Section]) -> list[Section]:
     coverage = Coverage(model.chat.template)
     try:
-        views = model.tokenizer.views
+        views = model.tokenizer.encoders
     except Skip:
         views = []
+    if model.files.gguf and views:
+        chats = (_chat_of(section) for section in sections if section.title != _UNREACHED)
+        views[0].expect([text for text in map(coverage.render, chats) if isinstance(text, str)])
     observed, room = [], _MOST_TEXT
     for section in sections:
         if section.title == _UNREACHED:

@@ -154,7 +154,7 @@ def _observe_encoding(model: Model, sections: list[Section]) -> list[Section]:
             observed.append(Section(_REWRITES, [], in_each_view(model.tokenizer.views, _rewrites)))
             continue
         blocks = _code_point_blocks(section) if section.title.startswith("code points") else _mixed_blocks(section)
-        lines = in_each_view(model.tokenizer.views, partial(_digests, list(blocks), list(blocks.values())))
+        lines = in_each_view(model.tokenizer.encoders, partial(_digests, list(blocks), list(blocks.values())))
         observed.append(Section(section.title, section.inputs, lines))
     return observed
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
-from pytest_tokcheck.checkpoint.config import GENERATION, TOKENIZER_CONFIG
+from pytest_tokcheck.checkpoint.config import GENERATION, TEXT_SECTIONS, TOKENIZER_CONFIG
+from pytest_tokcheck.checkpoint.gguf_model import GgufView
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.views import FLAGS, AddedToken, View
 from pytest_tokcheck.core.display import quote
@@ -42,7 +43,7 @@ def _added(view: View) -> list[str]:
 
 def _wrapping(view: View) -> list[str]:
     lines = [f"one text {view.show(view.encode('a', special=True))}"]
-    if view.backend:
+    if view.backend and not isinstance(view, GgufView):
         pair = view.backend.encode("a", "b")
         lines.append(f"a pair {view.show(pair.ids)}")
         # Only an encoder reads the type ids, and only an encoder's class sets them alike in every version.
@@ -57,6 +58,8 @@ def _stored(model: Model) -> list[str]:
 
 
 def _settings(model: Model) -> list[str]:
+    if gguf := model.files.gguf:
+        return [f"tokenizer.ggml.{key} {quote(gguf.value(key))}" for key in ("model", "pre", "add_space_prefix")]
     declared = model.config.read(TOKENIZER_CONFIG)
     values: dict[str, Any] = {"clean_up_tokenization_spaces": bool(declared.get("clean_up_tokenization_spaces"))}
     for name, default in (("padding_side", "right"), ("truncation_side", "right"), ("model_max_length", None)):
@@ -79,6 +82,7 @@ def _config_ids(model: Model) -> list[str]:
         lines += [
             f"{field}: {model.tokenizer.view.show(sorted(set(field.ids)))}"
             for field in model.config.fields(file, *_ID_KEYS)
+            if set(field.path[:-1]) <= set(TEXT_SECTIONS) and len(field.path) < 3  # as the first release recorded
         ]
     return lines + [f"stop string {quote(stop)}" for stop in sorted(model.config.stop_strings)]
 

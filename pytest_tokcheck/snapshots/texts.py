@@ -45,7 +45,9 @@ def _encoded(text: str, view: View) -> list[str]:
 
 
 def _observe_texts(model: Model, sections: list[Section]) -> list[Section]:
-    return [Section(s.title, [], in_each_view(model.tokenizer.views, partial(_encoded, _text_of(s)))) for s in sections]
+    views = model.tokenizer.encoders
+    views[0].expect([_text_of(section) for section in sections])
+    return [Section(s.title, [], in_each_view(views, partial(_encoded, _text_of(s)))) for s in sections]
 
 
 def _reply(view: View, text: str) -> Reply:

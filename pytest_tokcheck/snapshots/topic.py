@@ -25,7 +25,7 @@ class Topic:
 
 
 def has_tokenizer(model: Model) -> object:
-    return model.tokenizer.views
+    return model.tokenizer.encoders
 
 
 def in_each_view(views: Sequence[View], lines_of: Callable[[View], list[str]]) -> list[str]:

@@ -232,7 +232,7 @@ def ends(model: Model, run: Run, server: Server) -> Iterator[Finding]:
 
     Many servers read only one of the files that name stop ids. One reply that ends is enough.
 
-    Example: TensorRT-LLM stops only on the tokenizer's EOS, so a model whose turns end otherwise runs on.
+    Example: a Triton client sends the tokenizer's EOS as `end_id`, so a model whose turns end otherwise runs on.
 
     Fix: give the server the terminator as a stop id.
     """

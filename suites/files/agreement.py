@@ -6,6 +6,7 @@ from contextlib import suppress
 from pytest_tokcheck.checkpoint.claims import Claims, claims
 from pytest_tokcheck.checkpoint.config import SPECIAL_TOKEN_NAMES, TOKENIZER_CONFIG, token_text
 from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.token_flags import describe_edits, flag_edits
 from pytest_tokcheck.checkpoint.views import FLAGS, RAW
 from pytest_tokcheck.core.display import common_length, contrast, count, listing, quote
 from pytest_tokcheck.core.errors import Skip, Unusable
@@ -17,7 +18,7 @@ from pytest_tokcheck.template.exploration import FIXED
 from pytest_tokcheck.template.renderer import Template
 
 
-@check("files.agreement", Need.VOCABULARY, cost=Cost.HEAVY)
+@check("files.agreement", Need.TOKENIZER, Need.VOCABULARY, cost=Cost.HEAVY)
 def agreement(model: Model, run: Run) -> Iterator[Finding]:
     """All files give each id the same token and flags, and each token loads at the id that is declared for it.
 
@@ -106,8 +107,10 @@ def _in_one_view(model: Model, used: set[int]) -> Iterator[Finding]:
         if token.id in used and isinstance(entry, dict) and entry.get("content") == token.text:
             flags = [flag for flag in FLAGS if entry.get(flag, getattr(token, flag)) != getattr(token, flag)]
             # Without a normalizer that changes it, a token is matched alike either way.
-            if flags == ["normalized"] and loaded.encode(f"a{token.text}") == raw.encode(f"a{token.text}"):
+            normalizer = raw.backend.normalizer
+            if flags == ["normalized"] and (not normalizer or normalizer.normalize_str(token.text) == token.text):
                 continue
+            edits = flag_edits(model, [token.text], {"normalized": False}) if flags == ["normalized"] else ()
             if flags:
                 yield Finding(
                     "warn",
@@ -118,7 +121,8 @@ def _in_one_view(model: Model, used: set[int]) -> Iterator[Finding]:
                     actual=listing(f'"{flag}": {quote(entry[flag])}' for flag in flags),
                     labels=("token", RAW, TOKENIZER_CONFIG),
                     cause="transformers follows the config, and other runtimes follow the file.",
-                    fix="give the token the same flags in both files",
+                    fix=describe_edits(edits) if edits else "give the token the same flags in both files",
+                    edits=edits,
                     file=TOKENIZER_CONFIG,
                 )
 
@@ -176,7 +180,7 @@ def template_copies(model: Model, run: Run) -> Iterator[Finding]:
 
     Example: someone corrects the template in tokenizer_config.json, and nothing changes.
 
-    Fix: keep one copy, or make them the same.
+    Fix: make them the same. TGI reads no chat_template.jinja, so deleting the other copy leaves it without one.
     """
     winner = model.chat.template
     if len(model.files.templates) < 2:
@@ -201,7 +205,7 @@ def template_copies(model: Model, run: Run) -> Iterator[Finding]:
                     labels=("chat", winner.file, copy.file),
                     cause=f"{winner.file} wins in AutoTokenizer, and is the one that was checked. "
                     f"Other loaders read {copy.file}.",
-                    fix="delete the stale copy, or make the two the same",
+                    fix="give both files the template that the model was trained with",
                     file=copy.file,
                 )
                 break

@@ -23,12 +23,13 @@ def _id_fields(model: Model) -> list[Field]:
     return [field for file in (GENERATION, "config.json") for field in model.config.fields(file, *_ID_KEYS)]
 
 
-@check("files.config-ids", Need.TOKENIZER)
+@check("files.config-ids", Need.TOKENS)
 def config_ids(model: Model, run: Run) -> Iterator[Finding]:
     """Each BOS, EOS and pad id in the configs names a control token of this vocabulary.
 
     Ids are left behind when a config is copied from another model, or the vocabulary is replaced. They need not equal
-    the tokenizer's. A stale id among those that stop generation fails; any other warns.
+    the tokenizer's. A stale id among those that stop generation fails; any other warns. A BOS or pad id may have an
+    embedding row and no token.
 
     Example: `"eos_token_id": 2` comes from Llama 2, and is "#" in Llama 3's vocabulary, so replies stop at a heading.
 
@@ -37,14 +38,17 @@ def config_ids(model: Model, run: Run) -> Iterator[Finding]:
     view = model.tokenizer.view
     for field in run.each(_id_fields(model)):
         values = field.value if isinstance(field.value, list) else [field.value]
-        stale = [value for value in values if type(value) is not int or not is_control(view, value)]
+        role = field.path[-1].removesuffix("_id")
+        stale = [value for value in values if type(value) is not int or not _is_sound(model, role, value)]
         if not stale:
             continue
-        role = field.path[-1].removesuffix("_id")
-        stops = field == model.stops.field and model.kind != "encoder"
+        stops = field == model.stops.field and model.kind != "encoder" and not model.config.own_generation
         right = [*(model.stops.end_of_turn_ids if role == "eos_token" else []), model.tokenizer.special_id(role)][0]
         kept = [value for value in values if value not in stale] or ([] if right is None else [right])
         edit = field.set(kept if len(kept) > 1 else kept[0] if kept else None)
+        # Any other id is an input of the weights: it starts the decoder, is pooled, or marks a position as padding.
+        is_safe = bool(kept) and (stops or (model.kind == "causal" and not model.config.own_generation))
+        is_safe &= role == "eos_token" or (len(field.path) == 1 and model.chat.exists)
         origin = "The value is stale: it belongs to another vocabulary."
         if type(stale[0]) is not int:
             origin = "The field takes a token's id."
@@ -58,6 +62,8 @@ def config_ids(model: Model, run: Run) -> Iterator[Finding]:
                 if stops
                 else "Code that reads this field takes it for a marker."
             )
+        if code := model.config.own_generation:
+            harm += f" But {code} may pass another id."
         yield Finding(
             "fail" if stops else "warn",
             f"{field} is {what}.",
@@ -66,10 +72,22 @@ def config_ids(model: Model, run: Run) -> Iterator[Finding]:
             expected="a control token" if right is None else view.show([right]),
             actual=view.show(field.ids) if field.ids else quote(field.value),
             cause=f"{origin} {harm}",
-            fix=str(edit),
+            fix=str(edit)
+            if is_safe
+            else "find out whether the model was trained with this id; if not, "
+            + (str(edit) if kept else f"set {field} to the one that it was trained with"),
             file=field.file,
-            edits=(edit,),
+            edits=(edit,) * is_safe,
         )
+
+
+def _is_sound(model: Model, role: str, token_id: int) -> bool:
+    view, rows = model.tokenizer.view, model.config.number("vocab_size")
+    if view.token(token_id) is not None:
+        return is_control(view, token_id)
+    if model.tokenizer.is_table and not model.files.gguf:
+        return True  # The tokenizer's own code may add it.
+    return role != "eos_token" and rows is not None and 0 <= token_id < rows.value
 
 
 @check("files.embeddings", Need.VOCABULARY)
@@ -99,6 +117,7 @@ def embeddings(model: Model, run: Run) -> Iterator[Finding]:
     beyond = sorted({n for n in run.batch(view.vocabulary).values() if n >= rows})
     if not beyond:
         return
+    own_code = "auto_map" in model.config.read("config.json") and model.config.own_generation
     uses = {n: "text" for n in beyond if n not in view.added}
     uses |= {n: str(field) for field in _id_fields(model) for n in field.ids}
     uses |= {
@@ -107,7 +126,7 @@ def embeddings(model: Model, run: Run) -> Iterator[Finding]:
         if (n := model.tokenizer.special_id(role)) is not None
     }
     uses |= dict.fromkeys(model.chat.control_ids, "the template")
-    used = [n for n in beyond if n in uses]
+    used = [] if own_code and not table else [n for n in beyond if n in uses]  # Its code may keep a second table.
     first = (used or beyond)[0]
     yield Finding(
         "fail" if used else "warn",
@@ -138,12 +157,9 @@ def max_length(model: Model, run: Run) -> Iterator[Finding]:
     if context is None or not isinstance(limit, int | float):
         raise Skip("the configs do not give both model_max_length and the model's context")
     run.one(limit)
-    config = model.config.read("config.json")
-    relative = re.search("rope|rotary|alibi|relative", " ".join([*config, str(config.get("position_embedding_type"))]))
-    absolute = not relative and (model.kind != "causal" or context.path == ("n_positions",))
     if limit * 4 <= context.value and model.kind != "encoder":
         problem, harm = "far below", "With truncation on, prompts that the model could read are cut."
-    elif absolute and context.value < limit < _NO_LIMIT:
+    elif has_absolute_positions(model, context) and context.value < limit < _NO_LIMIT:
         problem, harm = "above", "The model has no position beyond its context, so a longer input crashes it."
     else:
         return
@@ -161,3 +177,9 @@ def max_length(model: Model, run: Run) -> Iterator[Finding]:
         # RoBERTa's table has two positions more than it can use, so lowering the limit is left to its owner.
         edits=(edit,) if problem != "above" else (),
     )
+
+
+def has_absolute_positions(model: Model, context: Field) -> bool:
+    config = model.config.read("config.json")
+    relative = re.search("rope|rotary|alibi|relative", " ".join([*config, str(config.get("position_embedding_type"))]))
+    return not relative and (model.kind != "causal" or context.path == ("n_positions",))

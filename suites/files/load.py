@@ -1,10 +1,13 @@
 """Whether the folder loads at all."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
+from pytest_tokcheck.backends.gguf_file import GgufFile
 from pytest_tokcheck.backends.hub import OFFLINE
+from pytest_tokcheck.checkpoint.gguf_model import LLAMA_CPP
 from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.core.errors import Unusable
+from pytest_tokcheck.core.errors import Skip, Unusable
 from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.engine.registry import check
 from pytest_tokcheck.engine.run import Run
@@ -16,7 +19,7 @@ def load(model: Model, run: Run) -> Iterator[Finding]:
 
     transformers 5 loads a folder without a vocabulary, and encodes every text as nothing. When this check fails, all
     the others skip, so no setting accepts its failure. It warns when the Hub does not answer and a cached commit stands
-    in, unless `HF_HUB_OFFLINE` is set.
+    in, unless `HF_HUB_OFFLINE` is set. It also fails when nothing can be read without the model's own code or its base.
 
     Example: a clone made without Git LFS has a three-line pointer in place of tokenizer.json.
 
@@ -37,5 +40,41 @@ def load(model: Model, run: Run) -> Iterator[Finding]:
             cause="The model may have changed on the Hub since it was cached.",
             fix=f"run again when the Hub answers; to check this commit on purpose, name {repo.id}@{repo.commit}",
         )
-    if not model.files.is_bare_template:
-        model.tokenizer.loaded  # noqa: B018 (skips, with the reason, if only the raw files could be read)
+    if gguf := model.files.gguf:
+        yield from _of_a_gguf(model, gguf)
+    elif not model.files.is_bare_template:
+        yield from _nothing_to_check(model)
+        model.tokenizer.loaded  # noqa: B018 (skips, with the reason, if only the files could be read)
+
+
+def _nothing_to_check(model: Model) -> Iterator[Finding]:
+    try:
+        model.tokenizer.views  # noqa: B018
+    except Skip as skip:
+        with suppress(Skip):
+            if model.chat.exists:
+                return
+        problem, _, fix = str(skip).rpartition(": ")
+        cause = "The folder has neither a vocabulary in a known form nor a chat template."
+        yield Finding("fail", f"Nothing can be checked: {problem}.", key="nothing-to-check", cause=cause, fix=fix)
+
+
+def _of_a_gguf(model: Model, gguf: GgufFile) -> Iterator[Finding]:
+    again = "convert the model again with a current llama.cpp"
+    if gguf.refusal:
+        cause = "The file is faulty, or this build of llama.cpp is too old for it."
+        yield Finding("warn", f"{gguf.refusal}.", key="refused", cause=cause, fix=f"upgrade llama.cpp, or {again}")
+    elif gguf.value("model") == "gpt2" and gguf.value("pre") in (None, "", "default"):
+        cause = "Without its name in tokenizer.ggml.pre, llama.cpp splits digits and contractions by a default pattern."
+        yield Finding("warn", f"{gguf.name} names no split pattern.", key="no-split-pattern", cause=cause, fix=again)
+    with suppress(Skip):
+        whose = model.tokenizer.encoders[0].name
+        yield Finding(
+            "note",
+            f"The ids that are shown and recorded come from {whose}.",
+            key="whose-ids",
+            cause="A GGUF file holds tokens, and only names the way in which text is split.",
+            fix="to compare them with the original's, check its folder with this file as --tokcheck-against"
+            if whose == LLAMA_CPP
+            else "for llama.cpp's own ids, which can differ, put its llama-tokenize on PATH",
+        )

@@ -12,7 +12,7 @@ from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.views import RAW, LoadedView, contrast_ids
 from pytest_tokcheck.core.display import excerpt, quote
 from pytest_tokcheck.core.errors import Skip, first_line
-from pytest_tokcheck.core.results import Edit, Finding, Level
+from pytest_tokcheck.core.results import Edit, Finding
 from pytest_tokcheck.engine.needs import Cost, Need
 from pytest_tokcheck.engine.registry import check
 from pytest_tokcheck.engine.run import Run
@@ -26,7 +26,7 @@ def stored_limits(model: Model, run: Run) -> Iterator[Finding]:
     """A generative model's tokenizer.json stores no truncation and no padding.
 
     `save_pretrained` keeps whatever the last call used. AutoTokenizer hides it; every runtime that reads the file
-    itself obeys it. Embedding models set both on purpose, and are left alone.
+    itself obeys it. So this warns. Embedding models set both on purpose: see files.embedder-limits.
 
     Example: after training with `max_length=512`, a server silently cuts every prompt to 512 tokens.
 
@@ -35,13 +35,12 @@ def stored_limits(model: Model, run: Run) -> Iterator[Finding]:
     raw = model.tokenizer.raw
     if raw is None:
         raise Skip(f"the folder has no {RAW}")
-    level: Level = "warn" if model.kind == "unknown" else "fail"
     run.batch((raw.truncation, raw.padding))
     if raw.truncation:
         limit = raw.truncation["max_length"]
         edit = Edit(RAW, ("truncation",), None)
         yield Finding(
-            level,
+            "warn",
             f"{RAW} cuts every text to {limit:,} tokens.",
             key="truncation",
             input=f"a text of {limit + 1:,} tokens",
@@ -60,7 +59,7 @@ def stored_limits(model: Model, run: Run) -> Iterator[Finding]:
         finally:
             raw.backend.no_padding()
         yield Finding(
-            level,
+            "warn",
             f"{RAW} pads {'every text' if raw.padding['length'] else 'each batch'}.",
             key="padding",
             input='"Hi", in a batch with a longer text',
@@ -84,7 +83,7 @@ def portable(model: Model, run: Run) -> Iterator[Finding]:
     Fix: name the class `PreTrainedTokenizerFast`, and move a list of `extra_special_tokens` to
     `additional_special_tokens`.
     """
-    if not model.config.has(TOKENIZER_CONFIG):
+    if model.files.gguf or not model.config.has(TOKENIZER_CONFIG):
         raise Skip(f"the folder has no {TOKENIZER_CONFIG}")
     config = model.config.read(TOKENIZER_CONFIG)
     if (name := run.one(config.get("tokenizer_class"))) in _ONLY_IN_VERSION_5:
@@ -101,7 +100,11 @@ def portable(model: Model, run: Run) -> Iterator[Finding]:
             file=edit.file,
             edits=(edit,) if model.tokenizer.raw else (),
         )
-    elif isinstance(name, str) and "auto_map" not in config and not has_tokenizer_class(name):
+    elif (
+        isinstance(name, str)
+        and "auto_map" not in config | model.config.read("config.json")
+        and not has_tokenizer_class(name)
+    ):
         yield Finding(
             "warn",
             f"transformers has no class {name}.",

@@ -30,7 +30,8 @@ def views(model: Model, run: Run) -> Iterator[Finding]:
 
     Example: SmolLM2's file splits digits, and GPT2Tokenizer does not, so they disagree on "a  12".
 
-    Fix: set `tokenizer_class` to `PreTrainedTokenizerFast`. The check tries that before it says so.
+    Fix: if the model was trained with the file's ids, set `tokenizer_class` to `PreTrainedTokenizerFast`. The check
+    tries that before it says so.
     """
     loaded, raw = model.tokenizer.loaded, model.tokenizer.raw
     if raw is None:
@@ -56,7 +57,8 @@ def views(model: Model, run: Run) -> Iterator[Finding]:
     expected, actual = (
         contrast(file_text, decoded) if harmed or ids == file_ids else contrast_ids(raw, file_ids, loaded, ids)
     )
-    edits = _class_change(model, lambda view: _answer(view, text) == (file_ids, file_text))
+    file_loses = any(is_harmed(raw, each) and not is_harmed(loaded, each) for each in texts.ORDINARY)
+    edits = () if file_loses else _class_change(model, lambda view: _answer(view, text) == (file_ids, file_text))
     yield Finding(
         "fail" if harmed else "warn",
         f"transformers {transformers_version()} {'loses text that' if harmed else 'and'} {RAW} "
@@ -68,12 +70,19 @@ def views(model: Model, run: Run) -> Iterator[Finding]:
         labels=("input", RAW, LOADED),
         cause=f"{_difference(loaded, raw)}\nRuntimes that read the file give the model "
         f"other ids than this loader does.",
-        fix=", and ".join([str(edits[0]), *(f'"{e.path[0]}": {quote(e.value)}' for e in edits[1:])])
-        if edits
-        else "load it with PreTrainedTokenizerFast.from_pretrained, which keeps the file as it is",
+        fix=_advice(edits, harmed=bool(harmed), file_loses=file_loses),
         file=TOKENIZER_CONFIG,
         edits=edits,
     )
+
+
+def _advice(edits: tuple[Edit, ...], *, harmed: bool, file_loses: bool) -> str:
+    if file_loses:
+        return f"keep the class, because {RAW} alone loses text: see tokens.round-trip"
+    change = "load it with PreTrainedTokenizerFast.from_pretrained, which keeps the file as it is"
+    if edits:
+        change = ", and ".join([str(edits[0]), *(f'"{edit.path[0]}": {quote(edit.value)}' for edit in edits[1:])])
+    return change if harmed else f"if the model was trained with the file's ids, as with transformers 4, {change}"
 
 
 def _answer(view: View, text: str) -> tuple[list[int], str]:

@@ -27,7 +27,7 @@ def peers_that(model: Model, can: Callable[[Peer], object], what: str) -> list[P
     raise Skip(listing(reasons) or f"there is no other form that shows {what}")
 
 
-@check("parity.reads", Need.TOKENIZER, Need.OTHER_FORMS)
+@check("parity.reads", Need.TOKENS, Need.OTHER_FORMS)
 def reads(model: Model, run: Run) -> Iterator[Finding]:
     """Each other form of the model can be read by its own library.
 

@@ -44,8 +44,7 @@ def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
 
     Other names for unused ids only warn, and so does any difference among the folder's own files.
 
-    Example: a GGUF stores `<|im_end|>` as an ordinary token, so llama.cpp spells it out in prompts and shows it in
-    replies.
+    Example: a GGUF stores `<|im_start|>` as an ordinary token, so llama.cpp spells it out in prompts.
 
     Fix: export the model again from these files.
     """
@@ -127,11 +126,12 @@ def _shown_markers(model: Model, peer: Peer) -> Iterator[Finding]:
         )
 
 
-@check("parity.ends", Need.TOKENIZER, Need.OTHER_FORMS)
+@check("parity.ends", Need.TOKENS, Need.OTHER_FORMS)
 def ends(model: Model, run: Run) -> Iterator[Finding]:
     """Each other form starts a prompt, stops a reply and ends a training text with the same tokens.
 
-    The stop lines of an Ollama Modelfile beside a GGUF count too.
+    llama.cpp also stops on the usual end-of-turn tokens, which it knows by their text, and so does this check. The stop
+    lines of an Ollama Modelfile beside a GGUF count too. An embedder must get the same tokens around its text.
 
     Example: KerasHub's preprocessor appends Llama 3's `<|end_of_text|>`, where the Instruct model ends on `<|eot_id|>`.
 
@@ -146,8 +146,8 @@ def ends(model: Model, run: Run) -> Iterator[Finding]:
 
 def _ends_of(model: Model, peer: Peer, terminators: list[int]) -> Iterator[Finding]:
     stops_there = peer.stop_ids is None or not terminators or terminators[0] in peer.stop_ids
+    yield from _wrapping(model, peer)
     if model.kind != "encoder":
-        yield from _wrapping(model, peer)
         yield from _stops_on_text(model, peer)
     if not stops_there:
         yield from _missing_stop_id(model, peer, terminators[0])
@@ -169,6 +169,8 @@ def _ends_of(model: Model, peer: Peer, terminators: list[int]) -> Iterator[Findi
 def _wrapping(model: Model, peer: Peer) -> Iterator[Finding]:
     prefixes, suffixes = ([view.wrapping[end] for view in model.tokenizer.views] for end in (0, 1))
     flag, bos = model.config.read(TOKENIZER_CONFIG).get("add_bos_token"), model.tokenizer.special_id("bos_token")
+    if model.tokenizer.is_table and not model.files.gguf:
+        return
     if isinstance(flag, bool):  # llama.cpp's converter follows the flag where it contradicts the post-processor.
         prefixes.append([bos] if flag and bos is not None else [])
     for rule, end, theirs, ours in (("BOS", "before", peer.prefix, prefixes), ("EOS", "after", peer.suffix, suffixes)):
@@ -202,9 +204,10 @@ def _stops_on_text(model: Model, peer: Peer) -> Iterator[Finding]:
 
 def _missing_stop_id(model: Model, peer: Peer, terminator: int) -> Iterator[Finding]:
     view = model.tokenizer.view
-    if view.piece(terminator) in (peer.stop_strings or ()) or terminator not in model.stops.ids:
+    stop_lines = peer.modelfile.stop_strings if peer.modelfile else ()
+    if view.piece(terminator) in stop_lines or terminator not in model.stops.ids:
         return
-    # A converter takes the tokenizer's EOS, and llama.cpp then knows the usual terminators by their text.
+    # A converter takes the tokenizer's EOS, and a newer llama.cpp may know this token by its text.
     faithful = peer.name.endswith(".gguf") and model.tokenizer.special_id("eos_token") in (peer.stop_ids or ())
     yield _finding(
         peer,
@@ -219,9 +222,10 @@ def _missing_stop_id(model: Model, peer: Peer, terminator: int) -> Iterator[Find
 
 
 def _stop_lines(model: Model, peer: Peer, stops_there: bool) -> Iterator[Finding]:
-    lines = listing(map(quote, peer.stop_strings or ()))
+    stops = peer.modelfile.stop_strings if peer.modelfile else []
+    lines = listing(map(quote, stops))
     ending = model.chat.ending.spelling if model.chat.exists else ""
-    if wide := [stop for stop in peer.stop_strings or () if stop and any(stop in text for text in texts.ORDINARY[:12])]:
+    if wide := [stop for stop in stops if stop and any(stop in text for text in texts.ORDINARY[:12])]:
         yield _finding(
             peer,
             "stop line too wide",
@@ -232,7 +236,7 @@ def _stop_lines(model: Model, peer: Peer, stops_there: bool) -> Iterator[Finding
             "Ollama cuts every reply there.",
             "remove that PARAMETER stop line",
         )
-    elif peer.stop_strings and ending and not any(stop in model.chat.sample_text for stop in peer.stop_strings):
+    elif stops and ending and not any(stop in model.chat.sample_text for stop in stops):
         level: Level = "warn" if stops_there else "fail"
         yield _finding(
             peer,

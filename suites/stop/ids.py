@@ -22,13 +22,14 @@ _CHATS = {
 }
 
 
-@check("stop.turn-end", Need.GENERATIVE, Need.CONVERSATIONS, Need.TOKENIZER)
+@check("stop.turn-end", Need.GENERATIVE, Need.CONVERSATIONS, Need.TOKENS)
 def turn_end(model: Model, run: Run) -> Iterator[Finding]:
     """The token that closes each kind of reply, with text, tool calls or both, is a stop id.
 
     The terminator is found by rendering a finished reply. The stop ids are those that `generate()` uses: of
     generation_config.json if there is one, else of config.json, else the tokenizer's EOS. A folder with neither config
-    gets a warning, and so does one that looks like a base model which only ships its family's template.
+    gets a warning. So does one that looks like a base model which only ships its family's template, and a model whose
+    own code may pass the stop id.
 
     Example: Llama 3 Instruct was released with turns that end in `<|eot_id|>`, and `<|end_of_text|>` as its only stop
     id.
@@ -88,11 +89,19 @@ def _not_stopped(model: Model, what: str, ending: Ending, terminator: int, chat:
     kept = [n for n in stops.ids if is_control(view, n) and n != opener]
     edit = stops.set([*kept, terminator])
     level, cause = _harm(model, terminator)
+    fix, edits = (str(edit), (edit,)) if level == "fail" else (f"if the model writes this token, {edit}", ())
+    if not stops.ids and model.config.own_generation and terminator != model.tokenizer.special_id("eos_token"):
+        return _no_stop_id(model, terminator)
+    if model.files.is_adapter and not edits:
+        fix = (
+            f"unless the base stops on it, pass eos_token_id={edit.value} to generate(), or stop_token_ids to a server"
+        )
     same_as = (f"files.config-ids/{slug(stops.source.removesuffix('.json'))}-eos-token-id-stops",) * (not kept)
     if kept and terminator == model.tokenizer.special_id("eos_token") == model.tokenizer.special_id("unk_token"):
         same_as = ("files.agreement/eos-token-in-template",)
         edit = Edit(TOKENIZER_CONFIG, ("eos_token",), view.piece(kept[0]))
         cause = f"The template writes eos_token, which {TOKENIZER_CONFIG} sets to the unknown token."
+        fix, edits = str(edit), (edit,)
     subject = "Replies" if what == "reply" else "Tool calls"
     ids = view.encode(examples.ANSWER + ending.text)
     end = ids.index(terminator) + 1 if terminator in ids else len(ids)
@@ -107,15 +116,34 @@ def _not_stopped(model: Model, what: str, ending: Ending, terminator: int, chat:
         actual=f"{view.show(stops.ids, '  ')}   from {stops.source}",
         labels=("", f"{what} ends", "stop ids"),
         cause=cause,
-        fix=str(edit),
+        fix=fix,
         file=edit.file,
-        edits=(edit,),
+        edits=edits,
+    )
+
+
+def _no_stop_id(model: Model, terminator: int) -> Finding:
+    """No file names the template's end-of-turn token, so the template may be left from the model's base."""
+    view, eos = model.tokenizer.view, model.tokenizer.special_id("eos_token")
+    candidates = " or ".join(view.name_of(n) for n in (eos, terminator) if n is not None)
+    return Finding(
+        "fail",
+        "No config holds a stop id, so generate() does not stop.",
+        key="reply runs on",
+        expected=view.show([terminator]),
+        actual="not set" if eos is None else view.show([eos]),
+        labels=("", "the template's replies end in", "the tokenizer's EOS is"),
+        cause=f"eos_token_id is set neither in {GENERATION} nor in config.json. The model has its own code, and the "
+        f"template may be left from another model, so the files cannot tell which token it writes.",
+        fix=f"find out from the model's card or code whether its replies end in {candidates}, "
+        f"and set that id as eos_token_id in {GENERATION}",
+        file=GENERATION,
     )
 
 
 def _harm(model: Model, terminator: int) -> tuple[Level, str]:
     stops = model.stops
-    if not stops.field and not model.config.has("config.json"):
+    if not (stops.field and stops.ids) and not model.config.has("config.json"):
         return (
             "warn",
             f"The folder has no config that lists stop ids. Unless the one beside the weights has {terminator}, "
@@ -166,7 +194,7 @@ def _unterminated(model: Model, what: str, ending: Ending) -> Finding:
     )
 
 
-@check("stop.plain-text", Need.GENERATIVE, Need.PLAIN_CHAT, Need.TOKENIZER)
+@check("stop.plain-text", Need.GENERATIVE, Need.PLAIN_CHAT, Need.TOKENS)
 def plain_text(model: Model, run: Run) -> Iterator[Finding]:
     """The terminator is one id, or a configured stop string.
 

@@ -18,7 +18,7 @@ from pytest_tokcheck.template.markup import shared_start
 _LONG = 32  # tokens. Many replies are shorter.
 
 
-@check("stop.sources", Need.GENERATIVE, Need.TOKENIZER)
+@check("stop.sources", Need.GENERATIVE, Need.TOKENS)
 def sources(model: Model, run: Run) -> Iterator[Finding]:
     """Each file that names an end token names the terminator.
 
@@ -26,7 +26,7 @@ def sources(model: Model, run: Run) -> Iterator[Finding]:
     tokenizer. It is a note when one of those two lacks the terminator, and a warning when both do. A model without a
     template must stop on its tokenizer's EOS.
 
-    Example: Gemma's turns end in `<end_of_turn>`, and its tokenizer's EOS is `<eos>`, on which TensorRT-LLM stops.
+    Example: Gemma's turns end in `<end_of_turn>`, and its tokenizer's EOS is `<eos>`, which TRL appends to a text.
 
     Fix: add the terminator to the file, or pass it to the runtime as a stop id.
     """
@@ -54,10 +54,14 @@ def sources(model: Model, run: Run) -> Iterator[Finding]:
                 edits=(edit,),
             )
         return
+    if model.files.gguf:
+        raise Skip("a GGUF file has one list of stop ids")
     lacking = {}
     if eos != terminator:
         has = "not set" if eos is None else view.name_of(eos)
-        lacking[f"eos_token in {TOKENIZER_CONFIG} is {has}"] = "TensorRT-LLM, and trainers that append EOS,"
+        lacking[f"eos_token in {TOKENIZER_CONFIG} is {has}"] = (
+            "Trainers that append EOS, and runtimes that are given only a tokenizer,"
+        )
     fields = [field for field in model.config.fields("config.json", "eos_token_id")[:1] if terminator not in field.ids]
     for field in fields:
         lacking[f"{field} is {quote(field.value)}"] = f"Copies without {GENERATION}, such as many exports,"
@@ -76,7 +80,7 @@ def sources(model: Model, run: Run) -> Iterator[Finding]:
         )
 
 
-@check("stop.too-wide", Need.GENERATIVE, Need.SURVEY, Need.TOKENIZER)
+@check("stop.too-wide", Need.GENERATIVE, Need.SURVEY, Need.TOKENS)
 def too_wide(model: Model, run: Run) -> Iterator[Finding]:
     """No stop id or stop string occurs inside a reply.
 
@@ -135,7 +139,7 @@ def _after_a_reply(model: Model) -> str:
         return ""
 
 
-@check("stop.suppressed", Need.GENERATIVE, Need.TOKENIZER)
+@check("stop.suppressed", Need.GENERATIVE, Need.TOKENS)
 def suppressed(model: Model, run: Run) -> Iterator[Finding]:
     """No setting of generation_config.json keeps a reply from ending.
 

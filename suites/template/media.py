@@ -100,7 +100,7 @@ def _is_between_its_texts(trial: Trial, placeholder: str) -> Iterator[Breach]:
         yield Breach("image-moved", "The template moves an image", harm, fix, "garbles", "note", detail="moved")
 
 
-@check("files.media-ids", Need.TOKENIZER)
+@check("files.media-ids", Need.TOKENS)
 def media_ids(model: Model, run: Run) -> Iterator[Finding]:
     """The ids that config.json gives for image, audio and video tokens name those tokens.
 

@@ -9,6 +9,7 @@ from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.conversations.leaves import THINK_TAG
 from pytest_tokcheck.core.display import common_length, contrast
+from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
@@ -39,7 +40,7 @@ def prefix(model: Model, run: Run) -> Iterator[Finding]:
     form = with_turns(model)
     yield from findings(model, run, _begins_the_reply)
     prompt, whole = form.plain_prompt, form.template.attempt(Chat.of(examples.ANSWERED)) or ""
-    if not model.files.is_bare_template and whole.startswith(prompt) and prompt.endswith(" "):
+    if _has_ids(model) and whole.startswith(prompt) and prompt.endswith(" "):
         view = model.tokenizer.view
         ids, all_ids = view.encode(prompt), view.encode(whole)
         if common_length(ids, all_ids) < len(ids):
@@ -112,7 +113,7 @@ def history(model: Model, run: Run) -> Iterator[Finding]:
     Fix: render the whole chat for each turn; never append to an earlier prompt.
     """
     with_turns(model)
-    encode = None if model.files.is_bare_template else model.tokenizer.view.encode
+    encode = model.tokenizer.view.encode if _has_ids(model) else None
 
     def only_appends(trial: Trial) -> Iterator[Breach]:
         for kind, summary, earlier in _rewritten(trial):
@@ -192,3 +193,10 @@ def _continues_the_prompt(trial: Trial) -> Iterator[Breach]:
             detail="prefill",
             shown_by=continued.chat,
         )
+
+
+def _has_ids(model: Model) -> bool:
+    try:
+        return not model.tokenizer.is_table
+    except Skip:
+        return False

@@ -203,12 +203,14 @@ def _missing(model: Model) -> Finding | None:
     if model.kind != "causal":
         return None
     view, eos = model.tokenizer.view, model.tokenizer.special_id("eos_token")
+    stop_ids = () if model.files.gguf else model.stops.ids  # llama.cpp stops on these tokens in a base model too.
     tagged = "conversational" in str(model.files.card.get("tags")) or "chat" in (model.files.card.get("tags") or ())
-    turn_ends = [n for n in dict.fromkeys((eos, *model.stops.ids)) if n is not None and _TURN_END.search(view.piece(n))]
+    turn_ends = [n for n in dict.fromkeys((eos, *stop_ids)) if n is not None and _TURN_END.search(view.piece(n))]
     if not turn_ends and not tagged:
         return None
-    # Base models of a chat family list its turn end too, but do not make it their tokenizer's EOS.
-    certain = eos in turn_ends or bool(tagged and turn_ends)
+    # Base models of a chat family list its turn end too, but do not make it their tokenizer's EOS. A model's own code
+    # may build the prompt.
+    certain = (eos in turn_ends or bool(tagged and turn_ends)) and not model.config.own_generation
     proof = f"it stops on {view.name_of(turn_ends[0])}" if turn_ends else "its card is tagged as one"
     return Finding(
         "fail" if certain else "warn",

@@ -100,7 +100,7 @@ def debris(model: Model, run: Run) -> Iterator[Finding]:
             )
 
 
-@check("template.markers", Need.CONVERSATIONS, Need.TOKENIZER)
+@check("template.markers", Need.CONVERSATIONS, Need.TOKENS)
 def markers(model: Model, run: Run) -> Iterator[Finding]:
     """Each special-looking string that the template writes, in any chat, is a token of this vocabulary.
 

@@ -25,7 +25,7 @@ def _listed(ids: list[int]) -> str:
     return str(ids) if len(ids) <= 10 else f"{str(ids[:8])[:-1]}, ...]"
 
 
-@check("tokens.double-bos", Need.TOKENIZER)
+@check("tokens.double-bos", Need.TOKENS)
 def double_bos(model: Model, run: Run) -> Iterator[Finding]:
     """A prompt starts with at most one BOS.
 
@@ -159,7 +159,7 @@ def missing_bos(model: Model, run: Run) -> Iterator[Finding]:
                 return
 
 
-@check("tokens.extra-eos", Need.TOKENIZER)
+@check("tokens.extra-eos", Need.TOKENS)
 def extra_eos(model: Model, run: Run) -> Iterator[Finding]:
     """A causal model's prompt does not end in a stop id.
 

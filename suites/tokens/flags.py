@@ -13,15 +13,17 @@ from pytest_tokcheck.checkpoint.views import View
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import contrast, listing, quote
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Skip, Unusable
 from pytest_tokcheck.core.results import Finding, Level
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
 from pytest_tokcheck.engine.run import Run
 from pytest_tokcheck.inputs import texts
 
+_PART_OF_A_REPLY = re.compile(r"(?i)think|thought|reason|reflect|answer|solution|final|summary|^<output>")
 
-@check("tokens.special-flags", Need.GENERATIVE, Need.TOKENIZER)
+
+@check("tokens.special-flags", Need.GENERATIVE, Need.TOKENS)
 def special_flags(model: Model, run: Run) -> Iterator[Finding]:
     """Terminators vanish when special tokens are skipped, and a reply's content stays.
 
@@ -43,14 +45,17 @@ def special_flags(model: Model, run: Run) -> Iterator[Finding]:
                     f"{view.name_of(token_id)} {'ends replies' if ends_replies else 'is a stop id'}, and is not hidden."
                 )
                 key = "end-of-turn-shown" if ends_replies else f"stop id {token_id} shown"
-                yield _flag(
-                    model, view, "fail" if ends_replies else "warn", key, summary, [text], f"Done.{text}", special=True
-                )
+                level: Level = "fail" if ends_replies else "warn"
+                if view is not model.tokenizer.view:  # AutoTokenizer hides it.
+                    if not _is_hidden(model.tokenizer.view, token_id):
+                        continue
+                    key, level, summary = f"{key} by the file", "warn", f"{summary[:-1]} by {view.name} alone."
+                yield _flag(model, view, level, key, summary, [text], f"Done.{text}", special=True)
     for view in model.tokenizer.views:
         for text in run.each(texts.ORDINARY):
             if hidden := [view.piece(n) for n in view.encode(text) if _is_hidden(view, n) and view.piece(n) in text]:
                 summary = f"Ordinary text vanishes from replies: {listing(map(quote, hidden))} is a special token."
-                level: Level = "warn" if hidden[0].startswith("<") else "fail"
+                level = "warn" if hidden[0].startswith("<") else "fail"
                 key = f"{'markup' if level == 'warn' else 'text'} hidden"
                 yield _flag(model, view, level, key, summary, hidden, text, special=False)
         inside = [view.piece(n) for n in _inside_replies(model) if _is_hidden(view, n)]
@@ -61,6 +66,7 @@ def special_flags(model: Model, run: Run) -> Iterator[Finding]:
             for t in ("<think>", "</think>")
             if t not in tags and t in str(model.files.templates) and _is_hidden(view, view.id_of(t))
         ]
+        tags += [tag for tag in _content_tags(model, view) if tag not in tags]
         if tags:
             summary = (
                 f"{listing(tags)} {'is' if len(tags) == 1 else 'are'} hidden from replies, where parsers look for it."
@@ -74,6 +80,22 @@ def special_flags(model: Model, run: Run) -> Iterator[Finding]:
             cause="They are hidden along with the terminator.",
             fix="to parse them, decode with skip_special_tokens=False",
         )
+
+
+def _content_tags(model: Model, view: View) -> list[str]:
+    """Special pairs such as <output> and </output> that are named as parts of a reply, or that the base lacks."""
+    special = {token.text: token.id for token in view.added.values() if token.special}
+    of_the_format = {*model.chat.control_ids, *model.stops.ids, model.tokenizer.special_id("eos_token")}
+    pairs = [(f"<{text[2:]}", text) for text in special if re.fullmatch(r"</\w+>", text) and f"<{text[2:]}" in special]
+    pairs = [pair for pair in pairs if of_the_format.isdisjoint(map(special.get, pair))]
+    return [tag for pair in pairs if _PART_OF_A_REPLY.search(pair[0]) or _is_new(model, pair[0]) for tag in pair]
+
+
+def _is_new(model: Model, token: str) -> bool:
+    try:
+        return model.base.tokenizer.view.id_of(token) is None and not model.chat.media
+    except (Skip, Unusable):
+        return False
 
 
 def _is_hidden(view: View, token_id: int | None) -> bool:
@@ -161,7 +183,7 @@ def marker_whitespace(model: Model, run: Run) -> Iterator[Finding]:
                 return
 
 
-@check("tokens.pad", Need.TOKENIZER)
+@check("tokens.pad", Need.TOKENS)
 def pad(model: Model, run: Run) -> Iterator[Finding]:
     """The pad token is no marker of the template.
 
@@ -210,7 +232,7 @@ def pad(model: Model, run: Run) -> Iterator[Finding]:
         )
 
 
-@check("tokens.control-text", Need.PLAIN_CHAT, Need.TOKENIZER)
+@check("tokens.control-text", Need.PLAIN_CHAT, Need.TOKENS)
 def control_text(model: Model, run: Run) -> Iterator[Finding]:
     """Says whether a user's text can become control ids.
 

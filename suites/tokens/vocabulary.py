@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 
 from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.round_trip import classify, round_trip_of
 from pytest_tokcheck.checkpoint.views import MAX_IDS, RAW, View
 from pytest_tokcheck.core.display import count, listing, quote, ranges
 from pytest_tokcheck.core.errors import Skip, first_line
@@ -15,7 +14,7 @@ from pytest_tokcheck.engine.run import Run
 from pytest_tokcheck.inputs import texts
 
 
-@check("tokens.vocabulary", Need.VOCABULARY)
+@check("tokens.vocabulary", Need.TOKENIZER, Need.VOCABULARY)
 def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
     """Every id has one token, and no id that the model can write makes decoding raise.
 
@@ -120,7 +119,9 @@ def merges(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: restore the merges from the original tokenizer.
     """
-    view = model.tokenizer.views[-1]
+    view, gguf = model.tokenizer.views[-1], model.files.gguf
+    if not (gguf and gguf.value("model") == "gpt2"):
+        model.tokenizer.require_code()
     if view.algorithm != "BPE":
         raise Skip("the tokenizer is no BPE")
     bpe = view.backend.model
@@ -147,38 +148,3 @@ def merges(model: Model, run: Run) -> Iterator[Finding]:
             fix="restore the merges from the original tokenizer",
             file=RAW if model.tokenizer.raw else "merges.txt",
         )
-
-
-@check("tokens.added", Need.GENERATIVE, Need.TOKENIZER)
-def added(model: Model, run: Run) -> Iterator[Finding]:
-    """Each added token decodes to its own text.
-
-    A byte-level decoder reads every character of a token as a byte, so an added word with an accent comes out broken.
-
-    Example: after `add_tokens(["Größe"])`, the word decodes as "Gr\ufffd\ufffde".
-
-    Fix: remove the token, or add it in its byte-level spelling.
-    """
-    for view in model.tokenizer.views:
-        tokens = [token for token in view.added.values() if token.text.strip(" \t\r\n\u2581")]
-        run.batch(tokens)
-        garbled = {}
-        for token, back in zip(tokens, view.decode_all([[token.id] for token in tokens]), strict=True):
-            if classify(view, token.text.strip(), back.strip()) == "lost" and not token.text.startswith("<0x"):
-                garbled[token.text] = back
-        if garbled and round_trip_of(view, texts.ENGLISH[1]) != "lost":
-            text, back = next(iter(garbled.items()))
-            yield Finding(
-                "warn",
-                f"{count(len(garbled), 'added token')} {'decodes' if len(garbled) == 1 else 'decode'} to other text: "
-                f"{listing(garbled, 3)}.",
-                key="garbled",
-                input=f"id {view.id_of(text)}",
-                expected=quote(text),
-                actual=quote(back),
-                cause=f"The decoder ({', '.join(view.step_types('decoder'))}) treats it as an "
-                f"ordinary token of the vocabulary.",
-                fix="remove the added token, or put it into the vocabulary in the decoder's own spelling",
-                file=RAW,
-            )
-            return

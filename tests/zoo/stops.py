@@ -38,7 +38,7 @@ def template_of_another_family(model):
     model.write("chat_template.jinja", CHATML)
 
 
-@fault("stop.sources", "warn", "config.json", "TensorRT-LLM")
+@fault("stop.sources", "warn", "config.json", "Trainers that append EOS")
 def only_the_generation_config_has_it(model):
     model.edit("config.json", eos_token_id=model.id_of(model.spare)).edit(
         "tokenizer_config.json", eos_token=model.spare
