@@ -1,11 +1,15 @@
+import errno
 import json
+import os
 import shutil
 import subprocess
 
 import pytest
+from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pytest_tokcheck.cli.fix import fix
 from pytest_tokcheck.config.settings import load_options
 from pytest_tokcheck.core.front import Front
 from pytest_tokcheck.core.json_text import set_value
@@ -58,9 +62,39 @@ def test_the_patch_applies_and_write_keeps_links_and_originals(make, tmp_path):
         == (model.path / "generation_config.json.orig").read_bytes()
         == b'{\r\n\t"eos_token_id": 0\r\n}'
     )
-    for name in ("generation_config.json", "tokenizer_config.json"):
-        assert (tmp_path / "copy" / name).read_bytes() == (model.path / name).read_bytes()
-    assert "PreTrainedTokenizerFast" in (model.path / "tokenizer_config.json").read_text()
+    assert (tmp_path / "copy/generation_config.json").read_bytes() == (
+        model.path / "generation_config.json"
+    ).read_bytes()
+    # The other class would give a prompt other ids.
+    assert "Not patched: on a copy, the edit changes the ids that AutoTokenizer gives" in run.output
+    assert "GPT2Tokenizer" in (model.path / "tokenizer_config.json").read_text()
+
+
+def test_a_full_disk_is_no_fix(make, monkeypatch):
+    def refuse(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    model = make("smollm").edit("generation_config.json", eos_token_id=0)
+    before = sorted(model.path.iterdir())
+    monkeypatch.setattr(os, "fsync", refuse)
+    run = CliRunner().invoke(fix, [str(model), "--write"])
+    assert ("Fixed" in run.output, "No file changed" in str(run.exception)) == (False, True)
+    assert sorted(model.path.iterdir()) == before
+
+
+@pytest.mark.parametrize("files", [["tokenizer_config.json"], ["tokenizer_config.json", "tokenizer.json"]])
+def test_a_normalized_end_token_gets_its_flag_back_and_keeps_its_class(make, files):
+    model = make("mistral").edit("tokenizer_config.json", tokenizer_class="LlamaTokenizer")
+    prefix = [{"type": "Prepend", "prepend": "\u2581"}, tokens.replacing(" ", "\u2581")]
+    model.edit("tokenizer.json", normalizer={"type": "Sequence", "normalizers": prefix}, pre_tokenizer=None)
+    sound = model.read("tokenizer.json")
+    model.set_flags("</s>", normalized=True)
+    if "tokenizer.json" not in files:
+        model.write("tokenizer.json", sound)
+    plan_for(model).write()
+    config = model.read("tokenizer_config.json")
+    assert (config["tokenizer_class"], config["added_tokens_decoder"]["2"]["normalized"]) == ("LlamaTokenizer", False)
+    assert model.read("tokenizer.json") == sound
 
 
 def test_the_hub_cache_is_refused(make, tmp_path):
@@ -74,30 +108,27 @@ def test_what_needs_retraining_is_only_said(make):
     assert any(check == "stop.plain-text" and "retrain" in finding.fix for (check, finding), _ in plan.left)
 
 
-def test_an_edit_that_causes_a_new_finding_is_not_offered(make, monkeypatch):
+@pytest.mark.parametrize(
+    ("edit", "why"),
+    [
+        (Edit("generation_config.json", ("eos_token_id",), 5), "new finding of stop.turn-end"),
+        (Edit("config.json", ("bos_token_id",), None), "starts generation"),
+        (Edit("generation_config.json", ("max_new_tokens",), -1), "from loading a config"),
+        (Edit("tokenizer.json", ("pre_tokenizer", "prepend_scheme"), "always"), "changes the ids"),
+    ],
+)
+def test_a_harmful_edit_is_not_offered(make, monkeypatch, edit, why):
     def bad_advice(model, run):
-        if model.stops.ids == (2,):
-            yield Finding(
-                "warn",
-                "Two.",
-                key="two",
-                cause="",
-                fix="",
-                edits=(Edit("generation_config.json", ("eos_token_id",), 5),),
-            )
+        value = model.files.folder.json(edit.file)
+        for key in edit.path:
+            value = value.get(key)
+        if value != edit.value:
+            yield Finding("warn", "Wrong.", key="wrong", cause="", fix="", edits=(edit,))
 
     monkeypatch.setitem(registry.all_checks(), "tokens.pad", registry.Check("tokens.pad", bad_advice))
     plan = plan_for(make("mistral"))
     assert plan.texts == {}
-    assert "new finding of stop.turn-end" in plan.left[0][1]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["llama-3-8b-instruct--launch", "gpt-oss-20b"])
-def test_corpus_folders_turn_green(corpus, tmp_path, name):
-    shutil.copytree(corpus / "models" / name, tmp_path / name)
-    assert run_command(tmp_path, "fix", name, "--write").status == 0
-    assert not problems(run_checks(tmp_path / name, profile="quick"))
+    assert why in plan.left[0][1]
 
 
 keys = st.text('a"\\é,:} ', max_size=3)

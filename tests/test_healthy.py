@@ -2,12 +2,16 @@
 
 import json
 import shutil
+from base64 import b64encode
 from statistics import median
 
 import pytest
 
-from support.models import CHATML
+from pytest_tokcheck.checkpoint.views import BYTE_OF
+from support.models import CHATML, MISTRAL_V3
 from support.running import problems, run_check, run_checks
+from zoo.files import as_embedder
+from zoo.stops import with_own_code
 
 ENCODERS_AND_OTHERS = (
     "google-bert/bert-base-uncased",
@@ -74,8 +78,9 @@ def test_an_adapter_borrows_its_bases_files_and_inherits_its_faults(make, tmp_pa
     shutil.move(tmp_path / "base", tmp_path / "moved")
     (tmp_path / "adapter" / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": "/gone"}))
     results = run_checks(tmp_path / "adapter")
+    (finding,) = results.pop("files.load").findings
+    assert (finding.level, "--tokcheck-base" in finding.fix) == ("fail", True)
     assert {result.outcome for result in results.values()} == {"skip"}
-    assert "--tokcheck-base" in results["files.load"].reason
 
 
 def test_a_base_model_that_ships_its_familys_template_only_warns(make):
@@ -96,6 +101,53 @@ def test_without_the_flag_no_code_of_the_model_runs(make):
     assert "--tokcheck-trust-remote-code" in results["files.views"].reason
     assert results["stop.turn-end"].outcome == "pass"
     assert run_check(model, "files.views", trust_remote_code=True).outcome == "pass"
+
+
+def test_a_wrapper_stops_as_its_inner_model_does(make):
+    model = make("smollm").write("generation_config.json", {})
+    inner = {"eos_token_id": 2, "text_config": {"vocab_size": 49152}}
+    wrapper = {"model_type": "qwen2_5_omni", "architectures": ["Qwen2_5OmniForConditionalGeneration"]}
+    results = run_checks(model.write("config.json", {**wrapper, "thinker_config": inner}), profile="quick")
+    assert not problems(results)
+    assert results["stop.turn-end"].outcome == results["files.embeddings"].outcome == "pass"
+
+
+def own_tokenizer(model):
+    """Leaves only the vocabulary in its library's own format, and the added tokens."""
+    if model.family == "mistral":
+        shutil.copyfile(MISTRAL_V3, model.path / "tokenizer.model")
+    else:
+        ranks = model.read("tokenizer.json")["model"]["vocab"].items()
+        lines = (f"{b64encode(bytes(BYTE_OF[char] for char in token)).decode()} {n}\n" for token, n in ranks)
+        model.write("own.tiktoken", "".join(lines))
+    model.edit("tokenizer_config.json", tokenizer_class="Own", auto_map={"AutoTokenizer": ["own.Own", None]})
+    return with_own_code(model.remove("tokenizer.json"))
+
+
+@pytest.mark.parametrize("family", ["smollm", "mistral"])
+def test_a_tokenizer_with_its_own_code_is_checked_by_its_files(make, family):
+    model = own_tokenizer(make(family))
+    results = run_checks(model, profile="quick")
+    assert not problems(results, ("fail", "warn", "error"))
+    assert {results[check].outcome for check in ("stop.turn-end", "template.markers", "files.embeddings")} == {"pass"}
+    assert "--tokcheck-trust-remote-code" in results["tokens.round-trip"].reason
+
+    model.edit("tokenizer_config.json", lambda config: config["added_tokens_decoder"]["2"].update(special=False))
+    (finding,) = run_check(model, "tokens.special-flags").findings
+    assert (finding.level, "own code may decide otherwise" in finding.cause) == ("warn", True)
+
+    model.remove("own.tiktoken", "tokenizer.model", "chat_template.jinja")
+    assert "Nothing can be checked: the tokenizer needs the model's own code" in problems(run_checks(model, "files.*"))
+
+
+def test_an_embedder_in_a_subfolder(make):
+    model = as_embedder(make("bert", "outer/0_Transformer"), limit=1024)
+    for name in ("modules.json", "1_Pooling"):
+        shutil.move(model.path / name, model.path.parent)
+    modules = model.path.parent / "modules.json"
+    modules.write_text(modules.read_text().replace('"path": ""', '"path": "0_Transformer"'))
+    results = run_checks(model.path.parent, profile="quick")
+    assert [check for check, result in results.items() if result.failed] == ["files.embedder-limits"]
 
 
 def test_a_reply_in_markers_of_its_own_with_a_header_that_is_always_written(make):

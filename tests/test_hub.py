@@ -5,12 +5,17 @@ import os
 import subprocess
 import sys
 import threading
+from hashlib import md5
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import unquote
 
 import pytest
 
 from pytest_tokcheck import check
+from support.gguf_export import write_gguf
 from support.running import run_check
+
+COMMIT = "c" * 40
 
 
 class Refusing(BaseHTTPRequestHandler):
@@ -69,3 +74,52 @@ def test_a_cached_commit_in_place_of_the_hubs_is_named(tmp_path, hub):
     for text in (run.stdout, (tmp_path / "r.md").read_text(), (tmp_path / "r.html").read_text()):
         assert cached["commit"] in text
         assert "from the cache because the Hub answered 429" in text
+
+
+class Serving(Refusing):
+    """A repo whose only model lies in a subfolder, and only in a pull request."""
+
+    folder = None
+
+    def do_HEAD(self):
+        path = unquote(self.path)
+        if path.startswith("/api/models/org/repo/revision/refs/pr/7"):
+            names = [f"inner/{file.name}" for file in self.folder.iterdir()]
+            body = json.dumps({"id": "org/repo", "sha": COMMIT, "siblings": [{"rfilename": n} for n in names]}).encode()
+        elif path.startswith(f"/org/repo/resolve/{COMMIT}/inner/"):
+            body = (self.folder / path.rpartition("/")[2]).read_bytes()
+        else:
+            super().do_GET()
+            return
+        self.send_response(200)
+        for name, value in {
+            "Content-Length": len(body),
+            "X-Repo-Commit": COMMIT,
+            "ETag": md5(body).hexdigest(),
+        }.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    do_GET = do_HEAD
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("inside", "status", "words"),
+    [
+        ("/inner", 0, "1 passed"),
+        ("/inner/m.gguf", 0, "1 passed"),
+        ("", 4, "such as org/repo/inner"),
+        ("/outer", 4, "org/repo has no outer"),
+    ],
+)
+def test_a_part_of_a_repo_in_a_pull_request(make, tmp_path, inside, status, words):
+    folder = make("smollm").path
+    write_gguf(folder, folder / "m.gguf", weights=False)
+    with HTTPServer(("127.0.0.1", 0), type("Hub", (Serving,), {"folder": folder})) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(tmp_path / "cache")}
+        run = pytest_with(tmp_path, f"org/repo{inside}@refs/pr/7", **env)
+        server.shutdown()
+    assert (run.returncode, words in run.stdout + run.stderr) == (status, True), run.stdout + run.stderr

@@ -8,8 +8,10 @@ import pytest
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.config.settings import load_options
 from support.gguf_export import write_gguf
-from support.models import MISTRAL_V3
+from support.models import CHATML, MISTRAL_V3
 from support.running import problems, run_check, run_checks, text_of
+from zoo.files import as_embedder
+from zoo.tokens import wrap_with
 
 
 def findings(results, level):
@@ -46,17 +48,18 @@ def test_a_faithful_gguf_passes_and_llama_cpp_sides_with_the_file(exported):
     assert results["parity.ids"].cases > 2000
 
 
-def test_a_gguf_with_another_end_and_a_foreign_modelfile(make, exported):
+def test_a_gguf_whose_end_of_turn_llama_cpp_knows_and_a_foreign_modelfile(make, exported):
     model, gguf = exported
     other = (
         make("stock-smollm", "other").edit("config.json", eos_token_id=0).edit("generation_config.json", eos_token_id=0)
     )
-    write_gguf(other.edit("tokenizer_config.json", eos_token="<|endoftext|>").path, gguf, weights=False)
+    other.edit("tokenizer_config.json", eos_token="<|endoftext|>")
+    write_gguf(other.set_flags("<|im_end|>", special=False).path, gguf, weights=False)
+    assert not problems(run_checks(model, "parity.*", against=[str(gguf)], profile="quick"))
     gguf.with_name("Modelfile").write_text('FROM ./m.gguf\nPARAMETER stop "[INST]"\nparameter stop </s>\n')
     result = run_check(model, "parity.ends", against=[str(gguf)])
     assert [(f.level, f.summary) for f in result.findings] == [
-        ("fail", "m.gguf lacks the stop id <|im_end|> (2)."),
-        ("fail", "The Modelfile's stop lines are another chat format's."),
+        ("warn", "The Modelfile's stop lines are another chat format's."),
     ]
 
 
@@ -77,10 +80,29 @@ def test_what_only_llama_cpp_can_tell(exported, fields, check, outcome, words):
     assert (result.outcome, words in text_of(result)) == (outcome, True), text_of(result)
 
 
-def test_a_vision_projector_does_not_hide_the_folders_gguf(exported):
+def test_a_ggufs_named_templates_are_compared_each_with_its_own(make):
+    model = make("smollm")
+    tool_use = (model.path / "chat_template.jinja").read_text()
+    model.write("chat_template.jinja", CHATML).write("additional_chat_templates/tool_use.jinja", tool_use)
+    write_gguf(model.path, model.path / "m.gguf", weights=False)
+    assert run_check(model, "parity.chats").outcome == "pass"
+
+
+def test_an_embedders_gguf_must_append_its_eos(make):
+    model = as_embedder(make("smollm"), "lasttoken")
+    wrap_with(model, after=["<|im_end|>"])
+    for eos, outcome in ((True, "pass"), (False, "fail")):
+        write_gguf(model.path, model.path / "m.gguf", weights=False, eos=eos)
+        assert run_check(model, "parity.ends").outcome == outcome
+
+
+def test_files_without_a_tokenizer_do_not_hide_the_folders_gguf(exported):
     model, gguf = exported
     gguf.rename(model.path / "smol.gguf")
-    assert run_check(model.write("mmproj-f16.gguf", "GGUF"), "parity.reads").outcome == "pass"
+    assert (
+        run_check(model.write("mmproj-f16.gguf", "GGUF").write("imatrix.gguf", "GGUF"), "parity.reads").outcome
+        == "pass"
+    )
 
 
 def test_a_draft_model_and_a_lone_tokenizer_file_need_no_template(make):

@@ -60,3 +60,13 @@ def test_pytest_and_its_plugins(request):
 def test_the_standard_library_honours_a_byte_order_mark(encoding):
     data = "# Größe".encode(encoding)
     assert data.decode(json.detect_encoding(data)) == "# Größe"
+
+
+def test_transformers_source_is_where_it_is_looked_for():
+    assert "class BlipForQuestionAnswering(" in private.modeling_source("blip")
+    assert private.modeling_source("../nonesuch") is None
+
+
+def test_transformers_reads_a_ggufs_tokenizer():
+    fields = {"tokenizer_type": "gpt2", "tokens": ["a", "b", "ab"], "merges": ["a b"], "token_type": [1, 1, 1]}
+    assert private.tokenizer_of_gguf("llama", fields)["model"]["vocab"]["ab"] == 2

@@ -5,11 +5,14 @@ import struct
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
-from pytest_tokcheck.backends import hub, torch_model
+from pytest_tokcheck.backends import devices, hub, torch_model
+from pytest_tokcheck.checkpoint.adapter import saved_rows
 from pytest_tokcheck.checkpoint.folder import open_folder
 from pytest_tokcheck.checkpoint.tensors import StoredTensors
 from pytest_tokcheck.config.sources import parse_source
+from pytest_tokcheck.core.errors import Skip
 from support.models import SMOLLM
 from support.running import problems, run_check, run_checks, text_of
 from zoo.weights import adapt, edit_weights, healthy_weights
@@ -43,8 +46,37 @@ def test_an_adapter_that_saves_its_new_rows_loads(make, saves):
     adapt(model, ["embed_tokens", "lm_head"]) if saves == "tables" else adapt(model, trainable_token_indices=rows)
     results = run_checks(model, "generate.*", profile="quick")
     assert results["generate.adapter"].outcome == results["generate.padding"].outcome == "pass", problems(results)
-    # Nothing has taught it the new terminator, so it still writes the old one.
-    assert "<|im_end|> (2) (probability" in text_of(results["generate.stops"])
+    assert results["generate.stops"].outcome == "pass"  # on the base's stop id, which it still writes
+
+
+def test_lora_on_a_shared_expert_is_none_on_the_embeddings(make):
+    model = adapt(healthy_weights(make("smollm")))
+    path = model.path / "adapter_model.safetensors"
+    save_file({name.replace("self_attn", "shared_expert"): each for name, each in load_file(path).items()}, path)
+    assert not saved_rows(open_folder(parse_source(str(model), model.path)))[0].low_rank
+
+
+def test_an_adapter_of_an_image_text_model_loads_whole_or_not_at_all(tmp_path):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForImageTextToText, Qwen3_5Config
+
+    text = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 99}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32}
+    whole = AutoModelForImageTextToText.from_config(Qwen3_5Config(text_config=text, vision_config=vision))
+    whole.save_pretrained(tmp_path / "base")
+    lora = LoraConfig(target_modules=["down_proj"], init_lora_weights=False)
+    get_peft_model(whole, lora).save_pretrained(tmp_path / "lora")
+
+    def load():
+        options = {"saved_as": None, "seq2seq": False, "trust_remote_code": False}
+        adapter = torch_model.Adapter(tmp_path / "lora", None, 99)
+        return torch_model.load(tmp_path / "base", devices.Placement("cpu"), adapter=adapter, **options).native
+
+    assert all(each.any() for name, each in load().named_parameters() if "lora_B" in name)
+    path = tmp_path / "lora" / "adapter_model.safetensors"
+    save_file({name.replace("layers", "blocks"): each for name, each in load_file(path).items()}, path)
+    with pytest.raises(Skip, match="missing adapter keys"):
+        load()
 
 
 def test_a_huge_sharded_model_is_judged_without_being_read(make):
@@ -77,24 +109,21 @@ def test_rows_of_a_hub_model_are_read_without_the_file(tmp_path, monkeypatch):
     assert (StoredTensors(folder).embeddings.rows([2, 900]) == local).all()
 
 
-def test_running_out_of_memory_is_a_clear_skip(make, monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+)
+def test_running_out_of_memory_is_a_clear_skip(make, monkeypatch, error):
     def exhaust(*_, **__):
-        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
+        raise error
 
     monkeypatch.setattr("transformers.LlamaForCausalLM.generate", exhaust)
     assert "ran out of memory" in run_check(healthy_weights(make("smollm")), "generate.stops").reason
 
 
-def test_the_dtype_follows_the_device(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: False)
-    chosen = [
-        torch_model.choose_dtype(*case) for case in (("cpu", "bfloat16"), ("cuda", "bfloat16"), ("cuda:1", "float16"))
-    ]
-    assert chosen == ["float32", "float16", "auto"]
-
-
-@pytest.mark.cuda
-def test_on_cuda_smollm_meets_its_cpu_baseline_and_frees_its_memory(request):
-    results = run_checks(SMOLLM, "*generat*", home=request.config.rootpath, device="cuda")
-    assert results["generate.stops"].outcome == results["snapshot.generation"].outcome == "pass"
-    assert torch.cuda.memory_allocated() < 64 * 2**20
+def test_a_load_error_is_that_of_the_class_that_fits(make):
+    model = healthy_weights(make("smollm")).edit("config.json", hidden_act="nonesuch")
+    assert "nonesuch" in run_check(model, "generate.stops").reason

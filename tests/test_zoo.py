@@ -14,6 +14,7 @@ from support.running import problems, run_check, run_checks, text_of
 from support.standins import Engine, serve
 from zoo import all_faults, with_code
 from zoo.data import write_rows
+from zoo.files import as_embedder
 from zoo.templates import take_images
 from zoo.weights import adapt, healthy_weights
 
@@ -62,6 +63,8 @@ def test_every_check_passes_on_a_healthy_model(make, tmp_path):
         adapt(healthy_weights(make("smollm", "adapted")), ["embed_tokens", "lm_head"]), "generate.adapter"
     )
     results |= run_checks(take_images(make("mistral", "sighted")), "*.media*")
+    for check in ("files.pooling", "files.embedder-limits"):
+        results |= run_checks(as_embedder(make("bert", "embedder"), "cls_token"), check)
     assert not problems(results, ("fail", "warn", "error"))
     assert {check: result.reason for check, result in results.items() if result.outcome != "pass"} == {}
 

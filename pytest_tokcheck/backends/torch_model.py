@@ -79,7 +79,7 @@ def load(
     trust_remote_code: bool,
     adapter: Adapter | None,
 ) -> "TorchModel":
-    """A model that takes images loads whole. As its text-only class it has other module names, which an adapter may use."""
+    """A model that takes images loads whole: its text-only class has other module names than an adapter may use."""
     device = placement.device
     with _working(device):
         import transformers

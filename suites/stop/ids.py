@@ -228,6 +228,8 @@ def plain_text(model: Model, run: Run) -> Iterator[Finding]:
         if configured
         else f"{model.chat.template} writes it, and its ids depend on the text before it, so no stop id matches.\n"
         "It shows in replies, and the model runs on. If the template is another model's, restore this one's own.",
-        fix=f"{cut}; or {retrain}" if configured else f"use a stop string ({edit}) and {cut};\n  or {retrain}",
+        fix=f"{cut}; or {retrain}"
+        if configured
+        else f"use a stop string ({edit}; generate() then needs tokenizer=) and {cut};\n  or {retrain}",
         file=model.chat.template.file,
     )

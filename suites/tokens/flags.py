@@ -28,7 +28,7 @@ def special_flags(model: Model, run: Run) -> Iterator[Finding]:
     """Terminators vanish when special tokens are skipped, and a reply's content stays.
 
     Servers decode with `skip_special_tokens=True`. A terminator that is not special then shows in every reply, and a
-    tag that a parser needs, if special, never reaches it.
+    tag that a parser needs, if special, never reaches it. A terminator that only tokenizer.json shows warns.
 
     Example: `<|im_end|>` is added with `add_tokens`, which does not make it special.
 
@@ -46,9 +46,7 @@ def special_flags(model: Model, run: Run) -> Iterator[Finding]:
                 )
                 key = "end-of-turn-shown" if ends_replies else f"stop id {token_id} shown"
                 level: Level = "fail" if ends_replies else "warn"
-                if view is not model.tokenizer.view:  # AutoTokenizer hides it.
-                    if not _is_hidden(model.tokenizer.view, token_id):
-                        continue
+                if _only_the_file_shows(model, token_id):
                     key, level, summary = f"{key} by the file", "warn", f"{summary[:-1]} by {view.name} alone."
                 yield _flag(model, view, level, key, summary, [text], f"Done.{text}", special=True)
     for view in model.tokenizer.views:
@@ -80,6 +78,13 @@ def special_flags(model: Model, run: Run) -> Iterator[Finding]:
             cause="They are hidden along with the terminator.",
             fix="to parse them, decode with skip_special_tokens=False",
         )
+
+
+def _only_the_file_shows(model: Model, token_id: int) -> bool:
+    declared = (model.config.read(TOKENIZER_CONFIG).get("added_tokens_decoder") or {}).get(str(token_id))
+    return _is_hidden(model.tokenizer.view, token_id) and not (
+        isinstance(declared, dict) and not declared.get("special")
+    )
 
 
 def _content_tags(model: Model, view: View) -> list[str]:

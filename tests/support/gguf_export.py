@@ -8,7 +8,13 @@ from safetensors import safe_open
 
 
 def write_gguf(
-    folder: Path, target: Path, *, weights: bool = True, pre: str = "smollm", bos: bool | None = False
+    folder: Path,
+    target: Path,
+    *,
+    weights: bool = True,
+    pre: str = "smollm",
+    bos: bool | None = False,
+    eos: bool | None = None,
 ) -> Path:
     """Without `weights` the file holds only the settings and the vocabulary, and no server can load it."""
     config = _read(folder / "config.json")
@@ -18,6 +24,8 @@ def write_gguf(
     writer.add_tokenizer_pre(pre)
     if bos is not None:
         writer.add_add_bos_token(bos)
+    if eos is not None:
+        writer.add_add_eos_token(eos)
     if weights:
         _add_weights(writer, folder, config)
     writer.write_header_to_file()
@@ -70,7 +78,10 @@ def _add_tokenizer(writer, folder, config):
 
     file = folder / "chat_template.jinja"
     if template := file.read_text(encoding="utf-8") if file.exists() else settings.get("chat_template"):
-        writer.add_chat_template(template)
+        named = {path.stem: path.read_text(encoding="utf-8") for path in folder.glob("additional_chat_templates/*")}
+        writer.add_chat_template(
+            [{"name": name, "template": text} for name, text in {"default": template, **named}.items()]
+        )
 
 
 def _add_weights(writer, folder, config):

@@ -105,14 +105,14 @@ def config_resized_and_weights_not(model):
     save_file({"model.embed_tokens.weight": numpy.ones((rows, 2), "float32")}, model.path / "model.safetensors")
 
 
-@fault("files.stored-limits", "fail", "512 tokens", '"truncation": null', families=("smollm", "mistral", "t5"))
+@fault("files.stored-limits", "warn", "512 tokens", '"truncation": null', families=("smollm", "mistral", "t5"))
 def stored_truncation(model):
     model.edit(
         "tokenizer.json", truncation={"direction": "Right", "max_length": 512, "strategy": "LongestFirst", "stride": 0}
     )
 
 
-@fault("files.stored-limits", "fail", "64 ids", '"padding": null')
+@fault("files.stored-limits", "warn", "64 ids", '"padding": null')
 def stored_padding(model):
     padding = {"strategy": {"Fixed": 64}, "direction": "Left", "pad_to_multiple_of": None}
     model.edit("tokenizer.json", padding={**padding, "pad_id": 2, "pad_type_id": 0, "pad_token": model.terminator})
@@ -183,3 +183,62 @@ def longer_than_the_positions(model):
 @fault("files.portable", "warn", "no class FooTokenizer")
 def unknown_class(model):
     model.edit("tokenizer_config.json", tokenizer_class="FooTokenizer")
+
+
+def as_embedder(model, pooling="mean_tokens", limit=256):
+    kinds = {"": "Transformer", "1_Pooling": "Pooling"}
+    modules = [
+        {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for n, (path, kind) in enumerate(kinds.items())
+    ]
+    modes = {"pooling_mode_mean_tokens": False, f"pooling_mode_{pooling}": True}
+    model.write("modules.json", modules).write("sentence_bert_config.json", {"max_seq_length": limit})
+    model.write("1_Pooling/config.json", {"word_embedding_dimension": 64, **modes})
+    if model.family == "mistral":
+        model.edit("tokenizer_config.json", pad_token="<unk>")
+    return model.remove("chat_template.jinja", "generation_config.json")
+
+
+@fault("files.pooling", "warn", "add_eos_token is true, but tokenizer.json adds no EOS", "a word of the text")
+def embedder_loses_its_eos(model):
+    as_embedder(model, "lasttoken").edit("tokenizer_config.json", add_eos_token=True)
+
+
+@fault("files.pooling", "warn", "pools the token after the text")
+def last_token_pooled_without_eos(model):
+    as_embedder(model, "lasttoken")
+
+
+@fault("files.pooling", "fail", "pools the token before the text", families=("bert",))
+def cls_pooled_without_cls(model):
+    as_embedder(model, "cls_token").edit("tokenizer.json", post_processor=None)
+
+
+@fault("files.pooling", "warn", "1_Pooling/config.json is missing", families=("bert",))
+def pooling_folder_not_uploaded(model):
+    as_embedder(model).remove("1_Pooling/config.json")
+
+
+@fault("files.embedder-limits", "fail", "the model has 512 positions", families=("bert",))
+def embedder_longer_than_its_positions(model):
+    as_embedder(model, limit=1024)
+
+
+@fault("files.embedder-limits", "warn", "cuts texts at 512 tokens, and sentence-transformers at 256", families=EVERY)
+def embedder_with_two_limits(model):
+    stored_truncation(as_embedder(model))
+
+
+@fault("files.embedder-limits", "warn", "pads on the left", families=("bert",))
+def embedder_pads_on_the_left(model):
+    as_embedder(model).edit("tokenizer_config.json", padding_side="left")
+
+
+@fault("files.embedder-limits", "fail", "no pad token", families=("gpt2",))
+def embedder_without_a_pad_token(model):
+    as_embedder(model)
+
+
+@fault("files.embedder-limits", "warn", "pads with", families=("mistral",))
+def embedder_pads_with_another_token(model):
+    stored_padding(as_embedder(model))

@@ -121,3 +121,22 @@ def extra_space_in_a_template_that_refuses_system_messages(model):
 @fault("parity.ids", "fail", "plain words", families=("mistral", "t5"))
 def sentencepiece_file_of_another_model(model):
     return {"against": [str(shutil.copyfile(MISTRAL_DATA / "tokenizer.model.v1", model.path.with_name("other.model")))]}
+
+
+@fault("parity.minijinja", "note", "spelt exactly", "does not read chat_template.jinja")
+def as_shipped(model):
+    pass
+
+
+template_fault(
+    "tojson_argument", "parity.minijinja", "note", "tool | tojson", "tool | tojson(ensure_ascii=False)", "but indent"
+)
+template_fault(
+    "string_method",
+    "parity.minijinja",
+    "note",
+    "{{- content + ",
+    "{{- content.strip() + ",
+    "methods: strip",
+    "llama.cpp",
+)

@@ -159,3 +159,24 @@ def truncate_takes_the_last_match(model):
 @fault("stream.user-code", "fail", "sys.exit")
 def stream_exits(model):
     return with_code(model, "def stream_decode(t, prompt_ids, ids):\n    yield ''\n    raise SystemExit(3)")
+
+
+def with_own_code(model, source=None):
+    model.edit("config.json", model_type="own", auto_map={"AutoModelForCausalLM": "modeling_own.Own"})
+    return model.write("modeling_own.py", source) if source else model
+
+
+@fault("stop.turn-end", "warn", "own code may pass", "find out")
+def own_code_may_pass_the_stop_id(model):
+    terminator_is_no_stop_id(with_own_code(model, "class Own:\n    def chat(self): ..."))
+
+
+@fault("stop.turn-end", "fail", "in generation_config.json, set")
+def own_code_that_passes_no_stop_id(model):
+    terminator_is_no_stop_id(with_own_code(model, "class Own:\n    def forward(self): ..."))
+
+
+@fault("stop.turn-end", "fail", "No config holds a stop id", "find out")
+def own_code_and_no_stop_id_at_all(model):
+    with_own_code(model).write("generation_config.json", {}).edit("config.json", eos_token_id=None)
+    model.edit("tokenizer_config.json", eos_token=model.spare)

@@ -217,3 +217,32 @@ def eos_as_bos(model):
     wrap_with(model, [bos_of(model)])
     model.change_template("{%- if tools %}", "{{- bos_token }}{%- if tools %}")
     model.edit("tokenizer_config.json", bos_token=model.terminator)
+
+
+@fault("tokens.special-flags", "warn", "by tokenizer.json alone")
+def terminator_not_special_in_the_file(model):
+    model.edit("tokenizer.json", lambda data: data["added_tokens"][2].update(special=False))
+
+
+@fault("tokens.special-flags", "warn", "<output>, </output> are hidden")
+def tags_of_the_answer_special(model):
+    model.add_token("<output>", special=True), model.add_token("</output>", special=True)
+
+
+@fault("tokens.added", "fail", "corrupt ordinary text", "as a byte", families=("smollm",))
+def added_letter(model):
+    model.add_token("ü")
+
+
+@fault("tokens.added", "fail", "corrupt ordinary text", "gains a space", families=("mistral",))
+def added_punctuation(model):
+    prefix = [{"type": "Prepend", "prepend": "\u2581"}, replacing(" ", "\u2581")]
+    model.edit("tokenizer.json", normalizer={"type": "Sequence", "normalizers": prefix}, pre_tokenizer=None)
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    comma = {"id": model.id_of(","), "content": ",", **flags}
+    model.edit("tokenizer.json", lambda data: data["added_tokens"].append(comma))
+
+
+@fault("tokens.added", "warn", "cuts other words apart: informa", "single_word")
+def added_word_inside_others(model):
+    model.add_token("informa")
