@@ -103,10 +103,16 @@ def test_without_the_flag_no_code_of_the_model_runs(make):
     assert run_check(model, "files.views", trust_remote_code=True).outcome == "pass"
 
 
-def test_a_wrapper_stops_as_its_inner_model_does(make):
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        {"model_type": "qwen2_5_omni", "architectures": ["Qwen2_5OmniForConditionalGeneration"]},
+        {"model_type": "llava", "auto_map": {"AutoModelForCausalLM": "modeling_own.Own"}},
+    ],
+)
+def test_a_wrapper_stops_as_its_inner_model_does(make, wrapper):
     model = make("smollm").write("generation_config.json", {})
     inner = {"eos_token_id": 2, "text_config": {"vocab_size": 49152}}
-    wrapper = {"model_type": "qwen2_5_omni", "architectures": ["Qwen2_5OmniForConditionalGeneration"]}
     results = run_checks(model.write("config.json", {**wrapper, "thinker_config": inner}), profile="quick")
     assert not problems(results)
     assert results["stop.turn-end"].outcome == results["files.embeddings"].outcome == "pass"

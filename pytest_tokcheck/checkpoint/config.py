@@ -94,7 +94,9 @@ class Config:
                 body = re.search(rf"^class {re.escape(name)}\(.*?(?=^[^\s)]|\Z)", source, re.MULTILINE | re.DOTALL)
                 if body and "\n    def generate(" in body[0]:
                     return f"the generate() of {name}"
-            return None
+            # Most load a plain model with transformers' class. A wrapper's weights may fit only its own code.
+            if not any(name in config for name in _INNER_SECTIONS):
+                return None
         classes = config["auto_map"] if isinstance(config.get("auto_map"), dict) else {}
         files = {f"{str(name).partition('.')[0]}.py" for auto, name in classes.items() if "Model" in auto}
         unread = any(file not in folder or not (folder.root / file).is_file() for file in files)

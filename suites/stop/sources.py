@@ -40,7 +40,8 @@ def sources(model: Model, run: Run) -> Iterator[Finding]:
         if all(is_control(view, n) for n in stops.ids) and stops.field:  # files.config-ids reports the others
             edit = stops.field.set([*stops.ids, terminator] if stops.ids else terminator)
             others = {model.tokenizer.special_id(role) for role in ("bos_token", "pad_token", "unk_token")}
-            certain = model.kind == "seq2seq" or (stops.ids and set(stops.ids) <= others)
+            in_config = any(terminator in field.ids for field in model.config.fields("config.json", "eos_token_id"))
+            certain = model.kind == "seq2seq" or in_config or (stops.ids and set(stops.ids) <= others)
             yield Finding(
                 "fail" if certain else "warn",
                 f"The tokenizer's EOS, {view.name_of(terminator)}, does not stop generation.",

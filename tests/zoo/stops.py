@@ -180,3 +180,8 @@ def own_code_that_passes_no_stop_id(model):
 def own_code_and_no_stop_id_at_all(model):
     with_own_code(model).write("generation_config.json", {}).edit("config.json", eos_token_id=None)
     model.edit("tokenizer_config.json", eos_token=model.spare)
+
+
+@fault("stop.sources", "fail", "does not stop generation", families=("gpt2",))
+def new_eos_in_all_files_but_the_generation_config(model):
+    model.edit("tokenizer_config.json", eos_token="<|EOS|>").edit("config.json", eos_token_id=50257)
