@@ -1,4 +1,4 @@
-"""Correct versions of the three functions that serving code gets wrong. Fit for production; imports nothing.
+"""Correct versions of the functions that serving code gets wrong. Fit for production; importing it loads nothing.
 
 `tokenizer` is a transformers tokenizer. To stream a reply that ends at a stop string:
 
@@ -9,7 +9,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-__all__ = ["encode_chat", "stream_decode", "truncate"]
+__all__ = ["encode_chat", "parse_reply", "parse_stream", "stream_decode", "truncate"]
 
 _UNFINISHED = "\ufffd"
 _WINDOW = 4  # ids decoded together before the window moves on
@@ -30,7 +30,10 @@ def stream_decode(tokenizer: Any, prompt_ids: Sequence[int], ids: Iterable[int])
     each id is decoded after the few before it, and only the new text is sent. A reply that is cut inside a character
     ends in U+FFFD.
     """
-    decode = _decoder(tokenizer)
+    return _stream(_decoder(tokenizer), prompt_ids, ids)
+
+
+def _stream(decode: _Decode, prompt_ids: Sequence[int], ids: Iterable[int]) -> Iterator[str]:
     window = _context(decode, prompt_ids)
     sent, settled = decode(window), len(window)  # `sent` is the text of window[:settled]
     for token_id in ids:
@@ -81,6 +84,45 @@ def truncate(chunks: Iterable[str], stops: Iterable[str]) -> Iterator[str]:
             held = held[safe:]
     if held:
         yield held
+
+
+def parse_reply(
+    tokenizer: Any, prompt_ids: Sequence[int], ids: Iterable[int], tools: Sequence[Mapping[str, Any]] | None
+) -> dict[str, Any]:
+    """The reply as an OpenAI assistant message, with `reasoning_content` and `tool_calls` if it has any."""
+    texts: dict[str, list[str]] = {"content": []}
+    calls = []
+    for delta in parse_stream(tokenizer, prompt_ids, ids, tools):
+        calls += [{key: call[key] for key in ("id", "type", "function")} for call in delta.pop("tool_calls", ())]
+        for field, text in delta.items():
+            texts.setdefault(field, []).append(text)
+    message: dict[str, Any] = {"role": "assistant", **{field: "".join(parts) for field, parts in texts.items()}}
+    return message | ({"content": message["content"] or None, "tool_calls": calls} if calls else {})
+
+
+def parse_stream(
+    tokenizer: Any, prompt_ids: Sequence[int], ids: Iterable[int], tools: Sequence[Mapping[str, Any]] | None
+) -> Iterator[dict[str, Any]]:
+    """Yield OpenAI deltas: reasoning and content as their ids arrive, and each tool call whole, when the reply ends.
+
+    The form of a reply is learned from the tokenizer's chat template. Raises ValueError if there are tools, and the
+    template does not show how calls are written.
+    """
+    from pytest_tokcheck.replies.parser import form_of, parse
+
+    form = form_of(tokenizer.chat_template, tokenizer.special_tokens_map)
+    if tools and not form.calls:
+        raise ValueError(f"tool calls cannot be parsed, because {form.no_calls}")
+    special = {n: token.content for n, token in tokenizer.added_tokens_decoder.items() if token.special}
+    markup = form.markup
+    hidden = {n for n, text in special.items() if text not in markup}
+    backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+
+    def decode(some: Sequence[int]) -> str:
+        return str(backend.decode([int(n) for n in some if int(n) not in hidden], skip_special_tokens=False))
+
+    shown, salt = [text for n, text in special.items() if n not in hidden], str(list(map(int, prompt_ids)))
+    return parse(form, decode(prompt_ids[-32:]), _stream(decode, prompt_ids, ids), tools, special=shown, salt=salt)
 
 
 def _decoder(tokenizer: Any) -> _Decode:

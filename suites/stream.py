@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from unicodedata import category, normalize
 
 from pytest_tokcheck.backends import streamers
 from pytest_tokcheck.checkpoint.model import Model
@@ -17,6 +18,7 @@ from pytest_tokcheck.inputs import texts
 
 _USE_REFERENCE = "stream with pytest_tokcheck.reference.stream_decode, which decodes each id after those before it"
 _LONG = "On and on it goes. " * 200  # for code that keeps only so many ids
+_FOR_CODE = (_LONG, " starts with a space", "e\u0301\u0323 नि\u0902 ❤\ufe0f", "\u0301a")
 _SENTENCE = "Daenerys is the Khaleesi"
 
 
@@ -105,7 +107,8 @@ def user_code(model: Model, run: Run) -> Iterator[Finding]:
     """The chunks of your own `stream_decode` join to the whole reply.
 
     It must keep every space, the first too; hold back a character until its last byte has come; and hide special
-    tokens. A reply that is cut inside a character may end in U+FFFD, or without it.
+    tokens. It must leave combining marks as they are, and go on after a byte that is no character. A reply that is cut
+    inside a character may end in U+FFFD, or without it.
 
     Example: `for i in ids: yield tokenizer.decode([i])` loses spaces, or breaks emoji.
 
@@ -159,7 +162,7 @@ def _judge(
                 return _Miss(reply, streamed)
         return None
 
-    fixed = (_SENTENCE, "🦜", "🦜🦜", "𠀀", *run.options.texts, *texts.ALL, *[_LONG] * (level == "fail"))
+    fixed = (_SENTENCE, "🦜", "🦜🦜", "𠀀", *run.options.texts, *texts.ALL, *(_FOR_CODE if level == "fail" else ()))
     by_harm: dict[str, tuple[str, _Miss]] = {}
     for text in list(filter(miss, run.each(fixed))) or [run.search_texts(miss) or ""]:
         if found := miss(text):
@@ -196,6 +199,18 @@ def _diagnose(miss: _Miss) -> tuple[str, str]:
         return "raises", "It must yield strings for any ids, even when they end inside a character."
     if any(view.piece(n) in streamed for n in miss.reply.ids if n in view.added and view.added[n].special):
         return "leaks a special token", "It decodes without skip_special_tokens=True."
+    if expected.lstrip() == streamed != expected:
+        return (
+            "loses the first space of a reply",
+            "A reply that starts with a space must keep it, to follow its prompt.",
+        )
+    if normalize("NFC", streamed) == normalize("NFC", expected) or _unmarked(streamed) == _unmarked(expected):
+        return "changes combining marks", "It normalizes the text, or drops the marks that follow a letter."
+    if miss.reply.has_stray_byte:
+        return (
+            "mishandles a stray byte",
+            "A byte that begins no character is U+FFFD, and the text after it must follow.",
+        )
     if streamed.count(UNFINISHED) > expected.count(UNFINISHED):
         return "breaks characters", "A character spans several tokens, and is sent before its last byte has come."
     if streamed.replace(" ", "") == expected.replace(" ", "") and len(streamed) < len(expected):
@@ -208,3 +223,7 @@ def _diagnose(miss: _Miss) -> tuple[str, str]:
     if streamed.endswith(expected):
         return "sends more than the reply", "It sends text of the prompt, or text that was already sent."
     return "changes the text", "Its chunks are not the differences between successive decodes."
+
+
+def _unmarked(text: str) -> str:
+    return "".join(char for char in normalize("NFD", text) if not category(char).startswith("M"))

@@ -14,10 +14,11 @@ from pytest_tokcheck.engine.registry import _FIRST, all_checks
 ROOT = Path(__file__).parent.parent
 # Each part may import only those of earlier layers, and itself.
 LAYERS = (
-    "core reference strategies",
+    "core strategies",
     "conversations backends",
     "config inputs template",
-    "checkpoint",
+    "replies",
+    "checkpoint reference",
     "training peers endpoints",
     "snapshots",
     "engine",

@@ -70,6 +70,23 @@ def test_the_patch_applies_and_write_keeps_links_and_originals(make, tmp_path):
     assert "GPT2Tokenizer" in (model.path / "tokenizer_config.json").read_text()
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m.edit("config.json", vocab_size=33026).edit("generation_config.json", eos_token_id=33025),
+        lambda m: m.edit("generation_config.json", eos_token_id=m.id_of("<0x0A>")),
+        lambda m: m.edit("tokenizer_config.json", eos_token="<unk>"),
+        lambda m: tokens.wrap_with(m, ["<s>"], ["</s>"]),
+    ],
+    ids=["a codec's end", "a line break", "one file against two", "an embedder's EOS"],
+)
+def test_what_may_be_meant_is_not_edited(make, change):
+    model = make("mistral").remove("chat_template.jinja")
+    change(model)
+    plan = plan_for(model)
+    assert (plan.texts, bool(plan.left)) == ({}, True)
+
+
 def test_a_full_disk_is_no_fix(make, monkeypatch):
     def refuse(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

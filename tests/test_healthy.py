@@ -146,6 +146,13 @@ def test_a_tokenizer_with_its_own_code_is_checked_by_its_files(make, family):
     assert "Nothing can be checked: the tokenizer needs the model's own code" in problems(run_checks(model, "files.*"))
 
 
+def test_a_ctc_head_has_no_embeddings_to_outgrow(make):
+    model = make("bert").write(
+        "config.json", {"architectures": ["Wav2Vec2ForCTC"], "vocab_size": 30, "eos_token_id": 2}
+    )
+    assert not problems(run_checks(model, profile="quick"), ("fail", "warn", "error"))
+
+
 def test_an_embedder_in_a_subfolder(make):
     model = as_embedder(make("bert", "outer/0_Transformer"), limit=1024)
     for name in ("modules.json", "1_Pooling"):

@@ -8,6 +8,9 @@ from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.core.lazy import lazy
+from pytest_tokcheck.replies.form import ReplyForm
+from pytest_tokcheck.replies.parser import derive
+from pytest_tokcheck.replies.writer import Writer
 from pytest_tokcheck.template.coverage import Coverage
 from pytest_tokcheck.template.format import Format
 from pytest_tokcheck.template.renderer import Template
@@ -39,6 +42,14 @@ class ChatFormat:
     @lazy
     def format(self) -> Format:
         return Format(self.template)
+
+    @lazy
+    def writer(self) -> Writer:
+        return Writer(self.format)
+
+    @lazy
+    def reply_form(self) -> ReplyForm:
+        return derive(self.writer)
 
     @lazy
     def media(self) -> frozenset[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from pytest_tokcheck.backends.private import modeling_source
-from pytest_tokcheck.checkpoint.folder import Folder
+from pytest_tokcheck.checkpoint.folder import POOLING, Folder
 from pytest_tokcheck.core.errors import Unusable
 from pytest_tokcheck.core.lazy import lazy
 from pytest_tokcheck.core.results import Edit
@@ -85,6 +85,12 @@ class Config:
         found = [field for field in self.fields("config.json", *keys) if type(field.value) is int]
         return max(found, key=lambda field: len(field.path), default=None)
 
+    @property
+    def has_ids_of_its_own(self) -> bool:
+        """Whether the configs' ids are no tokens that the model reads: they are a CTC head's, or an audio codec's."""
+        config = self.read("config.json")
+        return "ForCTC" in str(config.get("architectures")) or {"audio_encoder", "decoder"} <= config.keys()
+
     @lazy
     def own_generation(self) -> str | None:
         """For a sentence: the code that may pass other ids to generate() than the configs hold. It is read, not run."""
@@ -124,7 +130,9 @@ class Config:
         if config.get("is_encoder_decoder") or task == "SEQ_2_SEQ_LM":
             return "seq2seq"
         # sentence-transformers makes an embedding model of any architecture.
-        if "modules.json" in self._own or task not in (None, "CAUSAL_LM"):
+        if self._own.matching("modules.json", "sentence_*_config.json", POOLING) or task not in (None, "CAUSAL_LM"):
+            return "encoder"
+        if read_card(self._own).get("pipeline_tag") in ("feature-extraction", "sentence-similarity"):
             return "encoder"
         if task or re.search("CausalLM|LMHead|Generation", architectures):
             return "causal"

@@ -11,7 +11,7 @@ from pytest_tokcheck.checkpoint.config import GENERATION, TOKENIZER_CONFIG
 from pytest_tokcheck.checkpoint.folder import Folder, inspect_file
 from pytest_tokcheck.checkpoint.token_table import table_spec, with_added_tokens
 from pytest_tokcheck.checkpoint.views import View
-from pytest_tokcheck.core.errors import Skip, first_line
+from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.core.lazy import lazy
 
 LLAMA_CPP = "llama.cpp"
@@ -63,8 +63,8 @@ class GgufView(View):
         try:
             with quiet():
                 spec = tokenizer_of_gguf(file.architecture, fields)
-        except Exception as error:
-            self.unsupported = f"transformers cannot read its tokenizer ({first_line(error)[:100]})"
+        except Exception:
+            self.unsupported = f"transformers cannot read its tokenizer, of the kind {file.value('model')}"
             spec = table_spec(file.tokens, byte_level=file.value("model") == "gpt2")
         spec = with_added_tokens(spec, file.tokens, file.added)
         super().__init__(CONVERTED, Tokenizer.from_str(json.dumps(spec)))

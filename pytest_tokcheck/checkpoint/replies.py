@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.views import View
+from pytest_tokcheck.checkpoint.views import View, byte_level_spelling
 from pytest_tokcheck.core.errors import Skip
 
 UNFINISHED = "\ufffd"
@@ -16,6 +16,7 @@ class Reply:
     view: View
     prompt: list[int]
     ids: list[int]
+    has_stray_byte: bool = False
 
     def text(self, length: int | None = None) -> str:
         """The text of the first ids, decoded after the prompt, with special tokens hidden."""
@@ -39,6 +40,8 @@ class Reply:
         """Whether a stream is right. The unfinished character of a cut reply may be U+FFFD, or be held back."""
         if streamed == self.text():
             return True
+        if self.has_stray_byte:  # Decoders differ on how many U+FFFD it is, and it may be left out.
+            return streamed.replace(UNFINISHED, "") == self.text().replace(UNFINISHED, "")
         if not self.text().endswith(UNFINISHED):
             return False
         texts = [self.text(length) for length in range(len(self.ids) + 1)]
@@ -65,7 +68,7 @@ class Replies:
         return Reply(self.view, self.prompts[0], self.view.encode(text))
 
     def variants(self, text: str, *, unusual: bool) -> Iterator[Reply]:
-        """The text alone, and with its terminator. Unusual: around a hidden token, and cut inside a character."""
+        """The text alone, and with its terminator. Unusual: around a hidden token or a stray byte, and cut short."""
         ids = self.view.encode(text)
         for prompt in self.prompts if ids else ():
             yield Reply(self.view, prompt, ids)
@@ -75,6 +78,9 @@ class Replies:
             return
         if ids and self._end:
             yield Reply(self.view, self.prompts[0], ids + self._end + self.view.encode(" on"))
+        stray = self.view.id_of("<0x9F>") or self.view.id_of(byte_level_spelling(b"\x9f"))
+        if stray and ids and text.isascii() and text.isprintable() and self.view.covers_bytes:
+            yield Reply(self.view, self.prompts[0], [*ids, stray, *self.view.encode("and on")], has_stray_byte=True)
         cut = Reply(self.view, self.prompts[0], ids[:-1])
         if cut.ids and cut.text().endswith(UNFINISHED):
             yield cut

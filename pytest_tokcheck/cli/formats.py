@@ -1,15 +1,23 @@
 """`tokcheck formats`"""
 
-from contextlib import closing
-from typing import Any
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, redirect_stdout
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from pytest_tokcheck.cli.common import Terminal, flags, hide_torch, options_for, say_marked
 from pytest_tokcheck.core.display import printable, quote
-from pytest_tokcheck.core.errors import UsageError
+from pytest_tokcheck.core.errors import Skip, UsageError, first_line
 
-_STYLES = {"^works": "green", "^(refuses|garbles)": "yellow", "^(drops|crashes)": "red"}
+if TYPE_CHECKING:
+    from pytest_tokcheck.checkpoint.model import Model
+    from pytest_tokcheck.peers.server_parsers import Parsers
+
+_STYLES = {"^(works|.* reads its .*)": "green", "^(refuses|garbles)": "yellow", "^(drops|crashes)": "red"}
 
 
 @click.command()
@@ -18,14 +26,19 @@ _STYLES = {"^works": "green", "^(refuses|garbles)": "yellow", "^(drops|crashes)"
 def formats(model: str, **given: Any) -> None:
     """Say what the chat template does with each shape of request, and what to send instead.
 
+    Where vLLM or SGLang is installed, it also tries their tool and reasoning parsers on the model's replies.
+
     A shape works, or the template refuses it on purpose, drops it, garbles it or crashes on it. For the prompt and the
     template's line, run: tokcheck check MODEL -k template
     """
     from pytest_tokcheck.engine.runner import Runner
+    from pytest_tokcheck.peers.server_parsers import installed
     from pytest_tokcheck.template.table import rows
 
     options = options_for([model], given)
-    hide_torch(options)
+    servers = list(installed())
+    if not servers:
+        hide_torch(options)
     with closing(Runner(options)) as runner:
         source = options.model[0]
         runner.validate()
@@ -40,6 +53,7 @@ def formats(model: str, **given: Any) -> None:
         if not chat.format.plain_prompt:
             raise UsageError(f"{chat.template} renders no plain chat. For the cause, run: tokcheck check {model}")
         form, table = chat.format, list(rows(chat.survey))
+        about_parsers = list(_about_parsers(runner.model(source), servers))
     parts = {
         "A user's turn opens with": form.user_header,
         "A reply opens with": form.reply_header,
@@ -48,4 +62,39 @@ def formats(model: str, **given: Any) -> None:
     }
     lines = [f"{label} {quote(text)}." for label, text in parts.items() if text]
     lines += ["", *(f"{row.effect:9}{row.shape}{': ' * bool(row.advice)}{row.advice}" for row in table)]
-    say_marked(printable("\n".join(lines)), _STYLES)
+    say_marked(printable("\n".join([*lines, *[""] * bool(about_parsers), *about_parsers])), _STYLES)
+
+
+def _about_parsers(model: "Model", servers: Sequence[type["Parsers"]]) -> Iterator[str]:
+    from pytest_tokcheck.checkpoint.generated import generated_replies
+    from pytest_tokcheck.review.parser_fit import describe_fit
+
+    form = model.chat.reply_form
+    if "calls" in model.chat.format.features and not form.calls:
+        yield f"reference.parse_reply cannot read its tool calls, because {form.no_calls}."
+    if "calls" not in model.chat.format.features and not form.reasoning_closer:
+        return
+    if not servers:
+        yield "To learn which parsers of vLLM or SGLang read its replies, run this where one of them is installed."
+    kin = str(model.config.read("config.json").get("model_type") or model.source.name.rpartition("--")[2])
+    for server in servers:
+        Terminal().progress(f"trying the parsers of {server.name}")
+        try:
+            with _muted():
+                model.tokenizer.require_code()
+                lines = list(describe_fit(server(model), generated_replies(model), kin))
+        except Exception as error:  # Their inner modules are no promise, and may need a GPU's libraries.
+            why = error if isinstance(error, Skip) else first_line(error)
+            lines = [f"The parsers of {server.name} were not tried: {why}"]
+        yield from lines
+
+
+@contextmanager
+def _muted() -> Iterator[None]:
+    """A parser that does not fit logs a traceback for each reply."""
+    logging.disable(logging.CRITICAL)
+    try:
+        with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

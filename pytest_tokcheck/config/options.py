@@ -14,7 +14,18 @@ from pytest_tokcheck.config.values import ENDPOINT_KINDS, Place
 from pytest_tokcheck.conversations.chat import Chat
 
 Suite = Literal[
-    "files", "tokens", "template", "stream", "stop", "generate", "snapshot", "base", "parity", "endpoint", "data"
+    "files",
+    "tokens",
+    "template",
+    "stream",
+    "stop",
+    "parse",
+    "generate",
+    "snapshot",
+    "base",
+    "parity",
+    "endpoint",
+    "data",
 ]
 SUITES: tuple[str, ...] = get_args(Suite)
 
@@ -68,7 +79,7 @@ class Options:
     model: tuple[Source, ...] = _setting(
         (),
         _Text,
-        "A Hub id, id@revision, a folder, a PEFT adapter folder, or a .jinja file (template checks only).",
+        "A folder, an adapter, a .gguf or .jinja file, or a Hub id: org/name[/subfolder][@revision].",
         metavar="M",
         resolve=values.source,
         repeatable=True,

@@ -15,6 +15,8 @@ SIGNATURES = {
     "encode_chat": ("tokenizer", "messages"),
     "stream_decode": ("tokenizer", "prompt_ids", "ids"),
     "truncate": ("chunks", "stops"),
+    "parse_reply": ("tokenizer", "prompt_ids", "ids", "tools"),
+    "parse_stream": ("tokenizer", "prompt_ids", "ids", "tools"),
 }
 
 

@@ -60,6 +60,8 @@ def _for_a_gguf(finding: Finding, name: str, stop_edit: Edit | None, model: Mode
         fix = f"run: gguf-new-metadata {name} mended.gguf --special-token-by-id eot {min(new)}"
     elif _IN_A_CONFIG.search(fix):
         fix = f"mend the folder that it was made from ({fix}), and convert it again"
+    elif fix.startswith(f"in {name}, "):
+        fix = f"in its template, {fix.removeprefix(f'in {name}, ')}; gguf-new-metadata --chat-template-file stores it"
     return replace(
         finding,
         summary=retold(finding.summary),

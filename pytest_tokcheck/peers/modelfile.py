@@ -27,7 +27,7 @@ def modelfile_in(folder: Path) -> Modelfile | None:
     if not (folder / "Modelfile").is_file():
         return None
     try:
-        text = read_user_file(folder / "Modelfile").replace("\r\n", "\n")
+        text = read_user_file(folder / "Modelfile").replace("\r\n", "\n").replace("\r", "\n")
     except UsageError:
         raise Unusable("Modelfile", "cannot be read as UTF-8", "save it as UTF-8") from None
     lines = [(" ".join(name.lower().split()), a or b or c.strip()) for name, a, b, c in _INSTRUCTION.findall(text)]

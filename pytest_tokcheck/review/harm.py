@@ -41,7 +41,7 @@ class Behaviour:
             inputs = {f"a chat with {title}": model.chat.template.attempt(chat) or "" for title, chat in FIXED.items()}
         with suppress(Skip, Unusable):
             self.views = model.tokenizer.views
-        inputs |= {excerpt(text, width=40): text for text in (*texts.ORDINARY, *SENTENCES, *model.options.texts)}
+        inputs |= {excerpt(text, width=40): text for text in (*texts.ALL, *SENTENCES, *model.options.texts)}
         self.encodings = [{name: _encoding(view, text) for name, text in inputs.items()} for view in self.views]
         self.errors = config_errors(model.files.folder.root)
         self.start_ids: set[str] = set()

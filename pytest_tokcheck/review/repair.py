@@ -99,7 +99,10 @@ def plan_repairs(source: Source, options: Options, front: Front) -> Plan:
         new = sorted(check for check, _ in after.problems.keys() - state.problems.keys() if check not in state.skipped)
         new += after.errors - state.errors
         if key in after.problems or new:
-            rejected[key] = f"on a copy, the edit {f'caused a new finding of {new[0]}' if new else 'did not help'}"
+            said = "".join([f": {f.summary}" for k, f in after.problems.items() if k not in state.problems][:1])
+            rejected[key] = (
+                f"on a copy, the edit {f'caused a new finding of {new[0]}{said}' if new else 'did not help'}"
+            )
             continue
         if harm := harm_of(state.behaviour, after.behaviour, mends_a_failure=state.problems[key].level == "fail"):
             rejected[key] = f"on a copy, the edit {harm}"

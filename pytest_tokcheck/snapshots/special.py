@@ -11,6 +11,7 @@ from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.views import FLAGS, AddedToken, View
 from pytest_tokcheck.core.display import quote
 from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.peers.modelfile import modelfile_in
 from pytest_tokcheck.snapshots.document import Section
 from pytest_tokcheck.snapshots.topic import BadInput, Topic, has_tokenizer, in_each_view
 
@@ -59,7 +60,11 @@ def _stored(model: Model) -> list[str]:
 
 def _settings(model: Model) -> list[str]:
     if gguf := model.files.gguf:
-        return [f"tokenizer.ggml.{key} {quote(gguf.value(key))}" for key in ("model", "pre", "add_space_prefix")]
+        lines = [f"tokenizer.ggml.{key} {quote(gguf.value(key))}" for key in ("model", "pre", "add_space_prefix")]
+        if modelfile := modelfile_in(gguf.path.parent):
+            lines += [f"Modelfile stop {quote(stop)}" for stop in modelfile.stop_strings]
+            lines += [f"Modelfile template {quote(modelfile.template)}"]
+        return lines
     declared = model.config.read(TOKENIZER_CONFIG)
     values: dict[str, Any] = {"clean_up_tokenization_spaces": bool(declared.get("clean_up_tokenization_spaces"))}
     for name, default in (("padding_side", "right"), ("truncation_side", "right"), ("model_max_length", None)):

@@ -20,6 +20,8 @@ _NO_LIMIT = 10**9  # transformers stores a huge number for "none"
 
 
 def _id_fields(model: Model) -> list[Field]:
+    if model.config.has_ids_of_its_own:
+        raise Skip("the configs' ids are those of a CTC head or an audio codec, and the model reads none as text")
     return [field for file in (GENERATION, "config.json") for field in model.config.fields(file, *_ID_KEYS)]
 
 
@@ -43,11 +45,14 @@ def config_ids(model: Model, run: Run) -> Iterator[Finding]:
         if not stale:
             continue
         stops = field == model.stops.field and model.kind != "encoder" and not model.config.own_generation
+        is_meant = all(_may_be_meant(model, value) for value in stale)
+        stops &= not is_meant
         right = [*(model.stops.end_of_turn_ids if role == "eos_token" else []), model.tokenizer.special_id(role)][0]
         kept = [value for value in values if value not in stale] or ([] if right is None else [right])
         edit = field.set(kept if len(kept) > 1 else kept[0] if kept else None)
         # Any other id is an input of the weights: it starts the decoder, is pooled, or marks a position as padding.
         is_safe = bool(kept) and (stops or (model.kind == "causal" and not model.config.own_generation))
+        is_safe &= not is_meant
         is_safe &= role == "eos_token" or (len(field.path) == 1 and model.chat.exists)
         origin = "The value is stale: it belongs to another vocabulary."
         if type(stale[0]) is not int:
@@ -55,6 +60,8 @@ def config_ids(model: Model, run: Run) -> Iterator[Finding]:
             what, harm = f"{quote(stale[0])}, which is no number", "Runtimes reject it, or never match it."
         elif view.token(stale[0]) is None:
             what, harm = f"{stale[0]}, which is no id of this vocabulary", "The model can neither read nor write it."
+            if is_meant:
+                origin, harm = "It has an embedding row, so the model may write it.", "The tokenizer cannot."
         else:
             what = f"{view.name_of(stale[0])}, an ordinary token"
             harm = (
@@ -81,10 +88,20 @@ def config_ids(model: Model, run: Run) -> Iterator[Finding]:
         )
 
 
-def _is_sound(model: Model, role: str, token_id: int) -> bool:
+def _may_be_meant(model: Model, value: object) -> bool:
+    """A speech model ends on a row beyond the text's tokens, and a model for completing lines on a line break."""
     view, rows = model.tokenizer.view, model.config.number("vocab_size")
-    if view.token(token_id) is not None:
-        return is_control(view, token_id)
+    if type(value) is not int:
+        return False
+    if view.token(value) is None:
+        return rows is not None and 0 <= value < rows.value
+    return not model.chat.exists and view.decode([value]) == "\n"
+
+
+def _is_sound(model: Model, role: str, token_id: int) -> bool:
+    rows = model.config.number("vocab_size")
+    if knowing := [each for each in model.tokenizer.views if each.token(token_id) is not None]:
+        return any(is_control(each, token_id) for each in knowing)
     if model.tokenizer.is_table and not model.files.gguf:
         return True  # The tokenizer's own code may add it.
     return role != "eos_token" and rows is not None and 0 <= token_id < rows.value
@@ -103,7 +120,7 @@ def embeddings(model: Model, run: Run) -> Iterator[Finding]:
     """
     if model.files.is_adapter and ADAPTER_FILE in model.files.folder:
         raise Skip("an adapter may bring rows of its own: see generate.adapter")
-    table = None
+    table, id_fields = None, _id_fields(model)
     with suppress(Skip):
         table = model.weights.tensors.embeddings
     declared = model.config.number("vocab_size")
@@ -119,7 +136,7 @@ def embeddings(model: Model, run: Run) -> Iterator[Finding]:
         return
     own_code = "auto_map" in model.config.read("config.json") and model.config.own_generation
     uses = {n: "text" for n in beyond if n not in view.added}
-    uses |= {n: str(field) for field in _id_fields(model) for n in field.ids}
+    uses |= {n: str(field) for field in id_fields for n in field.ids}
     uses |= {
         n: role
         for role in ("bos_token", "eos_token", "pad_token")

@@ -1,6 +1,7 @@
 """An embedding model's pooling and limits, from the files of sentence-transformers."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG, Field
 from pytest_tokcheck.checkpoint.embedder import Embedder
@@ -8,7 +9,7 @@ from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.views import RAW, View
 from pytest_tokcheck.core.display import quote
 from pytest_tokcheck.core.errors import Skip
-from pytest_tokcheck.core.results import Edit, Finding
+from pytest_tokcheck.core.results import Edit, Finding, Level
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
 from pytest_tokcheck.engine.run import Run
@@ -47,13 +48,16 @@ def pooling(model: Model, run: Run) -> Iterator[Finding]:
                 summary = f"add_{role}_token is {quote(flag)}, but {RAW if model.tokenizer.raw else view.name} adds "
                 cause = "transformers 5 ignores the flag, and follows the post_processor. llama.cpp follows the flag."
                 key, summary = f"{role} flag", summary + f"{'no ' * flag}{role.upper()}."
-            elif mode in embedder.modes and not added and not model.chat.exists:
+            elif mode in embedder.modes and not added:
                 key, summary = f"{mode} missing", f"The model pools the token {place} the text, and encoding adds none."
                 cause = f"{embedder.pooling_file} pools it, and the post_processor of {view.name} does not add it."
             else:
                 continue
+            level: Level = "fail" if key == "cls missing" and view.algorithm == "WordPiece" else "warn"
+            # With a template, the caller may append the token.
+            level = "note" if key == "lasttoken missing" and model.chat.exists else level
             yield Finding(
-                "fail" if key == "cls missing" and view.algorithm == "WordPiece" else "warn",
+                level,
                 summary,
                 key=key,
                 input=quote("Hello"),
@@ -88,7 +92,8 @@ def limits(model: Model, run: Run) -> Iterator[Finding]:
             file=limit.file,
             edits=(limit.set(most),),
         )
-    elif limit and raw and raw.truncation and (stored := raw.truncation["max_length"]) != limit.value:
+        limit = replace(limit, value=most)
+    if limit and raw and raw.truncation and (stored := raw.truncation["max_length"]) != limit.value:
         edits = [Edit(RAW, ("truncation", "max_length"), limit.value)]
         edits += [Edit(RAW, ("padding", "strategy"), "BatchLongest")] * bool(raw.padding and raw.padding["length"])
         yield Finding(

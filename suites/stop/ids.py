@@ -86,7 +86,8 @@ def _not_stopped(model: Model, what: str, ending: Ending, terminator: int, chat:
         if model.tokenizer.special_id("bos_token") in model.chat.control_ids
         else None
     )
-    kept = [n for n in stops.ids if is_control(view, n) and n != opener]
+    rows = size.value if (size := model.config.number("vocab_size")) else 0
+    kept = [n for n in stops.ids if (is_control(view, n) or n in range(view.size, rows)) and n != opener]
     edit = stops.set([*kept, terminator])
     level, cause = _harm(model, terminator)
     fix, edits = (str(edit), (edit,)) if level == "fail" else (f"if the model writes this token, {edit}", ())
@@ -179,6 +180,8 @@ def _unterminated(model: Model, what: str, ending: Ending) -> Finding:
         or ending.kind == "next-role"
         or set(model.chat.control_ids) - {model.tokenizer.special_id("bos_token")}
     )
+    code = model.config.own_generation
+    certain &= not code
     return Finding(
         "fail" if certain else "warn",
         f"The template writes no terminator after a {what}.",
@@ -189,7 +192,8 @@ def _unterminated(model: Model, what: str, ending: Ending) -> Finding:
         actual=excerpt(ending.text),
         labels=("chat", "expected", f"after the {what}"),
         cause=f"{model.chat.template} leaves the {what} open, so a model trained on these chats never learns to stop.",
-        fix=f"in {model.chat.template}, write {name} after each {what}",
+        fix=f"unless {code} stops on the next role's token, " * bool(code)
+        + f"in {model.chat.template}, write {name} after each {what}",
         file=model.chat.template.file,
     )
 

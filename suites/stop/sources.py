@@ -31,7 +31,7 @@ def sources(model: Model, run: Run) -> Iterator[Finding]:
     Fix: add the terminator to the file, or pass it to the runtime as a stop id.
     """
     view, stops, eos = model.tokenizer.view, model.stops, model.tokenizer.special_id("eos_token")
-    if not model.stops.end_of_turn_ids:
+    if not model.stops.end_of_turn_ids or model.config.has_ids_of_its_own:
         raise Skip("no token ends a reply")
     terminator = run.one(model.stops.end_of_turn_ids[0])
     if terminator not in stops.ids:
@@ -42,6 +42,8 @@ def sources(model: Model, run: Run) -> Iterator[Finding]:
             others = {model.tokenizer.special_id(role) for role in ("bos_token", "pad_token", "unk_token")}
             in_config = any(terminator in field.ids for field in model.config.fields("config.json", "eos_token_id"))
             certain = model.kind == "seq2seq" or in_config or (stops.ids and set(stops.ids) <= others)
+            # With one file against two, it may as well be the tokenizer that names the wrong token.
+            doubt = "" if certain else "find out which of the two ends its texts; if it is the tokenizer's, "
             yield Finding(
                 "fail" if certain else "warn",
                 f"The tokenizer's EOS, {view.name_of(terminator)}, does not stop generation.",
@@ -50,9 +52,9 @@ def sources(model: Model, run: Run) -> Iterator[Finding]:
                 actual=f"{view.show(stops.ids)}   from {stops.source}",
                 labels=("", "texts end in", "stop ids"),
                 cause=f"{stops.field} lacks it, so generation runs to the token limit.",
-                fix=str(edit),
+                fix=f"{doubt}{edit}",
                 file=edit.file,
-                edits=(edit,),
+                edits=(edit,) if certain else (),
             )
         return
     if model.files.gguf:

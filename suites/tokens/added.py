@@ -26,7 +26,8 @@ def added(model: Model, run: Run) -> Iterator[Finding]:
 
     Example: "ü" is an added token, and a byte-level decoder reads it as a byte, so "München" decodes as "M\ufffdnchen".
 
-    Fix: unless the model was trained with it, remove the token, or add it with `single_word=True`.
+    Fix: unless the model was trained with it, rename or remove the token. One that only cuts other words apart can
+    keep its place with `single_word=True`.
     """
     for view in model.tokenizer.views:
         tokens = run.batch([token for token in view.added.values() if token.text.strip(" \t\r\n\u2581")])

@@ -186,14 +186,16 @@ def extra_eos(model: Model, run: Run) -> Iterator[Finding]:
             actual=view.show(view.encode("Hello", special=True)) if adding else '"add_eos_token": true',
             cause=f"{f'The post_processor of {RAW}' if in_file else f'add_eos_token in {TOKENIZER_CONFIG}'} "
             f"appends it, so the model starts a new document.",
-            fix="; ".join(
+            fix="unless it is an embedder that pools that token, " * (not model.chat.exists)
+            + "; ".join(
                 [f"in {RAW}, take EOS out of the post_processor"] * in_file + [str(edit)] * (flag or not in_file)
             ),
             file=RAW if in_file else TOKENIZER_CONFIG,
             edits=(
                 *([Edit(RAW, ("post_processor",), _without_end(view.spec("post_processor")))] if in_file else []),
                 *[edit] * flag,
-            ),
+            )
+            * (model.chat.exists or not adding),  # Without a template, it may be an embedder that pools this EOS.
         )
     if model.chat.exists:
         view, template = model.tokenizer.view, model.chat.template

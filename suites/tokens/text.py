@@ -34,6 +34,8 @@ def round_trip(model: Model, run: Run) -> Iterator[Finding]:
     """
     from pytest_tokcheck.inputs import search
 
+    if model.config.has_ids_of_its_own:
+        raise Skip("a CTC head's decoding merges repeated letters, and an audio model writes no text")
     # The file comes first. What only the loader loses is the loader's fault, which files.views reports.
     for view in reversed(model.tokenizer.views):
         harmed = partial(is_harmed, view)

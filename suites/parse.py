@@ -1,0 +1,169 @@
+"""Does a parser give back the reply that the model wrote: its reasoning, its content and its tool calls?"""
+
+from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_tokcheck.backends.loader import transformers_version
+from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG
+from pytest_tokcheck.checkpoint.generated import Generated, generated_replies, in_smallest_tokens
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.config.user_code import describe_failure
+from pytest_tokcheck.core.display import excerpt
+from pytest_tokcheck.core.errors import Skip, first_line
+from pytest_tokcheck.core.results import Finding
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.replies.message import Parsed, difference
+
+_NEEDS = (Need.GENERATIVE, Need.PLAIN_CHAT, Need.TOKENIZER)
+_CAUSES = {
+    "raises": "It must give a message for whatever the model can write.",
+    "changes the type of an argument": 'Only the tool\'s schema tells 7 from "7", and false from "False".',
+    "leaves reasoning in the content": "The prompt may open the reasoning, so a reply may hold only its end.",
+    "leaves markup in the content": "Tags, and the end-of-turn token, are no part of what the user is to read.",
+    "leaves a tool call in the content": "It does not know this form of call, or hides its special tokens.",
+    "makes up a tool call": "Text that only looks like a call is content.",
+    "reorders arguments": "The next prompt then holds other ids than the model wrote, so a prefix cache misses.",
+    "gives two calls one id": "A client cannot tell which result belongs to which call.",
+}
+# These are choices that some clients can live with.
+_ONLY_WARN = ("loses the reasoning", "reorders arguments", "raises on a reply that the token limit cut")
+
+
+@dataclass(frozen=True)
+class _Parser:
+    name: str
+    parse: Callable[[Generated, list[int]], Parsed]
+    describe: Callable[[Exception], str]
+    fix: str
+    file: str
+    line: int | None = None
+    gives_ids: bool = True
+
+
+@check("parse.user-code", Need.USER_CODE, *_NEEDS)
+def user_code(model: Model, run: Run) -> Iterator[Finding]:
+    """Your own `parse_reply` gives back each reply that the template writes.
+
+    Replies with reasoning, text and tool calls are generated, and the template writes them as the model would.
+    Arguments must keep their types and their order, plain text gives no call, and equal calls get different ids. An
+    ordinary reply fails, and a rare one warns.
+
+    Example: in an XML format, the argument `false` comes back as the string "False".
+
+    Fix: use `pytest_tokcheck.reference.parse_reply`.
+    """
+    return _judge(model, run, _users(model, run, "parse_reply", Parsed.of))
+
+
+@check("parse.user-stream", Need.USER_CODE, *_NEEDS)
+def user_stream(model: Model, run: Run) -> Iterator[Finding]:
+    """The deltas of your own `parse_stream` add up to each reply, however its text is split into tokens.
+
+    A client cannot take a delta back, so half a tag that is sent as content stays there.
+
+    Example: `</think>` comes in three tokens, and the parser looks for it in each alone.
+
+    Fix: use `pytest_tokcheck.reference.parse_stream`.
+    """
+    return _judge(model, run, _users(model, run, "parse_stream", Parsed.of_deltas))
+
+
+@check("parse.response-template", *_NEEDS)
+def response_template(model: Model, run: Run) -> Iterator[Finding]:
+    """The `response_template` that the model ships gives back each reply that its chat template writes.
+
+    transformers' `parse_response`, TRL, and the `hf` parsers of vLLM and SGLang all go by it.
+
+    Example: a fine-tune changes the chat template to XML calls, and the response template still expects JSON.
+
+    Fix: make the response template describe what the chat template writes.
+    """
+    if not model.config.read(TOKENIZER_CONFIG).get("response_template"):
+        raise Skip("the model ships no response_template")
+    tokenizer = model.tokenizer.loaded.tokenizer
+    if not getattr(tokenizer, "response_template", None) or not hasattr(tokenizer, "get_response_parser"):
+        raise Skip(f"transformers {transformers_version()} reads no response_template")
+
+    def parse(reply: Generated, ids: list[int]) -> Parsed:
+        return Parsed.of(tokenizer.parse_response(ids, prefix=reply.prompt_ids, tools=_tools(reply)))
+
+    fix = f"in {TOKENIZER_CONFIG}, make response_template describe what {model.chat.template} writes"
+    return _judge(
+        model, run, _Parser("The response_template", parse, first_line, fix, TOKENIZER_CONFIG, gives_ids=False)
+    )
+
+
+def _tools(reply: Generated) -> list[Mapping[str, Any]] | None:
+    return list(reply.written.tools) if reply.written.tools else None
+
+
+def _users(model: Model, run: Run, name: str, read: Callable[[Any], Parsed]) -> _Parser:
+    code, tokenizer = run.user_code, model.tokenizer.loaded.tokenizer
+    function = code.function(name)
+    return _Parser(
+        f"{name} in {code.path.name}",
+        lambda reply, ids: read(function(tokenizer, list(reply.prompt_ids), list(ids), deepcopy(_tools(reply)))),
+        lambda error: describe_failure(error, code.path),
+        f"use pytest_tokcheck.reference.{name}, which learns the form of a reply from the template",
+        code.path.name,
+        code.line_of(name),
+    )
+
+
+def _judge(model: Model, run: Run, parser: _Parser) -> Iterator[Finding]:
+    harms: set[str] = set()
+    for reply in run.each(generated_replies(model)):
+        for harm, got in _breaches(model, parser, reply):
+            # A fault that an ordinary reply shows is not told again for each rare one.
+            if harm not in harms and (reply.is_ordinary or not harms):
+                harms.add(harm)
+                yield _finding(parser, reply, harm, got)
+            break
+
+
+def _breaches(model: Model, parser: _Parser, reply: Generated) -> Iterator[tuple[str, str]]:
+    right = reply.written.reply
+    for ids, when in (
+        (reply.ids, ""),
+        (in_smallest_tokens(model.tokenizer.view, reply), " when the text comes in smaller tokens"),
+    ):
+        try:
+            got = parser.parse(reply, ids) if ids else right
+        except Exception as error:
+            yield f"raises{when}", parser.describe(error)
+            return
+        if harm := difference(right, got):
+            yield harm + when, str(got)
+        if [list(call.arguments) for call in got.calls] != [list(call.arguments) for call in right.calls]:
+            yield "reorders arguments", str(got)
+        if parser.gives_ids and ids and len({call.id for call in got.calls}) < len(got.calls):
+            yield "gives two calls one id", " and ".join(str(call.id) for call in got.calls)
+    try:
+        if parser.gives_ids:
+            parser.parse(reply, reply.ids[: len(reply.ids) * 2 // 3])
+    except Exception as error:
+        yield "raises on a reply that the token limit cut", parser.describe(error)
+
+
+def _finding(parser: _Parser, reply: Generated, harm: str, got: str) -> Finding:
+    fails = (
+        reply.is_ordinary and harm not in _ONLY_WARN and not (harm.endswith("tokens") and "stream" not in parser.name)
+    )
+    kind = next((kind for kind in _CAUSES if harm.startswith(kind)), None)
+    return Finding(
+        "fail" if fails else "warn",
+        f"{parser.name} {harm}.",
+        key=harm if reply.is_ordinary else "rare replies",
+        input=excerpt(reply.written.text, width=240),
+        expected=str(reply.written.reply)[:240],
+        actual=got[:240],
+        labels=("the model writes", "expected", "parsed"),
+        cause=_CAUSES[kind] if kind else "What a client gets is not what the model wrote.",
+        fix=parser.fix,
+        file=parser.file,
+        line=parser.line,
+    )
