@@ -116,6 +116,9 @@ def _users(model: Model, run: Run, name: str, read: Callable[[Any], Parsed]) -> 
 
 def _judge(model: Model, run: Run, parser: _Parser) -> Iterator[Finding]:
     harms: set[str] = set()
+    first = generated_replies(model)[0]
+    if first.written.reply.content not in model.tokenizer.view.decode(first.ids):
+        raise Skip("AutoTokenizer does not decode a reply to its text: see files.views")
     for reply in run.each(generated_replies(model)):
         for harm, got in _breaches(model, parser, reply):
             # A fault that an ordinary reply shows is not told again for each rare one.

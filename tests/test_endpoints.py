@@ -3,29 +3,35 @@
 import json
 import random
 import time
+from urllib.parse import quote
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pytest_tokcheck.conversations.examples import ONE_TURN, TOOLS
 from pytest_tokcheck.endpoints import framing
 from pytest_tokcheck.endpoints.protocol import MAX_REQUESTS, ServerError
 from support.running import problems, run_check, run_checks, run_command, text_of
-from support.standins import PROTOCOLS, REPLY, Engine, listen, serve, vllm
+from support.standins import PROTOCOLS, REPLY, Engine, event_of, listen, openai, serve
 
-KEY = "sk-a-secret-of-the-test"
+KEY = "sk-a/secret+of/the=test=="
 
 
-@pytest.mark.parametrize("sagemaker", [False, True], ids=["direct", "sagemaker"])
-@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize(
+    ("protocol", "sagemaker"),
+    [(name, wrapped) for name in PROTOCOLS for wrapped in (False, True) if not (wrapped and "triton" in name)],
+)
 def test_a_healthy_server_does_not_fail(make, protocol, sagemaker):
     model = make("stock-mistral")
     engine = Engine(model)
     results = run_checks(model, "endpoint.*", **serve(engine, protocol, sagemaker=sagemaker))
     assert not problems(results)
     skipped = {check for check, result in results.items() if result.outcome == "skip"}
-    if protocol == "djl-legacy":
-        assert skipped == {"endpoint.chat-prompt", "endpoint.raw-prompt", "endpoint.stop-strings"}
+    skipped -= {"endpoint.tool-calls", "endpoint.reasoning"}  # Its template has neither.
+    of_prompts = {f"endpoint.{kind}-prompt" for kind in ("chat", "raw", "agent", "long")}
+    if protocol in ("djl-legacy", "triton-llm-api"):
+        assert skipped == of_prompts | ({"endpoint.stop-strings"} if protocol == "djl-legacy" else set())
     else:
         assert not skipped
         assert "a second BOS" in text_of(results["endpoint.raw-prompt"])
@@ -67,10 +73,8 @@ def test_incident_2_djl_lines_without_spaces(make):
 @pytest.mark.parametrize("seed", range(6))
 def test_a_server_that_varies_raises_no_alarm(make, seed):
     model, words, chance = make("smollm"), REPLY.split(), random.Random(seed)
-    engine = Engine(
-        model, vendor="other", reply=lambda _: " ".join(words[:3] + chance.sample(words, chance.randint(2, 9)))
-    )
-    assert not problems(run_checks(model, "endpoint.*", **serve(engine, "vllm")), ("fail", "warn", "error"))
+    engine = Engine(model, reply=lambda _: " ".join(words[:3] + chance.sample(words, chance.randint(2, 9))))
+    assert not problems(run_checks(model, "endpoint.*", **serve(engine, "openai")), ("fail", "warn", "error"))
 
 
 def _cut(handler, answer):
@@ -86,10 +90,25 @@ def _trickle(handler, _):
         time.sleep(0.05)
 
 
+def _dripping_headers(handler, _):
+    for _ in range(100):
+        handler.wfile.write(b"HTTP/1.1 102 Processing\r\n\r\n")
+        time.sleep(0.05)
+
+
+def _escaped(secret):
+    """As PHP, Gson and a proxy that wraps another server's error write it."""
+    inner = json.dumps({"error": secret}).replace("/", "\\/").replace("=", "\\u003D")
+    return f"{inner} {json.dumps(inner)} {quote(secret, safe='')}".encode()
+
+
 BREAKDOWNS = {
     "refuses the key": lambda handler, _: handler.reply(401, {}, handler.headers["Authorization"].encode()),
     "answers with an error": lambda handler, _: handler.reply(500, {}, str(handler.headers).encode()),
+    "(status 400)": lambda handler, _: handler.reply(400, {}, _escaped(handler.headers["Authorization"])),
     "stalls": _trickle,
+    "stalls: no": _dripping_headers,
+    "invalid bytes": lambda handler, _: handler.reply(200, {}, b'{"choices": [{"text": "\xf0\x9f"}]}'),
     "cuts its stream": _cut,
     "more than the limit of 8 MiB": lambda handler, _: handler.reply(200, {}, b" " * 9 * 2**20),
     "does not answer in JSON": lambda handler, _: handler.reply(200, {}, b"<html>Welcome</html>"),
@@ -110,12 +129,46 @@ def test_a_breakdown_is_one_finding_and_shows_no_secret(make, tmp_path, monkeypa
     url = "http://127.0.0.1:9"
     if words in BREAKDOWNS:
         url = listen(
-            lambda handler, body: BREAKDOWNS[words](handler, vllm(engine, handler.path.partition("?")[0], body))
+            lambda handler, body: BREAKDOWNS[words](handler, openai(engine, handler.path.partition("?")[0], body))
         )
-    results = run_checks(model, "*endpoint*", endpoint=f"openai={url}/v1?token={KEY}")
+    results = run_checks(model, "*endpoint*", endpoint=f"openai={url}/v1?token={quote(KEY, safe='')}")
     assert [check for check, result in results.items() if result.outcome != "skip"] == ["endpoint.answers"]
     assert words in results["endpoint.answers"].findings[0].summary
-    assert KEY not in json.dumps([result.to_dict() for result in results.values()])
+    assert "secret" not in json.dumps([result.to_dict() for result in results.values()])
+
+
+def test_a_proxy_is_not_given_a_loopback_servers_key(make, monkeypatch):
+    model, seen = make("smollm"), []
+    monkeypatch.setenv("HTTP_PROXY", listen(lambda handler, _: seen.append(handler.path)))
+    for name in ("NO_PROXY", "no_proxy", "http_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    assert (run_check(model, "endpoint.answers", **serve(Engine(model), "openai")).outcome, seen) == ("pass", [])
+
+
+@pytest.mark.parametrize("in_stream", [False, True])
+def test_sagemakers_own_message_is_shown(make, monkeypatch, in_stream):
+    model = make("smollm")
+    engine, said = Engine(model), b'{"Message": "Kangaroos ate the endpoint."}'
+
+    def respond(handler, body):
+        if not in_stream:
+            handler.reply(400, {"x-amzn-ErrorType": "ValidationError"}, said)
+        elif handler.path.endswith("-stream"):
+            handler.reply(
+                200, {}, event_of(said, {":message-type": "exception", ":exception-type": "ModelStreamError"})
+            )
+        else:
+            handler.reply(200, {}, openai(engine, "/invocations", body).body())
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL", listen(respond))
+    assert "Kangaroos" in text_of(run_check(model, "endpoint.answers", endpoint="sagemaker-openai=mine"))
+
+
+def test_show_compares_a_chat_with_tools_on_the_chat_route(make):
+    model = make("smollm").write("chat.json", {"messages": list(ONE_TURN), "tools": list(TOOLS)})
+    endpoint = serve(Engine(model, drops_tools=True), "tgi")["endpoint"]
+    run = run_command(model.path, "show", ".", "--chat", "chat.json", "--endpoint", endpoint)
+    assert "That differs, from token 2 on" in run.output.partition("raw route")[0]
 
 
 def test_retry_after_is_honoured(make, monkeypatch):
@@ -124,7 +177,9 @@ def test_retry_after_is_honoured(make, monkeypatch):
     monkeypatch.setattr("pytest_tokcheck.endpoints.http.time.sleep", waits.append)
 
     def respond(handler, body):
-        handler.reply(statuses.pop() if statuses else 200, {"Retry-After": 7}, vllm(engine, handler.path, body).body())
+        handler.reply(
+            statuses.pop() if statuses else 200, {"Retry-After": 7}, openai(engine, handler.path, body).body()
+        )
 
     assert run_check(model, "endpoint.answers", endpoint=f"openai={listen(respond)}").outcome == "pass"
     assert waits == [7, 7]

@@ -11,13 +11,11 @@ import pytest
 
 from pytest_tokcheck.backends.gguf_file import GgufFile
 from support.gguf_export import write_gguf
+from support.models import CHATML_IN_GO
 from support.running import problems, run_check, run_checks, run_command, text_of
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="llama.cpp is not installed")
 WITHOUT_LLAMA_CPP = {"PATH": os.defpath}
-CHATML_IN_GO = (
-    "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n"
-)
 
 
 def export(model, **fields):

@@ -7,6 +7,8 @@ from support.gguf_export import write_gguf
 from support.running import problems, run_checks, text_of
 from support.scripted import ids_of, script_weights
 
+FOR_AGENTS = ("endpoint.tool-calls", "endpoint.reasoning")  # SmolLM2 has neither.
+
 
 @pytest.fixture
 def scripted(make):
@@ -15,7 +17,11 @@ def scripted(make):
 
 
 def outcomes(results):
-    return {check.removeprefix("endpoint."): r.outcome for check, r in results.items() if r.outcome != "pass"}
+    return {
+        check.removeprefix("endpoint."): r.outcome
+        for check, r in results.items()
+        if r.outcome != "pass" and check not in FOR_AGENTS
+    }
 
 
 @pytest.mark.parametrize("kind", ["llamacpp", "openai"])
@@ -55,7 +61,9 @@ def test_ollama_loses_the_default_system_message(scripted, tmp_path, kind):
 def test_transformers_serve_keeps_the_stop_string(scripted):
     with servers.transformers_serve(scripted.path) as url:
         results = run_checks(scripted, "endpoint.*", endpoint=f"openai={url}/v1")
-    assert outcomes(results) == {"stop-strings": "fail"}, problems(results, ("fail", "warn", "error"))
+    assert outcomes(results) == {"stop-strings": "fail", "answers": "warn"}, problems(
+        results, ("fail", "warn", "error")
+    )
     assert "keeps the rest of the token" in text_of(results["endpoint.stop-strings"])
 
 
@@ -63,8 +71,9 @@ def test_incident_5_triton_misses_stop_words_and_breaks_an_emoji(make):
     model = make("stock-smollm")
     with servers.triton(model.path, healthy=False) as url:
         results = run_checks(model, "endpoint.*", endpoint=f"triton={url}")
-    assert outcomes(results) == {"chat-prompt": "skip", "stop-strings": "fail", "stream": "fail"}
+    usual = {"chat-prompt": "skip", "agent-prompt": "skip", "answers": "warn"}  # It has one fixed reply.
+    assert outcomes(results) == usual | {"stop-strings": "fail", "stream": "fail"}
     assert "misses a stop string that starts inside a token" in text_of(results["endpoint.stop-strings"])
     assert "\ufffd" * 3 in text_of(results["endpoint.stream"])
     with servers.triton(model.path, healthy=True) as url:
-        assert outcomes(run_checks(model, "endpoint.*", endpoint=f"triton={url}")) == {"chat-prompt": "skip"}
+        assert outcomes(run_checks(model, "endpoint.*", endpoint=f"triton={url}")) == usual

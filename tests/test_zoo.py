@@ -14,7 +14,9 @@ from support.running import problems, run_check, run_checks, text_of
 from support.standins import Engine, serve
 from zoo import all_faults, with_code
 from zoo.data import write_rows
+from zoo.endpoints import AGENT
 from zoo.files import as_embedder
+from zoo.parsers import RESPONSE_TEMPLATE, with_tagged_calls
 from zoo.templates import take_images
 from zoo.weights import adapt, healthy_weights
 
@@ -56,13 +58,17 @@ def test_every_check_passes_on_a_healthy_model(make, tmp_path):
     shutil.copytree(model.path, tmp_path / "base")
     options = with_code(model, "from pytest_tokcheck.reference import *") | {"base": tmp_path / "base"}
     options["data"] = write_rows(model, [{"messages": [*ANSWERED]}])["data"]
-    options |= {"against": [str(tmp_path / "base")]} | serve(Engine(model, raw_adds_bos=False), "vllm")
+    options |= {"against": [str(tmp_path / "base")]} | serve(
+        Engine(model, raw_adds_bos=False, parses=True, **AGENT), "openai"
+    )
     run_checks(model, "snapshot.*", snapshot_update=True, **options)
     results = run_checks(model, **options)
     results |= run_checks(
         adapt(healthy_weights(make("smollm", "adapted")), ["embed_tokens", "lm_head"]), "generate.adapter"
     )
     results |= run_checks(take_images(make("mistral", "sighted")), "*.media*")
+    described = with_tagged_calls(make("smollm", "described"))
+    results |= run_checks(described.edit("tokenizer_config.json", response_template=RESPONSE_TEMPLATE), "parse.resp*")
     for check in ("files.pooling", "files.embedder-limits"):
         results |= run_checks(as_embedder(make("bert", "embedder"), "cls_token"), check)
     assert not problems(results, ("fail", "warn", "error"))

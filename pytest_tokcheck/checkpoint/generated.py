@@ -48,7 +48,7 @@ def _is_unambiguous(model: Model, written: Written, *, is_ordinary: bool) -> boo
 
 
 def _ids(model: Model, written: Written) -> tuple[list[int], list[int]]:
-    view = model.tokenizer.view
+    view = model.tokenizer.views[-1]
     prompt_ids, whole = view.encode(written.prompt), view.encode(written.prompt + written.text)
     ids = whole[len(prompt_ids) :] if whole[: len(prompt_ids)] == prompt_ids else view.encode(written.text)
     if not written.end:  # It stops on the next role's token.

@@ -8,7 +8,7 @@ from typing import Any
 from pytest_tokcheck.backends.sentencepiece import control_pieces, is_tiktoken, read_pieces
 from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG, token_text
 from pytest_tokcheck.checkpoint.folder import Folder
-from pytest_tokcheck.checkpoint.views import FLAGS, MAX_IDS, View, byte_level_spelling
+from pytest_tokcheck.checkpoint.views import BYTE_OF, FLAGS, MAX_IDS, View, byte_level_spelling
 from pytest_tokcheck.core.errors import Unusable, first_line
 
 
@@ -77,3 +77,9 @@ def _declared(folder: Folder) -> list[tuple[int, str, bool]]:
         for key, entry in (folder.json(TOKENIZER_CONFIG).get("added_tokens_decoder") or {}).items()
         if key.isdecimal() and (text := token_text(entry))
     ]
+
+
+def as_tiktoken(view: View) -> str:
+    """The ordinary tokens of a byte-level vocabulary."""
+    ranks = ((n, token) for n, token in enumerate(view.tokens) if token and n not in view.added)
+    return "".join(f"{base64.b64encode(bytes(map(BYTE_OF.__getitem__, token))).decode()} {n}\n" for n, token in ranks)

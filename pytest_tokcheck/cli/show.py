@@ -78,15 +78,10 @@ def _show_server(model: "Model", text: str, chat: Chat | None, local: list[tuple
         server = server_of(model)
         routes: dict[str, str | Chat] = {"raw": text} if server.endpoint.has_raw else {}
         if chat and server.endpoint.has_chat:
-            if (
-                chat.add_generation_prompt
-                and not chat.tools
-                and not chat.arguments
-                and all(m.keys() == {"role", "content"} and isinstance(m["content"], str) for m in chat.messages)
-            ):
+            if chat.add_generation_prompt:
                 routes = {"chat": chat, **routes}
             else:
-                say("Only a chat of plain messages that waits for a reply is sent to the chat route.\n")
+                say("Only a chat that waits for a reply is sent to the chat route.\n")
         answers = {route: server.inspect(prompt) for route, prompt in routes.items()}
     except ServerError as error:
         raise UsageError(f"the server {error}: {error.fix}. {error.detail}".rstrip()) from None
@@ -103,7 +98,7 @@ def _show_server(model: "Model", text: str, chat: Chat | None, local: list[tuple
             )
         same = [view.name for view, ids in local if (seen.prompt_ids == ids if seen.prompt_ids else length == len(ids))]
         if same:
-            say(f"That agrees with {' and '.join(same)}.\n", "green")
+            say(f"The {route} route agrees with {' and '.join(same)}.\n", "green")
         elif length:
             where = f", from token {common_length(seen.prompt_ids, local[0][1]) + 1} on" if seen.prompt_ids else ""
             say(

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from pytest_tokcheck.endpoints.protocol import MAX_REPLY_BYTES, Rejected, ServerError, cut_stream
+from pytest_tokcheck.endpoints.protocol import MAX_REPLY_BYTES, InvalidBytes, Rejected, ServerError, cut_stream
 
 
 def gather(parts: Iterable[bytes]) -> bytes:
@@ -17,6 +17,14 @@ def gather(parts: Iterable[bytes]) -> bytes:
                 f"sends more than the limit of {MAX_REPLY_BYTES >> 20} MiB", "check that it obeys the token limit"
             )
     return bytes(body)
+
+
+def decode(data: bytes, status: int = 200) -> str:
+    """A U+FFFD of our own making would be taken for the server's."""
+    try:
+        return data.decode(errors="strict" if status < 300 else "replace")
+    except UnicodeDecodeError as error:
+        raise cut_stream() if error.reason == "unexpected end of data" else InvalidBytes(error) from None
 
 
 def parse(text: str, status: int = 200) -> list[Any]:

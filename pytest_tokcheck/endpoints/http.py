@@ -1,20 +1,23 @@
 """A polite HTTP client: one host, time-outs, few retries, a cap on size, and no secret in any message."""
 
 import base64
+import html
 import os
 import re
+import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from concurrent.futures import Future
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from ipaddress import ip_address
+from itertools import takewhile
 from typing import Any
-from urllib.parse import quote
 
 import httpx
 
-from pytest_tokcheck.core.errors import first_line
 from pytest_tokcheck.endpoints import framing
-from pytest_tokcheck.endpoints.protocol import ATTEMPTS, Response, ServerError, Transport, cut_stream
+from pytest_tokcheck.endpoints.protocol import ATTEMPTS, Response, ServerError, Stalled, Transport, cut_stream
 
 KEY_VARIABLE = "TOKCHECK_API_KEY"
 _BUSY = (429, 502, 503, 504)
@@ -37,16 +40,15 @@ class Http(Transport):
             )
         self._query = given.params
         values = [*self._headers.values(), given.password, *given.params.values()]
-        secrets = {
-            form for value in values for word in (value, value.split(" ")[-1]) for form in (word, quote(word, safe=""))
-        }
         # A short value, such as a version, is no secret, and hiding it would change the replies.
-        self._secrets = sorted((secret for secret in secrets if len(secret) >= 6), key=len, reverse=True)
+        secrets = {word for value in values for word in (value, value.split(" ")[-1]) if len(word) >= 6}
+        self._secrets = "|".join(map(_in_any_spelling, sorted(secrets, key=len, reverse=True)))
         # A redirect could carry the headers to another host.
         # llama.cpp closes a connection after a stream without saying so, so none is kept.
-        self._client = httpx.Client(
-            timeout=timeout, follow_redirects=False, limits=httpx.Limits(max_keepalive_connections=0)
-        )
+        limits = httpx.Limits(max_keepalive_connections=0)
+        # With a transport of its own, the client uses no proxy of the environment.
+        direct = httpx.HTTPTransport(limits=limits) if _is_loopback(given.host) else None
+        self._client = httpx.Client(timeout=timeout, follow_redirects=False, limits=limits, transport=direct)
 
     def close(self) -> None:
         self._client.close()
@@ -70,40 +72,70 @@ class Http(Transport):
         return Response(framing.parse(text, status), headers)
 
     def _exchange(self, path: str, body: Mapping[str, Any] | None) -> tuple[int, Mapping[str, str], str]:
+        """In a thread, because httpx times each read alone: headers that drip would hold that off for ever."""
         self.count_request()
+        answer: Future[tuple[int, Mapping[str, str], bytes]] = Future()
+
+        def fetch() -> None:
+            try:
+                answer.set_result(self._fetch(path, body, time.monotonic() + self._timeout))
+            except Exception as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=fetch, daemon=True).start()
+        try:
+            status, headers, data = answer.result(self._timeout)
+        except (TimeoutError, httpx.TimeoutException):
+            raise Stalled(self._timeout) from None
+        return status, headers, self._hidden(framing.decode(data, status))
+
+    def _fetch(
+        self, path: str, body: Mapping[str, Any] | None, deadline: float
+    ) -> tuple[int, Mapping[str, str], bytes]:
         method, answered = "GET" if body is None else "POST", False
         try:
             with self._client.stream(
                 method, self.url + path, json=body, headers=self._headers, params=self._query
             ) as response:
                 answered = True
-                data = framing.gather(self._in_time(response.iter_bytes()))
+                data = framing.gather(takewhile(lambda _: time.monotonic() < deadline, response.iter_bytes()))
         except httpx.TimeoutException:
-            raise ServerError(
-                f"stalls: no answer within {self._timeout:g} seconds", 'see its load, or raise "endpoint-timeout"'
-            ) from None
+            raise
         except (httpx.HTTPError, UnicodeError) as error:
             if answered:
                 raise cut_stream() from None
-            detail = (
-                "a header is not valid"
-                if isinstance(error, httpx.LocalProtocolError | UnicodeError)
-                else self._hidden(first_line(error))
-            )
+            is_ours = isinstance(error, httpx.LocalProtocolError | UnicodeError)
+            detail = "a header is not valid" if is_ours else self._hidden(f"{type(error).__name__}: {error}")[:300]
             raise ServerError("cannot be reached", "start it, or correct the URL", detail) from None
-        return response.status_code, response.headers, self._hidden(data.decode(errors="replace"))
-
-    def _in_time(self, parts: Iterator[bytes]) -> Iterator[bytes]:
-        """Keep-alive comments would hold a read time-out off for ever."""
-        deadline = time.monotonic() + self._timeout
-        for part in parts:
-            if time.monotonic() > deadline:
-                raise httpx.ReadTimeout("the whole reply took too long")
-            yield part
+        if time.monotonic() >= deadline:
+            raise TimeoutError
+        return response.status_code, response.headers, data
 
     def _hidden(self, text: str) -> str:
         """Servers echo keys in their errors."""
-        return re.sub("|".join(map(re.escape, self._secrets)), "(hidden)", text) if self._secrets else text
+        return re.sub(self._secrets, "(hidden)", text) if self._secrets else text
+
+
+def _in_any_spelling(secret: str) -> str:
+    """A pattern for it as JSON, JSON inside JSON, a URL or HTML may write it."""
+
+    def spellings(char: str) -> str:
+        code = ord(char)
+        escaped = (
+            rf"\\+u{code:04x}",
+            "".join(f"%(?:25)*{byte:02x}" for byte in char.encode()),
+            f"&#0*{code};",
+            f"&#x0*{code:x};",
+        )
+        return rf"(?:\\*{re.escape(char)}|(?i:{'|'.join((*escaped, re.escape(html.escape(char))))}))"
+
+    return "".join(char if char.isalnum() and char.isascii() else spellings(char) for char in secret)
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return (address := ip_address(host)).is_loopback or address.is_unspecified
+    return f".{host.lower()}".endswith(".localhost")
 
 
 def _retry_after(value: str | None, default: float) -> float:

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from pytest_tokcheck.endpoints.openai import OpenAI, grammar_for
+from pytest_tokcheck.endpoints.openai import ADVICE, OpenAI, grammar_for
 from pytest_tokcheck.endpoints.protocol import Completion, Request, cut_stream
 
 
 class LlamaCpp(OpenAI):
     def start(self) -> None:
         super().start()
-        self.vendor, self.can_force = "llamacpp", True
+        self.vendor, self.can_force, self.advice = "llamacpp", True, ADVICE["llamacpp"]
 
     def complete(self, request: Request) -> Completion:
         if request.messages is not None:
@@ -33,7 +33,7 @@ class LlamaCpp(OpenAI):
     def inspect(self, request: Request) -> Completion:
         completion, text = self.complete(request), request.prompt
         if request.messages is not None:
-            text = (self.transport.optional("/apply-template", {"messages": request.messages}) or {}).get("prompt", "")
+            text = (self.transport.optional("/apply-template", request.chat_body) or {}).get("prompt", "")
         # The rendered text lacks a BOS that the server adds, so it is encoded as the server does.
         ids = (self.transport.optional("/tokenize", {"content": text, "add_special": True}) or {}).get("tokens")
         completion.prompt_ids = ids if ids and len(ids) == completion.prompt_count else None

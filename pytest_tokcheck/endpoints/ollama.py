@@ -2,10 +2,14 @@
 
 from typing import Any
 
+from pytest_tokcheck.endpoints.openai import ADVICE
 from pytest_tokcheck.endpoints.protocol import Completion, Endpoint, Request, ServerError, cut_stream
 
 
 class Ollama(Endpoint):
+    advice = ADVICE["ollama"]
+    takes_parts = False
+
     def start(self) -> None:
         served = [model["name"] for model in self.transport.send("/api/tags").values[0]["models"]]
         self.model_name = self.choose_model([name.removesuffix(":latest") for name in served])
@@ -21,11 +25,14 @@ class Ollama(Endpoint):
         if request.messages is None:
             events = self.transport.send("/api/generate", {**body, "prompt": request.prompt, "raw": True}).values
         else:
-            events = self.transport.send("/api/chat", {**body, "messages": request.messages}).values
+            messages = [{**each, "thinking": each.get("reasoning_content", "")} for each in request.messages]
+            chat = {"messages": messages, "tools": request.chat_body.get("tools")}
+            events = self.transport.send("/api/chat", {**body, **chat}).values
         if not events[-1].get("done"):
             raise cut_stream()
         return Completion(
             [event["message"]["content"] if "message" in event else event["response"] for event in events],
             at_limit=events[-1].get("done_reason") == "length",
             prompt_count=events[-1].get("prompt_eval_count"),
+            deltas=[event["message"] for event in events if "message" in event],
         )

@@ -8,6 +8,8 @@ from typing import Any
 
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.replies.message import Parsed
+from pytest_tokcheck.template.renderer import with_string_arguments
 
 MAX_REQUESTS = 80  # in one run, retries included
 MAX_REPLY_BYTES = 8 * 2**20
@@ -42,10 +44,21 @@ class Rejected(ServerError):
         return int(next(filter(None, match.groups()))) if match else None
 
 
-def cut_stream() -> ServerError:
-    return ServerError(
-        "cuts its stream before the end", "see the logs and time-outs of the server, and of any proxy before it"
-    )
+class Stalled(ServerError):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"stalls: no answer within {seconds:g} seconds", 'see its load, or raise "endpoint-timeout"')
+
+
+class InvalidBytes(Rejected):
+    def __init__(self, error: UnicodeDecodeError) -> None:
+        super().__init__(200, f"invalid UTF-8 at byte {error.start}: {error.object[error.start : error.end]!r}")
+        self.args = ("sends invalid bytes, which are no UTF-8",)
+        self.fix = "make it hold back a character until its last byte has come"
+
+
+def cut_stream(detail: str = "") -> ServerError:
+    fix = "see the logs and time-outs of the server, and of any proxy before it"
+    return ServerError("cuts its stream before the end", fix, detail[:400])
 
 
 @dataclass(frozen=True)
@@ -57,10 +70,20 @@ class Request:
     stream: bool = False
     stop: str | None = None
     force: str | None = None  # the reply, where the server can be made to give one
+    no_calls: bool = False  # The tools are only to be written into the prompt.
 
     @property
     def messages(self) -> list[dict[str, Any]] | None:
         return None if isinstance(self.prompt, str) else list(self.prompt.messages)
+
+    @property
+    def chat_body(self) -> dict[str, Any]:
+        """The chat in the fields of OpenAI's API, and in that of vLLM for a template's arguments."""
+        assert isinstance(self.prompt, Chat)
+        body: dict[str, Any] = {"messages": list(map(with_string_arguments, self.prompt.messages))}
+        body |= {"tools": list(self.prompt.tools)} if self.prompt.tools else {}
+        body |= {"tool_choice": "none"} if self.no_calls else {}
+        return body | ({"chat_template_kwargs": dict(self.prompt.arguments)} if self.prompt.arguments else {})
 
 
 @dataclass
@@ -72,6 +95,15 @@ class Completion:
     at_limit: bool | None = None
     prompt_ids: list[int] | None = None
     prompt_count: int | None = None
+    deltas: list[Mapping[str, Any]] = field(default_factory=list)  # of a chat route, with reasoning and calls
+
+    @property
+    def parsed(self) -> Parsed:
+        return Parsed.of_deltas(self.deltas) if self.deltas else Parsed(self.text.strip())
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.prompt_ids or ()) or self.prompt_count or 0
 
     @property
     def text(self) -> str:
@@ -109,10 +141,27 @@ class Transport(ABC):
             return None
 
 
+@dataclass(frozen=True)
+class Advice:
+    """How to mend a server's set-up, in the words of its own flags."""
+
+    template: str = "give it the model's own chat template"
+    tools: str = "turn tool calling on, with the parser for this model's calls"
+    reasoning: str = "turn the parsing of reasoning on"
+    context: str = "raise its context or input length; remove truncation from its tokenizer.json"
+
+
 class Endpoint(ABC):
+    advice = Advice()
+    generates = True
+    may_only_render = False  # as `vllm launch render` does
+    takes_arguments = False  # of the template
+    takes_parts = True
     has_chat = True
     has_raw = True
     can_force = False
+    stops_when_forced = True
+    vendor = ""
     takes_stops = True
     keeps_stops = False  # by its own documentation
     # What to send to a raw route that adds a BOS of its own.

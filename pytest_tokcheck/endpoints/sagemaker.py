@@ -7,7 +7,9 @@ from typing import Any
 
 from pytest_tokcheck.backends.extras import need
 from pytest_tokcheck.endpoints import framing
-from pytest_tokcheck.endpoints.protocol import ATTEMPTS, Rejected, Response, ServerError, Transport, cut_stream
+from pytest_tokcheck.endpoints.protocol import ATTEMPTS, Rejected, Response, ServerError, Stalled, Transport, cut_stream
+
+_SAFE_TO_SHOW = ("ValidationError", "ValidationException", "ModelNotReadyException", "ModelStreamError")
 
 
 class SageMaker(Transport):
@@ -31,26 +33,26 @@ class SageMaker(Transport):
 
         self.count_request()
         try:
-            return Response(framing.parse(framing.gather(self._invoke(body, stream)).decode(errors="replace")))
-        except (exceptions.EventStreamError, exceptions.ResponseStreamingError, exceptions.IncompleteReadError):
+            return Response(framing.parse(framing.decode(framing.gather(self._invoke(body, stream)))))
+        except exceptions.EventStreamError as error:
+            raise cut_stream(
+                "{Code}: {Message}".format_map({"Code": "", "Message": ""} | error.response["Error"])
+            ) from None
+        except (exceptions.ResponseStreamingError, exceptions.IncompleteReadError):
             raise cut_stream() from None
         except exceptions.ClientError as error:
             code, reply = error.response["Error"].get("Code"), error.response
             if code == "ModelError":
                 raise Rejected(reply.get("OriginalStatusCode", 424), str(reply.get("OriginalMessage"))[:400]) from None
-            # AWS's message can quote the request's signature and token, so only its code is shown.
-            raise ServerError(
-                f"refuses the call ({code})", "check the endpoint's name, the region and the credentials"
-            ) from None
+            # A message about credentials can quote the request's signature and token.
+            detail = str(reply["Error"].get("Message", ""))[:400] if code in _SAFE_TO_SHOW else ""
+            fix = "check the endpoint's name, the region and the credentials"
+            raise ServerError(f"refuses the call ({code})", fix, detail) from None
         except exceptions.BotoCoreError as error:
-            problem = (
-                f"stalls: no answer within {self._timeout:g} seconds"
-                if "Timeout" in type(error).__name__
-                else "cannot be reached"
-            )
-            raise ServerError(
-                problem, "check the AWS credentials, the region and the connection", type(error).__name__
-            ) from None
+            if "Timeout" in type(error).__name__:
+                raise Stalled(self._timeout) from None
+            fix = "check the AWS credentials, the region and the connection"
+            raise ServerError("cannot be reached", fix, type(error).__name__) from None
         except Exception as error:
             if not type(error).__module__.startswith(("urllib3", "botocore")):
                 raise
@@ -71,7 +73,5 @@ class SageMaker(Transport):
         deadline = time.monotonic() + self._timeout
         for event in self._client.invoke_endpoint_with_response_stream(**call)["Body"]:
             if time.monotonic() > deadline:
-                raise ServerError(
-                    f"stalls: no end within {self._timeout:g} seconds", 'see its load, or raise "endpoint-timeout"'
-                )
+                raise Stalled(self._timeout)
             yield event.get("PayloadPart", {}).get("Bytes", b"")

@@ -11,6 +11,7 @@ from pytest_tokcheck.conversations.examples import user
 from pytest_tokcheck.core.errors import Skip, first_line
 from pytest_tokcheck.endpoints import connect
 from pytest_tokcheck.endpoints.protocol import Completion, Rejected, Request, ServerError
+from pytest_tokcheck.template.routes import Route
 from pytest_tokcheck.template.sandbox import RenderError
 
 
@@ -23,10 +24,12 @@ class Server:
         self.endpoint = connect(model.options, model.source)
         finalize(model, self.endpoint.transport.close)
         self._view = model.tokenizer.view
+        self._arguments = model.options.template_arguments
         self._template = model.chat.template if model.chat.exists else None
         self._answers: dict[tuple[str, Request, int], Completion] = {}
         self.breakdown: ServerError | None = None
         self.greeted = self.reported = False
+        self.template_error: str | None = None  # why its chat route does not work
         self.greetings: list[Completion] = []
 
     def greet(self) -> None:
@@ -40,23 +43,31 @@ class Server:
         self.greeted = True
         try:
             self._guarded(self.endpoint.start)
-            try:
-                whole = self.ask(Request(self.raw_prompt("Hello!") if self.endpoint.has_raw else asking("Hello!"), 4))
-            except Rejected as refusal:
-                if refusal.status not in (404, 405, 501) or not (self.endpoint.has_raw and self.endpoint.has_chat):
-                    raise
-                self.endpoint.has_raw = False
-                whole = self.ask(Request(asking("Hello!"), 4))
-            self.greetings = [whole, self.ask(Request(self.prompts("Hello!")[-1], 4, stream=True))]
+            self.greetings = self._first_replies()
         except Rejected as refusal:
             self.breakdown = refusal
             raise
 
-    def render(self, chat: Chat, now: datetime | None = None) -> str | None:
+    def _first_replies(self) -> list[Completion]:
+        endpoint = self.endpoint
+        try:
+            return [self.ask(Request(self.prompts("Hello!")[-1], 4, stream=stream)) for stream in (False, True)]
+        except Rejected as refusal:
+            if refusal.status not in (404, 405, 501):
+                raise
+            if endpoint.has_raw and endpoint.has_chat:
+                endpoint.has_raw = False
+                return self._first_replies()
+            if not endpoint.may_only_render:
+                raise
+        endpoint.generates, endpoint.has_raw = False, True
+        return [self.inspect(self.raw_prompt("Hello!"))]
+
+    def render(self, chat: Chat, now: datetime | None = None, route: Route = "transformers") -> str | None:
         """As the local template renders it today. None if it refuses."""
         assert self._template
         try:
-            return self._template.render_as_is(self._template.prepare(chat), now=now or datetime.now())
+            return self._template.render_as_is(self._template.prepare(chat, route), now=now or datetime.now())
         except RenderError:
             return None
 
@@ -72,6 +83,8 @@ class Server:
 
     def ask(self, request: Request, repeat: int = 0) -> Completion:
         """Each `repeat` of a request is sent once."""
+        if not self.endpoint.generates:
+            raise Skip("the server only renders prompts")
         request = request if self.endpoint.can_force else replace(request, force=None)
         completion = self._once("complete", request, repeat)
         if isinstance(request.prompt, str) and request.limit > 1:
@@ -82,10 +95,10 @@ class Server:
                 return replace(completion, chunks=rest)
         return completion
 
-    def inspect(self, prompt: str | Chat) -> Completion:
+    def inspect(self, prompt: str | Chat, *, no_calls: bool = False) -> Completion:
         """The prompt's ids or count, if need be from a refusal that states it."""
         try:
-            return self._once("inspect", Request(prompt, 1), 0)
+            return self._once("inspect", Request(prompt, 1, no_calls=no_calls), 0)
         except Rejected as refusal:
             if refusal.stated_count is None:
                 raise
@@ -96,13 +109,19 @@ class Server:
         if self.endpoint.has_chat and self.endpoint.keeps_stops:
             try:
                 self.ask(Request(asking("Hello!"), 4))
-            except Rejected:
+            except Rejected as refusal:
                 self.endpoint.has_chat = False
+                self.template_error = refusal.detail if "template" in refusal.detail.lower() else None
         return self.endpoint.has_chat
 
     def _once(self, method: str, request: Request, repeat: int) -> Completion:
+        if isinstance(chat := request.prompt, Chat):
+            arguments = {**self._arguments, **chat.arguments} if self.endpoint.takes_arguments else {}
+            request = replace(request, prompt=replace(chat, arguments=arguments))
+
         def call() -> None:
             completion = getattr(self.endpoint, method)(request)
+            completion.parsed  # noqa: B018 (raises for what is no message)
             numbers = (*(completion.ids or ()), *(completion.prompt_ids or ()), completion.prompt_count or 0)
             if not all(type(number) is int for number in numbers) or completion.text is None:
                 raise TypeError("an id or a count is no number")

@@ -30,9 +30,10 @@ class StopTrial:
 def reference(server: Server) -> tuple[Request, str]:
     """A request, and its reply without any stop string. A chat route may hold a reasoning model's text back."""
     for prompt in server.prompts(QUESTION):
-        request = Request(prompt, LIMIT, force=FORCED)
-        if len((text := server.ask(request).text).split()) >= 3:
-            return request, text
+        request = Request(prompt, LIMIT, force=FORCED if server.endpoint.stops_when_forced else None)
+        # A stop string could end the reasoning, where it does not show.
+        if len((reply := server.ask(request)).text.split()) >= 3 and not reply.parsed.reasoning:
+            return request, reply.text
     raise Skip("the server's reply is too short to stop in")
 
 

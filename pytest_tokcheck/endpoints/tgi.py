@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_tokcheck.endpoints.openai import OpenAI
-from pytest_tokcheck.endpoints.protocol import Completion, Rejected, Request, cut_stream
+from pytest_tokcheck.endpoints.protocol import Advice, Completion, Rejected, Request, cut_stream
 
 _IMPOSSIBLE = 10_000_000  # new tokens. The refusal states the prompt's length.
 
@@ -33,6 +33,7 @@ def read_tokens(events: list[dict[str, Any]]) -> Completion:
 
 class Tgi(OpenAI):
     keeps_stops = True
+    advice = Advice("put the model's own chat template into tokenizer_config.json: TGI reads no chat_template.jinja")
     raw_advice = (
         "TGI always adds special tokens to inputs, so send the rendered prompt without its BOS, or send messages"
     )
@@ -55,9 +56,9 @@ class Tgi(OpenAI):
     def inspect(self, request: Request) -> Completion:
         if request.messages is not None:
             completion = self.complete(request)
-            tokens = (
-                self.transport.optional("/chat_tokenize", {"model": "tgi", "messages": request.messages}) or {}
-            ).get("tokenize_response")
+            tokens = (self.transport.optional("/chat_tokenize", {"model": "tgi", **request.chat_body}) or {}).get(
+                "tokenize_response"
+            )
         else:
             # Behind SageMaker the headers are out of reach, and only a stream has the count.
             completion = self.complete(replace(request, stream=not self.transport.has_routes))

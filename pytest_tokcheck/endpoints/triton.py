@@ -13,21 +13,30 @@ class Triton(Endpoint):
         'set add_special_tokens to "False" in the preprocessing model\'s config.pbtxt, '
         "or send the prompt without its BOS"
     )
-    _decoupled = False
+    _decoupled = _has_llm_api = False
 
     def start(self) -> None:
         self.transport.url, _, named = self.transport.url.partition("/v2/models/")
         self.model_name = self.model_name or named.partition("/")[0] or None
-        for name in () if self.model_name else ("ensemble", "tensorrt_llm_bls"):
-            self.model_name = self.model_name or (name if self.transport.optional(f"/v2/models/{name}") else None)
+        for name in (self.model_name,) if self.model_name else ("ensemble", "tensorrt_llm_bls", "tensorrt_llm"):
+            if described := self.transport.optional(f"/v2/models/{name}"):
+                self.model_name, self._has_llm_api = name, "sampling_param_max_tokens" in str(described)
+                break
+        if self._has_llm_api:
+            self.raw_advice = "send the prompt without its BOS"
+
+    def _body(self, request: Request) -> dict[str, Any]:
+        stops = [request.stop] if request.stop else None
+        if self._has_llm_api:
+            sampling = {"max_tokens": request.limit, "top_k": 1, "exclude_input_from_output": True, "stop": stops}
+            fields = {"streaming": request.stream, **{f"sampling_param_{key}": each for key, each in sampling.items()}}
+        else:
+            fields = {"max_tokens": request.limit, "top_k": 1, "exclude_input_in_output": True, "stop_words": stops}
+            fields["stream"] = request.stream
+        return {"text_input": request.prompt, **{key: each for key, each in fields.items() if each is not None}}
 
     def complete(self, request: Request) -> Completion:
-        body: dict[str, Any] = {"text_input": request.prompt, "max_tokens": request.limit, "stream": request.stream}
-        body |= {
-            "exclude_input_in_output": True,
-            "top_k": 1,
-            **({"stop_words": [request.stop]} if request.stop else {}),
-        }
+        body = self._body(request)
         route = f"/v2/models/{self.model_name or 'ensemble'}/generate"
         try:
             events = self.transport.send(route + "_stream" * (request.stream or self._decoupled), body).values

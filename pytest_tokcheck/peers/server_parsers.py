@@ -1,12 +1,17 @@
 """The tool and reasoning parsers of vLLM and SGLang, called as their chat routes call them."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 from pytest_tokcheck.checkpoint.generated import Generated
 from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.token_table import as_tiktoken
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.replies.message import Parsed
 
@@ -37,10 +42,8 @@ class Parsers(ABC):
 
     def _chunks(self, reply: Generated, *, hide_special: bool) -> list[str]:
         """The text that each id adds. Both servers leave that of the stop id out."""
-        view, stops = (
-            self._model.tokenizer.view,
-            bool(reply.written.end) or reply.ids[-1] in self._model.tokenizer.view.added,
-        )
+        view = self._model.tokenizer.views[-1]
+        stops = bool(reply.written.end) or reply.ids[-1] in view.added
         context, chunks = reply.prompt_ids[-4:], []
         sent = view.decode(context, hide_special=hide_special)
         for length in range(1, len(reply.ids) + 1 - stops):
@@ -64,17 +67,27 @@ class Vllm(Parsers):
         self._tokenizer = get_cached_tokenizer(self._tokenizer)
         self.tool_parsers = ToolParserManager.list_registered()
         self.reasoning_parsers = ReasoningParserManager.list_registered()
+        self._is_harmony = model.config.read("config.json").get("model_type") == "gpt_oss"  # as the server decides
+        if self._is_harmony:
+            self._load_harmony()
+
+    def _load_harmony(self) -> None:
+        """Its library would download the vocabulary, which the model has."""
+        from vllm.entrypoints.openai.parser.harmony_utils import get_encoding
+
+        with TemporaryDirectory(prefix="tokcheck-") as scratch, patch.dict(os.environ, TIKTOKEN_ENCODINGS_BASE=scratch):
+            (Path(scratch) / "o200k_base.tiktoken").write_text(as_tiktoken(self._model.tokenizer.views[-1]))
+            get_encoding()
 
     def parse(self, choice: Choice, reply: Generated, *, stream: bool) -> Parsed:
         from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
         from vllm.parser import ParserManager
 
         request = ChatCompletionRequest(**self._request(reply), stream=stream)
-        is_harmony = self._model.config.read("config.json").get("model_type") == "gpt_oss"  # as the server decides
-        kind = ParserManager.get_parser(*choice, enable_auto_tools=bool(choice.tool), is_harmony=is_harmony)
+        kind = ParserManager.get_parser(*choice, enable_auto_tools=bool(choice.tool), is_harmony=self._is_harmony)
         parser = kind(self._tokenizer, request.tools, chat_template_kwargs=request.chat_template_kwargs)
         request = parser.adjust_request(request)
-        chunks = self._chunks(reply, hide_special=request.skip_special_tokens)
+        chunks = self._chunks(reply, hide_special=request.skip_special_tokens is not False)
         if stream:
             deltas = (
                 parser.parse_delta(chunk, [token_id], request, reply.prompt_ids, finished=number == len(chunks))
@@ -137,4 +150,6 @@ def _run(parser: Any, chunks: list[str], *, stream: bool) -> list[Any]:
 
 
 def installed() -> Iterator[type[Parsers]]:
-    return (kind for module, kind in (("vllm", Vllm), ("sglang", Sglang)) if find_spec(module))
+    return (
+        kind for module, kind in (("vllm", Vllm), ("sglang", Sglang)) if (spec := find_spec(module)) and spec.origin
+    )

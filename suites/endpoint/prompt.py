@@ -10,20 +10,22 @@ from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.views import RAW, View, contrast_ids
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.core.display import count, excerpt
+from pytest_tokcheck.core.display import common_length, count, excerpt
 from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.core.results import Finding, Level
-from pytest_tokcheck.endpoints.protocol import Completion, Rejected
+from pytest_tokcheck.endpoints.protocol import Advice, Completion, Rejected, Stalled
 from pytest_tokcheck.endpoints.session import Server, asking
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
 from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.template.renderer import Template
 
-from . import on_server
+from . import on_server, own_renderer
 
 _SHORT = asking("Beef from Brazil")
 _HARD = "Steps:\n\n1. Größe is 12,345 🦜\n    if x != y:\n\treturn a  12"
-_LONG = asking("One more line of a long prompt. " * 100 + "Stop.")
+_LINE = "One more line of a long prompt. "
+_LONG = asking(_LINE * 100 + "Stop.")
 # They differ in their turns, their system text and their length, so that counts alone tell the causes apart.
 _CHATS = (
     _SHORT,
@@ -43,7 +45,7 @@ class _Probe:
 
     @property
     def length(self) -> int:
-        return len(self.seen.prompt_ids or ()) or self.seen.prompt_count or 0
+        return self.seen.prompt_length
 
     def agrees(self, ids: list[int]) -> bool:
         return self.seen.prompt_ids == ids if self.seen.prompt_ids else self.length == len(ids)
@@ -58,7 +60,8 @@ class _Diagnosis(NamedTuple):
 
 _Guess = tuple[_Diagnosis, Callable[[View, _Probe], list[int]]]  # with the ids that the server would then have
 
-_OWN_TEMPLATE = "give it the model's own chat template"
+_OWN_TEMPLATE = Advice().template
+_LEAST_CONTEXT = 16  # tokens
 _NO_BOS = _Diagnosis(
     "leaves out the BOS", "It strips it, or its template writes none.", f"{_OWN_TEMPLATE} and BOS rule"
 )
@@ -79,7 +82,7 @@ _NO_DEFAULT_SYSTEM = _Diagnosis(
 _CUT_SHORT = _Diagnosis(
     "cuts the prompt short",
     "It truncates without an error.",
-    "raise its context or input length; remove truncation from its tokenizer.json",
+    Advice().context,
 )
 _OTHER_TOKENIZER = _Diagnosis(
     "splits text otherwise",
@@ -101,9 +104,14 @@ def chat_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
 
     Fix: give the server the model's own template and tokenizer.
     """
-    if not server.endpoint.has_chat:
+    if error := server.template_error:
+        cause = "Every request to its chat route fails, though the model has a template."
+        summary, fix = "The server has no chat template that it can use.", server.endpoint.advice.template
+        yield Finding("fail", summary, key="no-template", actual=run.one(error), cause=cause, fix=fix)
+    elif not server.endpoint.has_chat:
         raise Skip("the server has no chat route")
-    return _compare(model, run, server, raw=False)
+    else:
+        yield from _compare(model, run, server, raw=False)
 
 
 @check("endpoint.raw-prompt", Need.ENDPOINT, Need.GENERATIVE)
@@ -121,6 +129,43 @@ def raw_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     if not server.endpoint.has_raw:
         raise Skip("the server has no raw route")
     return _compare(model, run, server, raw=True)
+
+
+@check("endpoint.long-prompt", Need.ENDPOINT, Need.GENERATIVE)
+@on_server
+def long_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
+    """A prompt of 5,000 tokens is taken or refused, and never cut silently.
+
+    An agent's chat passes that length within a few rounds. A cut below 4,000 tokens fails, and a later one warns.
+
+    Example: Ollama with `num_ctx 1024` cuts every prompt to 1,024 tokens, and answers as if nothing were lost.
+
+    Fix: raise the server's context.
+    """
+    view, context = model.tokenizer.view, model.config.number("max_position_embeddings", "n_positions")
+    wanted = min(5000, context.value - 200) if context else 5000
+    question = _LINE * (wanted // len(view.encode(_LINE.strip()))) + "Stop."
+    try:
+        short, long = (server.inspect(server.prompts(text)[0]).prompt_length for text in ("Stop.", question))
+    except Rejected:
+        run.one(question)
+        return
+    except Stalled:
+        server.breakdown = None
+        raise Skip('the server is too slow for a long prompt: raise "endpoint-timeout"') from None
+    if not long or long == short:
+        raise Skip("the server does not show how long a prompt is")
+    if long < (whole := short + len(view.encode(run.one(question)))) * 0.9:
+        yield Finding(
+            "fail" if long < 4000 else "warn",
+            f"The server cuts a prompt to {count(long, 'token')}, without an error.",
+            key="cut" if long < 4000 else "cut late",
+            same_as=("endpoint.chat-prompt/cuts", "endpoint.raw-prompt/cuts"),
+            expected=f"about {count(whole, 'token')}, or a refusal",
+            actual=count(long, "token"),
+            cause="The model never sees the rest, and the reply does not say so.",
+            fix=server.endpoint.advice.context,
+        )
 
 
 def _probes(model: Model, server: Server, raw: bool) -> Iterator[_Probe]:
@@ -165,7 +210,13 @@ def _compare(model: Model, run: Run, server: Server, *, raw: bool) -> Iterator[F
         if any(all(probe.agrees(ids_of(view, probe)) for probe in probes) for view in model.tokenizer.views)
     )
     harm, cause, fix, level = next(fitting, None) or _unexplained(model, probes, wrong, raw)
+    if harm == _OTHER_TEMPLATE.harm and (library := own_renderer(model, server)) and _only_in_spacing(model, wrong):
+        cause, level = f"vLLM builds this model's prompts with {library}, which spaces them otherwise.", "note"
+        fix = "nothing needs to change, unless the model was fine-tuned with the template"
+    fix = {_OWN_TEMPLATE: server.endpoint.advice.template, _CUT_SHORT.fix: server.endpoint.advice.context}.get(fix, fix)
     lengths = f"{count(wrong[0].length, 'token')} against {len(wrong[0].ids):,}"
+    if wrong[0].length == len(wrong[0].ids):
+        lengths = f"it differs at token {common_length(wrong[0].ids, wrong[0].seen.prompt_ids or ()) + 1}"
     yield _finding(
         model,
         wrong[0],
@@ -175,6 +226,11 @@ def _compare(model: Model, run: Run, server: Server, *, raw: bool) -> Iterator[F
         cause,
         fix,
     )
+
+
+def _only_in_spacing(model: Model, probes: list[_Probe]) -> bool:
+    texts = ((model.tokenizer.view.decode(probe.seen.prompt_ids or ()), probe.text) for probe in probes)
+    return all("".join(theirs.split()) == "".join(ours.split()) for theirs, ours in texts)
 
 
 def _encoding_faults(model: Model, server: Server, raw: bool) -> Iterator[_Guess]:
@@ -209,6 +265,13 @@ def _template_faults(model: Model, server: Server) -> Iterator[_Guess]:
         return view.encode(server.render(Chat([m for m in probe.chat.messages if m["role"] != "system"])) or "")
 
     yield _NO_SYSTEM, without_system
+    if model.options.template_arguments:
+        plain = Template(model.files.templates[0], model.chat.template.tokens, {})
+        takes_them = server.endpoint.takes_arguments
+        cause = "It does not pass chat_template_kwargs on." if takes_them else "Its requests have no field for them."
+        fix = "set them in the server's own settings, or in its copy of the template"
+        ignored = _Diagnosis("ignores template-arguments", cause, fix, "fail" if takes_them else "warn")
+        yield ignored, lambda view, probe: view.encode(plain.attempt(probe.chat) or "")
     # What a user's turn opens with, by which the template's own first turn can be cut off.
     after_reply = model.chat.format.before_question
     opener = after_reply.partition(model.chat.ending.spelling or "\0")[2].lstrip()
@@ -232,7 +295,9 @@ def _as_text(view: View, text: str) -> list[int]:
 
 def _unexplained(model: Model, probes: list[_Probe], wrong: list[_Probe], raw: bool) -> _Diagnosis:
     all_shorter = all(probe.length < len(probe.ids) for probe in wrong)
-    if all_shorter and len({probe.length for probe in wrong}) == 1 and wrong[-1].chat is _LONG:
+    # A prompt of a few tokens for any chat is no cut: llama.cpp takes an unknown template's name for its text.
+    is_cut = all_shorter and len({probe.length for probe in wrong}) == 1 and (raw or wrong[0].length >= _LEAST_CONTEXT)
+    if is_cut and wrong[-1].chat is _LONG:
         return _CUT_SHORT
     first = wrong[0]
     same_text = first.seen.prompt_ids and model.tokenizer.view.decode(

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pytest_tokcheck.checkpoint.lineage import may_be_base
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.replies import UNFINISHED
-from pytest_tokcheck.conversations.leaves import THINK_TAG
 from pytest_tokcheck.core.display import contrast, excerpt, piece, quote
 from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.core.results import Finding, Level
@@ -16,21 +15,16 @@ from pytest_tokcheck.endpoints.stops import FORCED, LIMIT, QUESTION, reference, 
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
 from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.replies.message import Parsed
+from pytest_tokcheck.replies.parser import parse
 
-from . import on_server
+from . import GENEROUS, SHORT_QUESTIONS, on_server, parsed_here
 
 _ALONE = "It decodes each token alone."
 _IN_CONTEXT = (
     "decode each token after those before it, as pytest_tokcheck.reference.stream_decode does; or upgrade the server"
 )
-_SHORT_QUESTIONS = (
-    "What is the capital of France? Answer in one word.",
-    "Hello!",
-    "What is 2 + 2?",
-    "Thanks, goodbye!",
-)
 _RUNS_ON = {"holds": "end token as text", "invents": "invents a turn", "does": "runs on"}
-_GENEROUS = 128  # tokens
 
 
 def _route(request: Request) -> str:
@@ -59,11 +53,15 @@ def stream(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     for prompt in server.prompts(QUESTION):
         plain = Request(prompt, LIMIT, force=FORCED)
         whole = server.ask(plain)
+        if whole.parsed == Parsed() and not whole.ids:
+            continue
         for request in run.each((plain, replace(plain, stream=True))):
             got = server.ask(request)
             decoded = model.tokenizer.view.decode(got.ids, hide_special=True) if got.ids else None
-            # A chat route may move reasoning out of the text.
-            right = decoded if decoded and not THINK_TAG.search(decoded) else whole.text
+            # A chat route may move reasoning out of the text. endpoint.reasoning judges how.
+            here = parsed_here(model, server, request, got)
+            is_plain = not got.parsed.reasoning and (here is None or here.content == (decoded or "").strip())
+            right = decoded if decoded and is_plain else whole.text
             fault = _stream_fault(model, got, right)
             if not fault and _core(got.text) != _core(right):
                 steady = right is decoded or all(
@@ -241,8 +239,8 @@ def ends(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     header = view.decode(view.encode(gap), hide_special=True).strip(" ")
     markers = [text for text in (model.chat.ending.spelling, *map(view.piece, model.stops.ids)) if text.strip()]
     stop_id = view.name_of(model.stops.end_of_turn_ids[0]) if model.stops.end_of_turn_ids else "the terminator"
-    for question in run.each(_SHORT_QUESTIONS):
-        got = server.ask(Request(server.prompts(question)[0], _GENEROUS))
+    for question in run.each(SHORT_QUESTIONS):
+        got = server.ask(Request(server.prompts(question)[0], GENEROUS))
         text = got.text
         harm = next((f"holds {marker}" for marker in markers if marker in text), None)
         if harm and text.rstrip().endswith(tuple(markers)) and model.chat.ending.kind != "text":
@@ -250,14 +248,17 @@ def ends(model: Model, run: Run, server: Server) -> Iterator[Finding]:
         harm = harm or (
             "invents a turn of the user's" if "\n" in header and header.strip() and header in text else None
         )
-        at_limit = len(view.encode(text)) >= _GENEROUS - 8 if got.at_limit is None else got.at_limit
+        at_limit = len(view.encode(text)) >= GENEROUS - 8 if got.at_limit is None else got.at_limit
+        if got.parsed == Parsed() and not at_limit:
+            raise Skip("the server's reply is empty: see endpoint.answers")
         if harm or not at_limit:
             break
     else:
-        harm = f"does not end within {_GENEROUS} tokens, in {len(_SHORT_QUESTIONS)} tries"
+        harm = f"does not end within {GENEROUS} tokens, in {len(SHORT_QUESTIONS)} tries"
     if harm:
-        reasons = "does not end" in harm and (not text or THINK_TAG.search(server.raw_prompt("Hi") + text))
-        unsure = reasons or may_be_base(model)
+        if "does not end" in harm and _is_still_reasoning(model, server, got):
+            raise Skip(f"the model is still reasoning after {GENEROUS} tokens: turn that off in template-arguments")
+        unsure = may_be_base(model)
         yield Finding(
             "warn" if unsure else "fail",
             f"The server's reply {harm}.",
@@ -265,8 +266,13 @@ def ends(model: Model, run: Run, server: Server) -> Iterator[Finding]:
             input=quote(question),
             actual=excerpt(text, width=240),
             labels=("question", "", "reply"),
-            cause="The model reasons first, and may only need more tokens."
-            if reasons
-            else f"The server does not stop on {stop_id}, or the weights do not write it.",
+            cause=f"The server does not stop on {stop_id}, or the weights do not write it.",
             fix=f"give the server {stop_id} as a stop id; to rule the weights out, run the generate suite",
         )
+
+
+def _is_still_reasoning(model: Model, server: Server, got: Completion) -> bool:
+    if got.parsed.reasoning or not got.text.strip():
+        return not got.text.strip()
+    here = Parsed.of_deltas(parse(model.chat.reply_form, server.raw_prompt("Hi"), [got.text], None))
+    return bool(here.reasoning) and not here.content

@@ -42,6 +42,7 @@ def sources(model: Model, run: Run) -> Iterator[Finding]:
             others = {model.tokenizer.special_id(role) for role in ("bos_token", "pad_token", "unk_token")}
             in_config = any(terminator in field.ids for field in model.config.fields("config.json", "eos_token_id"))
             certain = model.kind == "seq2seq" or in_config or (stops.ids and set(stops.ids) <= others)
+            certain = certain and terminator != model.tokenizer.special_id("unk_token")
             # With one file against two, it may as well be the tokenizer that names the wrong token.
             doubt = "" if certain else "find out which of the two ends its texts; if it is the tokenizer's, "
             yield Finding(

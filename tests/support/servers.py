@@ -19,7 +19,6 @@ from string import Template
 import pytest
 
 HOST = "127.0.0.1"
-OLLAMA_MODEL = "tokcheck"
 TRITON_MODELS = Path(__file__).parent / "triton_models"
 # Generous, because transformers can take a minute to import on a busy machine.
 START_SECONDS = 240
@@ -38,15 +37,17 @@ def llama_cpp(gguf: Path, *extra_args: str) -> Iterator[str]:
 
 
 @contextmanager
-def ollama(gguf: Path) -> Iterator[str]:
-    """Its only model is OLLAMA_MODEL, which it loads at the first request."""
+def ollama(gguf: Path, *lines: str, name: str = "tokcheck") -> Iterator[str]:
+    """It has one model, which it loads at the first request. `lines` go into the Modelfile."""
     program, port = _program("ollama"), _free_port()
     with tempfile.TemporaryDirectory() as home:
         env = {"HOME": home, "OLLAMA_MODELS": f"{home}/models", "OLLAMA_HOST": f"{HOST}:{port}", "OLLAMA_NO_CLOUD": "1"}
         modelfile = Path(home, "Modelfile")
-        modelfile.write_text(f'FROM "{gguf.resolve()}"\nPARAMETER num_thread 1\n', encoding="utf-8")
+        modelfile.write_text(
+            "\n".join((f'FROM "{gguf.resolve()}"', "PARAMETER num_thread 1", *lines, "")), encoding="utf-8"
+        )
         with _serving([program, "serve"], port, "/api/version", env) as url:
-            command = [program, "create", OLLAMA_MODEL, "-f", modelfile]
+            command = [program, "create", name, "-f", modelfile]
             created = subprocess.run(command, env=os.environ | env, capture_output=True, timeout=START_SECONDS)
             if created.returncode:
                 pytest.fail(f"ollama create failed:\n{created.stderr.decode(errors='replace')[-4000:]}")
@@ -84,6 +85,42 @@ def triton(folder: Path, *, healthy: bool) -> Iterator[str]:
         command += ["--http-address", HOST, "--http-port", port, "--allow-grpc", "false", "--allow-metrics", "false"]
         env = {"PATH": f"{root / 'bin'}{os.pathsep}{os.environ['PATH']}", "LD_LIBRARY_PATH": str(root / "lib")}
         with _serving(command, port, "/v2/health/ready", env | {"PYTHONHOME": str(root), "PYTHONPATH": ""}) as url:
+            yield url
+
+
+def environment_of(server: str, home: Path) -> tuple[Path, dict[str, str]]:
+    """The folder of programs of vLLM or SGLang, and the variables that keep it offline and on loopback."""
+    if not (root := os.environ.get(f"TOKCHECK_{server.upper()}_ENV")):
+        pytest.skip(f"{server} is not installed: source .ci/programs")
+    site = Path(__file__).with_name({"vllm": "vllm_plugin", "sglang": "sglang_site"}[server])
+    quiet = dict.fromkeys(("HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK", "VLLM_NO_USAGE_STATS"), "1")
+    local = {"VLLM_HOST_IP": HOST, "SGLANG_HOST_IP": HOST, "GLOO_SOCKET_IFNAME": "lo", "HOME": str(home)}
+    bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{root}/bytecode"}
+    # With that folder, Harmony's library does not download its vocabulary.
+    return Path(root, "bin"), quiet | local | bytecode | {"PYTHONPATH": str(site), "TIKTOKEN_ENCODINGS_BASE": str(home)}
+
+
+@contextmanager
+def vllm(folder: Path, replies: Path, *flags: str, command: tuple[str, ...] = ("serve",)) -> Iterator[str]:
+    """Needs no weights: see vllm_plugin."""
+    (programs, env), port = environment_of("vllm", replies.parent), _free_port()
+    arguments = [folder, "--host", HOST, "--port", port, "--enforce-eager", "--max-model-len", 4096, *flags]
+    with _serving(
+        [programs / "vllm", *command, *arguments], port, "/v1/models", env | {"REPLIES": str(replies)}
+    ) as url:
+        yield url
+
+
+@contextmanager
+def sglang(folder: Path, *flags: str) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as home:
+        (programs, env), port = environment_of("sglang", Path(home)), _free_port()
+        env |= {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1"}
+        env |= {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{home}/rendezvous"}  # in place of a port
+        command = [programs / "python", "-m", "sglang.launch_server", "--model-path", folder, "--device", "cpu"]
+        command += ["--host", HOST, "--port", port, "--attention-backend", "torch_native", "--sleep-on-idle"]
+        command += ["--sampling-backend", "pytorch", "--disable-overlap-schedule", "--max-total-tokens", 4096]
+        with _serving([*command, *flags], port, "/health", env) as url:
             yield url
 
 

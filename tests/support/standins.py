@@ -1,4 +1,4 @@
-"""Stand-ins for the servers that cannot run here: vLLM, TGI, DJL Serving, and SageMaker around any of them.
+"""Stand-ins for the servers that cannot run here: TGI, DJL Serving, SageMaker, and a plain OpenAI server for faults.
 
 Each speaks its server's wire format, on a real tokenizer and template, and gives a fixed reply.
 """
@@ -10,7 +10,7 @@ import threading
 import zlib
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from transformers import AutoTokenizer
 
@@ -20,29 +20,41 @@ REPLY = "Daenerys is the Khaleesi 🦜 and this END tail goes further"
 _running = []
 
 
+def as_servers_convert(message):
+    content = message["content"]
+    return {**message, "content": "\n".join(part["text"] for part in content) if isinstance(content, list) else content}
+
+
 class Engine:
     """What lies behind a protocol. Each keyword puts one fault in."""
 
     def __init__(self, model, **faults):
         self.tokenizer = AutoTokenizer.from_pretrained(model.path)
         self.faults = faults
-        self.replies = 0
+        self.replies, self._asked = 0, ""
 
-    def encode(self, prompt):
-        tokenizer, fault = self.tokenizer, self.faults.get
+    def encode(self, prompt, tools=None):
+        tokenizer, fault, self._asked = self.tokenizer, self.faults.get, str(prompt)
         if isinstance(prompt, str):
             return tokenizer.encode(prompt, add_special_tokens=fault("raw_adds_bos", True))
-        messages = [message for message in prompt if message["role"] != fault("drops_role")]
+        messages = [as_servers_convert(each) for each in prompt if each["role"] != fault("drops_role")]
         text = tokenizer.apply_chat_template(
-            messages, chat_template=fault("template"), tokenize=False, add_generation_prompt=True
+            messages,
+            tools=None if fault("drops_tools") else tools,
+            chat_template=fault("template"),
+            tokenize=False,
+            add_generation_prompt=True,
         )
         ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=fault("markers_as_text", False))
         return fault("chat_ids", lambda same: same)(ids)
 
-    def generate(self, limit, forced=None):
+    def generate(self, limit):
         """The ids, and whether the limit ended them."""
         self.replies += 1
-        text = forced or self.faults.get("reply", lambda _: REPLY)(self.replies)
+        usual = self.faults.get("call", REPLY) if "Call tide_table" in self._asked else REPLY
+        text = self.faults.get("reply", lambda _: self.faults.get("sum", "Four.") if "2 + 2" in self._asked else usual)(
+            self.replies
+        )
         ids = [*self.tokenizer.encode(text, add_special_tokens=False), self.tokenizer.eos_token_id]
         return ids[:limit], len(ids) > limit
 
@@ -81,8 +93,8 @@ NOT_FOUND = Answer([{"error": "Not Found"}], status=404)
 
 def openai_answer(engine, body, *, keeps_stops=False, framing="sse"):
     chat = "messages" in body
-    prompt_ids = engine.encode(body["messages"] if chat else body["prompt"])
-    ids, at_limit = engine.generate(body["max_tokens"], body.get("structured_outputs", {}).get("choice", [None])[0])
+    prompt_ids = engine.encode(body["messages"] if chat else body["prompt"], body.get("tools"))
+    ids, at_limit = engine.generate(body["max_tokens"])
     stops = body.get("stop", [])
     if engine.faults.get("stops_by_ids"):
         spellings = [engine.tokenizer.encode(stop, add_special_tokens=False) for stop in stops]
@@ -94,23 +106,30 @@ def openai_answer(engine, body, *, keeps_stops=False, framing="sse"):
     stops = [*stops, *(stop[:-2] + "\0" for stop in stops if held), *held]
     chunks = texts if keeps_stops else list(reference.truncate([*texts, *held], stops))
 
-    def choice(text, reason=None, **extra):
+    def choice(text, reason=None):
         holder = {"delta" if body["stream"] else "message": {"content": text}} if chat else {"text": text}
-        return {"choices": [{**holder, "finish_reason": reason, **extra}]}
+        return {"choices": [{**holder, "finish_reason": reason}]}
 
-    shown = (
-        {"token_ids": ids, **({} if chat else {"prompt_token_ids": prompt_ids})} if body.get("return_token_ids") else {}
-    )
-    last = choice("" if body["stream"] else "".join(chunks), "length" if at_limit else "stop", **shown)
-    last |= {"prompt_token_ids": prompt_ids} if chat and shown else {}
+    if chat and engine.faults.get("parses") and not stops:
+        deltas = list(reference.parse_stream(engine.tokenizer, prompt_ids, ids, body.get("tools")))
+        if any("content" not in delta for delta in deltas):
+            message = reference.parse_reply(engine.tokenizer, prompt_ids, ids, body.get("tools"))
+            deltas = engine.faults.get("changes_deltas", list)(deltas)
+            choices = [{"delta": each} for each in deltas] if body["stream"] else [{"message": message}]
+            choices[-1]["finish_reason"] = "length" if at_limit else "stop"
+            usage = {"prompt_tokens": len(prompt_ids)}
+            return Answer(
+                [{"choices": [each], "usage": usage} for each in choices], framing if body["stream"] else "json"
+            )
+    last = choice("" if body["stream"] else "".join(chunks), "length" if at_limit else "stop")
     if body["stream"]:
         return Answer([*map(choice, chunks), last], framing)
     return Answer([last | {"usage": {"prompt_tokens": len(prompt_ids)}}])
 
 
-def vllm(engine, path, body):
+def openai(engine, path, body):
     if path == "/v1/models":
-        return Answer([{"data": [{"id": "served", "owned_by": engine.faults.get("vendor", "vllm")}]}])
+        return Answer([{"data": [{"id": "served", "owned_by": "someone"}]}])
     if path in ("/v1/completions", "/v1/chat/completions", "/invocations") and body.get("model", "served") == "served":
         return openai_answer(engine, body)
     return NOT_FOUND
@@ -137,13 +156,15 @@ def _streamed(tokens, text, details, framing):
 def tgi(engine, path, body):
     """With `old`, as version 1.1: no chat route, no tokenize route, and no count but in an error."""
     old = engine.faults.get("old")
+    if "messages" in body and engine.faults.get("lacks_template"):
+        return Answer([{"error": "Template error: template not found", "error_type": "template_error"}], status=422)
     if "messages" in body and path != "/chat_tokenize":
         return (
             Answer([{"error": "missing field `inputs`"}], status=422)
             if old
             else openai_answer(engine, body, keeps_stops=True)
         )
-    prompt_ids = engine.encode(body.get("inputs") or body["messages"])
+    prompt_ids = engine.encode(body.get("inputs") or body["messages"], body.get("tools"))
     if path in ("/tokenize", "/chat_tokenize"):
         tokens = [{"id": n} for n in prompt_ids]
         return NOT_FOUND if old else Answer([tokens if path == "/tokenize" else {"tokenize_response": tokens}])
@@ -166,12 +187,11 @@ def tgi(engine, path, body):
 def djl_rolling(engine, path, body):
     if "messages" in body:
         return openai_answer(engine, body, keeps_stops=True, framing="lines")
+    prompt_ids = engine.encode(body["inputs"])
     tokens, text, details = _token_events(engine, body, "special_token")
     if body["stream"]:
         return _streamed(tokens, text, details, "lines")
-    prefill = (
-        [{"id": n} for n in engine.encode(body["inputs"])] if body["parameters"].get("decoder_input_details") else []
-    )
+    prefill = [{"id": n} for n in prompt_ids] if body["parameters"].get("decoder_input_details") else []
     return Answer([{"generated_text": text, "details": details | {"tokens": tokens, "prefill": prefill}}])
 
 
@@ -192,16 +212,39 @@ def djl_legacy(engine, path, body):
     """Streaming is a setting of the server, so every reply is lines."""
     if "inputs" not in body:
         return Answer([{"code": 424, "message": "prediction failure", "error": "no inputs"}], status=424)
+    engine.encode(body["inputs"])
     ids, _ = engine.generate(body["parameters"]["max_new_tokens"])
     return Answer([{"outputs": [text]} for text in (body["inputs"], *engine.texts(ids))], "lines")
 
 
-PROTOCOLS = {"vllm": vllm, "tgi": tgi, "djl-rolling": djl_rolling, "djl-async": djl_async, "djl-legacy": djl_legacy}
+def triton_llm_api(engine, path, body):
+    """TensorRT-LLM's current model, whose stream repeats all the text so far."""
+    if path == "/v2/models/tensorrt_llm":
+        return Answer([{"inputs": [{"name": "text_input"}, {"name": "sampling_param_max_tokens"}]}])
+    if not path.startswith("/v2/models/tensorrt_llm/generate"):
+        return NOT_FOUND
+    engine.encode(body["text_input"])
+    ids, _ = engine.generate(body["sampling_param_max_tokens"])
+    texts = list(accumulate(reference.truncate(engine.texts(ids), body.get("sampling_param_stop", ())))) or [""]
+    return Answer(
+        [{"text_output": text} for text in (texts if body["streaming"] else texts[-1:])],
+        "sse" if body["streaming"] else "json",
+    )
 
 
-def _event(payload):
+PROTOCOLS = {
+    "triton-llm-api": triton_llm_api,
+    "openai": openai,
+    "tgi": tgi,
+    "djl-rolling": djl_rolling,
+    "djl-async": djl_async,
+    "djl-legacy": djl_legacy,
+}
+
+
+def event_of(payload, names=None):
     """One message of application/vnd.amazon.eventstream."""
-    names = {":message-type": "event", ":event-type": "PayloadPart"}
+    names = names or {":message-type": "event", ":event-type": "PayloadPart"}
     headers = b"".join(
         bytes([len(k)]) + k.encode() + b"\7" + struct.pack(">H", len(v)) + v.encode() for k, v in names.items()
     )
@@ -216,7 +259,7 @@ def _through_sagemaker(answer, path):
         error = {"OriginalStatusCode": answer.status, "OriginalMessage": body.decode(), "Message": "The model failed."}
         return 424, {"x-amzn-ErrorType": "ModelError"}, json.dumps(error).encode()
     if path.endswith("-response-stream"):  # in parts that end inside lines and characters
-        return 200, {}, b"".join(_event(body[start : start + 7]) for start in range(0, len(body), 7))
+        return 200, {}, b"".join(event_of(body[start : start + 7]) for start in range(0, len(body), 7))
     return 200, {}, body
 
 
@@ -255,7 +298,7 @@ def serve(engine, protocol, *, sagemaker=False):
             *(_through_sagemaker(answer, handler.path) if sagemaker else (answer.status, answer.headers, answer.body()))
         )
 
-    url, kind = listen(respond), protocol.partition("-")[0].replace("vllm", "openai")
+    url, kind = listen(respond), protocol.partition("-")[0]
     if sagemaker:
         os.environ["AWS_ENDPOINT_URL"] = url
     return {"endpoint": f"sagemaker-{kind}=my-endpoint" if sagemaker else f"{kind}={url}"}

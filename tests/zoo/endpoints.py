@@ -7,12 +7,12 @@ from zoo.tokens import bos_of, wrap_with
 
 def _served(name, check, level, *says, **faults):
     """Each fault of the prompt twice: on a server that shows ids, and on one that shows only counts."""
-    for vendor in ("vllm", "counts") if check == "endpoint.chat-prompt" else ("vllm",):
+    for protocol in ("tgi", "openai") if check.endswith("-prompt") else ("openai",):
 
-        def put_in(model, vendor=vendor):
-            return serve(Engine(model, **{"vendor": vendor, **faults}), "vllm")
+        def put_in(model, protocol=protocol):
+            return serve(Engine(model, **faults), protocol)
 
-        put_in.__name__ = f"{name}_{vendor}"
+        put_in.__name__ = f"{name}_{protocol}"
         fault(check, level, *says)(put_in)
 
 
@@ -32,18 +32,18 @@ _served("runs_on", "endpoint.ends", "fail", "does not end", reply=lambda _: "on 
 
 @fault("endpoint.stop-strings", "fail", "misses a stop string", "as ids")
 def stops_by_ids(model):
-    return serve(Engine(model, stops_by_ids=True), "vllm")
+    return serve(Engine(model, stops_by_ids=True), "openai")
 
 
 @fault("endpoint.ends", "fail", "invents a turn")
 def wrong_stop_id(model):
-    return serve(Engine(model, reply=lambda _: model.marked("Paris.CLOSE\nOPENuser\nAnd Spain?")), "vllm")
+    return serve(Engine(model, reply=lambda _: model.marked("Paris.CLOSE\nOPENuser\nAnd Spain?")), "openai")
 
 
-@fault("endpoint.raw-prompt", "warn", "a second BOS", '"add_special_tokens": false')
+@fault("endpoint.raw-prompt", "warn", "a second BOS", "a list of ids")
 def raw_route_adds_bos(model):
     wrap_with(model, [bos_of(model)])
-    return serve(Engine(model), "vllm")
+    return serve(Engine(model), "openai")
 
 
 @fault("endpoint.answers", "fail", "refuses requests without a key", "TOKCHECK_API_KEY")
@@ -53,5 +53,51 @@ def wants_a_key(model):
 
 @fault("snapshot.endpoint", "fail", "a system message")
 def upgraded(model):
-    run_checks(model, "snapshot.endpoint", snapshot_update=True, **serve(Engine(model), "vllm"))
-    return serve(Engine(model, drops_role="system"), "vllm")
+    run_checks(model, "snapshot.endpoint", snapshot_update=True, **serve(Engine(model), "openai"))
+    return serve(Engine(model, drops_role="system"), "openai")
+
+
+_served("tools_lost", "endpoint.agent-prompt", "fail", "loses the tools", drops_tools=True)
+_served("results_lost", "endpoint.agent-prompt", "fail", "loses a tool result", drops_role="tool")
+_served("cut_late", "endpoint.long-prompt", "fail", "cuts a prompt to 2,048 tokens", chat_ids=lambda ids: ids[-2048:])
+_served("empty", "endpoint.answers", "fail", "only empty replies", reply=lambda _: "")
+_served("constant", "endpoint.answers", "warn", "the same reply to every question", reply=lambda _: "All is well here.")
+
+# As the healthy template writes them.
+AGENT = {"call": '\ntide_table {"harbour": "Tromsø"}', "sum": "<think>Two and two.</think>Four."}
+_served("call_unparsed", "endpoint.tool-calls", "fail", "leaves a tool call in the content", **AGENT)
+_served("reasoning_unparsed", "endpoint.reasoning", "warn", "leaves reasoning in the content", **AGENT)
+_served(
+    "arguments_streamed_twice",
+    "endpoint.tool-calls",
+    "fail",
+    "no JSON object, when streaming",
+    **AGENT,
+    parses=True,
+    changes_deltas=lambda deltas: deltas * 2,
+)
+_served(
+    "answer_lost_in_the_stream",
+    "endpoint.reasoning",
+    "fail",
+    "loses content, when streaming",
+    **AGENT,
+    parses=True,
+    changes_deltas=lambda deltas: [delta for delta in deltas if "content" not in delta],
+)
+
+
+@fault("endpoint.chat-prompt", "fail", "it differs at token 2")
+def another_token_of_the_same_count(model):
+    return serve(Engine(model, chat_ids=lambda ids: [ids[0], 999, *ids[2:]]), "tgi")
+
+
+@fault("endpoint.chat-prompt", "fail", "template not found", "TGI reads no chat_template.jinja")
+def tgi_without_the_template(model):
+    return serve(Engine(model, lacks_template=True), "tgi")
+
+
+@fault("endpoint.chat-prompt", "fail", "ignores template-arguments")
+def arguments_not_passed_on(model):
+    model.change_template("{%- if tools %}", "{{- greeting }}{%- if tools %}")
+    return serve(Engine(model), "openai") | {"template_arguments": {"greeting": "Ahoy there"}}

@@ -185,3 +185,22 @@ def own_code_and_no_stop_id_at_all(model):
 @fault("stop.sources", "fail", "does not stop generation", families=("gpt2",))
 def new_eos_in_all_files_but_the_generation_config(model):
     model.edit("tokenizer_config.json", eos_token="<|EOS|>").edit("config.json", eos_token_id=50257)
+
+
+def _changed_stream(name, change, *says):
+    source = f"""import unicodedata
+from pytest_tokcheck import reference
+def stream_decode(tokenizer, prompt_ids, ids):
+    text = "".join(reference.stream_decode(tokenizer, prompt_ids, ids))
+    return [{change}]"""
+
+    def put_in(model):
+        return with_code(model, source)
+
+    put_in.__name__ = name
+    fault("stream.user-code", "fail", *says)(put_in)
+
+
+_changed_stream("trims_the_first_space", "text.removeprefix(' ')", "loses the first space")
+_changed_stream("composes_marks", "unicodedata.normalize('NFC', text)", "changes combining marks")
+_changed_stream("stops_at_a_stray_byte", "text.partition('\\ufffdand')[0].partition('\\ufffd and')[0]", "stray byte")

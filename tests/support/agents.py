@@ -1,0 +1,38 @@
+"""A model for agents: SmolLM2's tokenizer with reasoning and calls in the form that the servers' Qwen3 parsers read."""
+
+from support.scripted import script_weights
+
+TEMPLATE = """{%- if tools %}
+    {{- '<|im_start|>system\\n# Tools\\n<tools>' }}
+    {%- for tool in tools %}{{ '\\n' + tool | tojson }}{% endfor %}
+    {{- '\\n</tools>\\nWrite each call as JSON in <tool_call></tool_call>.<|im_end|>\\n' }}
+{%- endif %}
+{%- for message in messages %}
+    {{- '<|im_start|>' + message.role + '\\n' }}
+    {%- if message.reasoning_content %}{{ '<think>\\n' + message.reasoning_content + '\\n</think>\\n\\n' }}{% endif %}
+    {{- message.content or '' }}
+    {%- for call in message.tool_calls or [] %}
+        {{- '\\n' if message.content or not loop.first else '' }}
+        {{- '<tool_call>\\n{"name": "' + call.function.name + '", "arguments": ' }}
+        {{- call.function.arguments if call.function.arguments is string else call.function.arguments | tojson }}
+        {{- '}\\n</tool_call>' }}
+    {%- endfor %}
+    {{- '<|im_end|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\\n' + ('<think>\\n' if opens else '') }}
+{%- endif %}"""
+CALL = '\n{"name": "tide_table", "arguments": {"harbour": "Tromsø", "days_ahead": 3}}\n'
+
+
+def as_agent(model):
+    for tag in ("<think>", "</think>", "<tool_call>", "</tool_call>"):
+        model.edit("config.json", vocab_size=model.add_token(tag) + 1)
+    return model.write("chat_template.jinja", TEMPLATE)
+
+
+def script_a_call(model):
+    """Weights that reason, answer and call. A scripted token cannot come twice, so the JSON is one token."""
+    model.edit("config.json", vocab_size=model.add_token(CALL.replace("ø", "o")) + 1)
+    tokens = ("<think>", "Let", "Ġme", "Ġsee", "</think>", "alpha", "Ġbeta", "Ġgamma", "Ġtail", "<tool_call>")
+    return script_weights(model, [*map(model.id_of, (*tokens, CALL.replace("ø", "o"), "</tool_call>"))], then=2)

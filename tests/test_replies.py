@@ -1,0 +1,115 @@
+"""The reference parser, whose form of a reply comes from the template alone."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from pytest_tokcheck import reference
+from pytest_tokcheck.conversations.examples import ONE_TURN
+from pytest_tokcheck.replies import parser, samples
+from pytest_tokcheck.replies.message import Call, Parsed, difference
+from pytest_tokcheck.replies.writer import Writer
+from pytest_tokcheck.template.format import Format
+from pytest_tokcheck.template.renderer import Template, TemplateFile
+from support.agents import TEMPLATE, as_agent
+from support.running import problems, run_checks
+from zoo import with_code
+from zoo.parsers import IN_XML, with_tagged_calls
+
+CALL = '<tool_call>\n{"name": "tide_table", "arguments": {"days": 3}}\n</tool_call>'
+
+
+def writer_of(source):
+    tokens = {"bos_token": "<s>", "eos_token": "</s>"}
+    return Writer(Format(Template(TemplateFile("t", {"default": source}), tokens, {})))
+
+
+@pytest.fixture
+def parse(make):
+    tokenizer = AutoTokenizer.from_pretrained(as_agent(make("smollm")).path)
+
+    def parse(text, tools=samples.TOOLS, **arguments):
+        prompt = tokenizer.apply_chat_template(ONE_TURN, add_generation_prompt=True, return_dict=False, **arguments)
+        return reference.parse_reply(tokenizer, prompt, iter(tokenizer.encode(text)), tools)
+
+    return parse
+
+
+def test_a_reply_is_an_openai_message(parse):
+    message = parse(f"<think>\nHmm.\n</think>\n\nOne moment 🦜\n{CALL}\n{CALL}<|im_end|>")
+    first, second = message.pop("tool_calls")
+    assert message == {"role": "assistant", "reasoning_content": "Hmm.", "content": "One moment 🦜"}
+    assert first["function"] == second["function"] == {"name": "tide_table", "arguments": '{"days": 3}'}
+    assert (first["type"], len(first["id"]), first["id"] == second["id"]) == ("function", 9, False)
+    assert parse(CALL)["content"] is None
+
+
+def test_the_prompt_may_open_the_reasoning(parse):
+    assert Parsed.of(parse("Hmm.</think>Yes.", opens=True)) == Parsed("Yes.", "Hmm.")
+    assert Parsed.of(parse("Hmm, and", opens=True)) == Parsed("", "Hmm, and")
+
+
+def test_what_is_no_whole_call_stays_content(parse):
+    for text, tools in ((CALL[:45], samples.TOOLS), (CALL, None), ("a <tool", samples.TOOLS)):
+        assert parse(text, tools) == {"role": "assistant", "content": text}
+
+
+def test_it_does_not_guess_at_calls_that_the_template_never_writes(make):
+    tokenizer = AutoTokenizer.from_pretrained(make("stock-smollm").path)
+    assert reference.parse_reply(tokenizer, [], tokenizer.encode("Hi<|im_end|>"), None)["content"] == "Hi"
+    with pytest.raises(ValueError, match="the template writes no tool call"):
+        reference.parse_reply(tokenizer, [], [], samples.TOOLS)
+
+
+@pytest.mark.parametrize("family", ["smollm", "mistral"])
+def test_the_reference_passes_the_suite_in_xml(make, family):
+    model = with_tagged_calls(make(family), IN_XML)
+    results = run_checks(model, "parse.user*", **with_code(model, "from pytest_tokcheck.reference import *"))
+    assert not problems(results, ("fail", "warn", "error", "skip"))
+    assert results["parse.user-stream"].cases > 40
+
+
+FORM = parser.derive(writer_of(TEMPLATE))
+pieces = st.sampled_from(
+    ["<think>", "</think>", "<", "tool_call>", CALL, CALL[:30], " ", "\n", "a", "{", '"', "<|im_end|>"]
+)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(st.lists(pieces, max_size=8).map("".join), st.integers(1, 9))
+def test_every_split_of_any_text_parses_alike(text, size):
+    chunks = [text[start : start + size] for start in range(0, len(text), size)]
+    whole, split = (Parsed.of_deltas(parser.parse(FORM, "", each, samples.TOOLS)) for each in ([text], chunks))
+    assert whole == split
+
+
+def test_text_is_sent_as_it_arrives():
+    read = []
+    chunks = (read.append(n) or "on and " for n in range(10**9))
+    deltas = parser.parse(FORM, "", chunks, samples.TOOLS)
+    assert ([next(deltas)["content"] for _ in range(2)], read) == (["on and", " on and"], [0, 1])
+
+
+def test_harmony_as_its_models_write_it(corpus):
+    form = parser.derive(writer_of((corpus / "templates" / "gpt-oss-20b.jinja").read_text()))
+    text = "<|channel|>analysis<|message|>Hmm.<|end|><|start|>assistant<|channel|>commentary<|message|>Wait.<|end|>"
+    text += (
+        '<|start|>assistant<|channel|>commentary to=functions.tide_table <|constrain|>json<|message|>{"days":3}<|call|>'
+    )
+    got = Parsed.of_deltas(parser.parse(form, "", text, samples.TOOLS))
+    assert got == Parsed("Wait.", "Hmm.", (Call("tide_table", {"days": 3}),))
+
+
+def test_the_corpus_round_trips_or_is_refused(corpus):
+    with_calls = [path for path in (corpus / "templates").glob("*.jinja") if "tool_calls" in path.read_text()]
+    refused = []
+    for path in with_calls:
+        form = parser.derive(writer := writer_of(path.read_text()))
+        if not form.calls:
+            refused.append(path.stem)
+            continue
+        written = list(samples.written_by(writer, (*samples.ORDINARY, *samples.drawn(20, seed=1))))
+        assert sum(bool(each.reply.calls) for each in written) > 8, path.stem
+        assert {difference(each.reply, parser.read_back(form, each)) for each in written} == {None}, path.stem
+    assert (len(with_calls), refused) == (63, ["kimi-k2-thinking"])
