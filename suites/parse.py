@@ -137,7 +137,9 @@ def _breaches(model: Model, parser: _Parser, reply: Generated) -> Iterator[tuple
         try:
             got = parser.parse(reply, ids) if ids else right
         except Exception as error:
-            yield f"raises{when}", parser.describe(error)
+            # A parser may refuse, as the reference does, where the template does not show how to read a call.
+            if not (isinstance(error, ValueError) and right.calls and not model.chat.reply_form.calls):
+                yield f"raises{when}", parser.describe(error)
             return
         if harm := difference(right, got):
             yield harm + when, str(got)

@@ -60,6 +60,11 @@ def test_it_does_not_guess_at_calls_that_the_template_never_writes(make):
     assert reference.parse_reply(tokenizer, [], tokenizer.encode("Hi<|im_end|>"), None)["content"] == "Hi"
     with pytest.raises(ValueError, match="the template writes no tool call"):
         reference.parse_reply(tokenizer, [], [], samples.TOOLS)
+    # Nothing marks this template's calls off from the text before them.
+    model = make("smollm", "unmarked")
+    with pytest.raises(ValueError, match="leaves a tool call in the content"):
+        reference.parse_reply(AutoTokenizer.from_pretrained(model.path), [], [], samples.TOOLS)
+    assert not problems(run_checks(model, "parse.*", **with_code(model, "from pytest_tokcheck.reference import *")))
 
 
 @pytest.mark.parametrize("family", ["smollm", "mistral"])

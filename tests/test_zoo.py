@@ -52,7 +52,7 @@ def test_every_check_has_a_fault_in_two_tokenizers():
 
 
 def test_every_check_passes_on_a_healthy_model(make, tmp_path):
-    model = healthy_weights(make("mistral"))
+    model = with_tagged_calls(healthy_weights(make("mistral")))
     model.edit("tokenizer_config.json", pad_token="<unk>", model_max_length=32768)
     model.edit("tokenizer_config.json", chat_template=(model.path / "chat_template.jinja").read_text())
     shutil.copytree(model.path, tmp_path / "base")

@@ -31,7 +31,7 @@ def _generate(model: Model) -> list[Generated]:
     found = [
         Generated(written, *_ids(model, written), is_ordinary)
         for is_ordinary, replies in ((True, samples.ORDINARY), (False, (*samples.RARE, *drawn)))
-        for written in samples.written_by(chat.writer, replies)
+        for written in samples.written_by(chat.writer, replies, always_tools=bool(chat.reply_form.calls))
         if _is_unambiguous(model, written, is_ordinary=is_ordinary)
     ]
     if not found:

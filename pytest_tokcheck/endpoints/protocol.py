@@ -11,7 +11,7 @@ from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.replies.message import Parsed
 from pytest_tokcheck.template.renderer import with_string_arguments
 
-MAX_REQUESTS = 80  # in one run, retries included
+MAX_REQUESTS = 100  # in one run, retries included
 MAX_REPLY_BYTES = 8 * 2**20
 ATTEMPTS = 3
 # How servers state the prompt's length when they refuse it: TGI, vLLM and SGLang in their versions, llama.cpp.

@@ -94,12 +94,12 @@ def drawn(count: int, seed: int) -> Iterator[Parsed]:
         )
 
 
-def written_by(writer: Writer, replies: Iterable[Parsed]) -> Iterator[Written]:
+def written_by(writer: Writer, replies: Iterable[Parsed], *, always_tools: bool = True) -> Iterator[Written]:
     """Those that the template writes, each once. Reasoning is also tried with the switch for it on."""
     seen = set()
     has_calls = "calls" in writer.format.features
     for reply in replies:
-        tools = TOOLS if has_calls else None
+        tools = TOOLS if has_calls and (always_tools or reply.calls) else None
         written = writer.write(reply, tools)
         if reply.reasoning and not (written and written.reply.reasoning):
             written = writer.write(reply, tools, THINKING_ON)

@@ -84,7 +84,7 @@ def agent_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
         raise Skip("the server has no chat route")
     if not server.inspect(_PLAIN).prompt_length:
         raise Skip("the server shows neither the prompt's ids nor their count")
-    takes_tools = True
+    takes_tools, found = True, list[Finding]()
     for step in _STEPS:
         has_feature = step.feature in model.chat.format.features or (not step.feature and server.endpoint.takes_parts)
         if not has_feature or (step.chat.tools and not takes_tools) or not _local_prompts(model, server, step.chat):
@@ -97,9 +97,10 @@ def agent_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
                 continue
             findings = [_refused(model, server, step, refusal)]
         run.one(step)
-        yield from findings
+        found += findings
         # Each later chat with tools holds what this one does.
-        takes_tools &= not (findings and step.chat.tools and findings[0].level != "note" and step.level == "fail")
+        takes_tools &= not (step.chat.tools and any(finding.level == "fail" for finding in findings))
+    yield from [finding for finding in found if not finding.key.endswith("differs")] or found[:1]
 
 
 def _local_prompts(model: Model, server: Server, chat: Chat) -> list[list[int]]:

@@ -2,6 +2,7 @@ from support.models import CHATML
 from support.running import run_checks
 from support.standins import Engine, listen, serve
 from zoo import fault
+from zoo.parsers import with_tagged_calls
 from zoo.tokens import bos_of, wrap_with
 
 
@@ -10,7 +11,7 @@ def _served(name, check, level, *says, **faults):
     for protocol in ("tgi", "openai") if check.endswith("-prompt") else ("openai",):
 
         def put_in(model, protocol=protocol):
-            return serve(Engine(model, **faults), protocol)
+            return serve(Engine(with_tagged_calls(model), **faults), protocol)
 
         put_in.__name__ = f"{name}_{protocol}"
         fault(check, level, *says)(put_in)
@@ -63,8 +64,10 @@ _served("cut_late", "endpoint.long-prompt", "fail", "cuts a prompt to 2,048 toke
 _served("empty", "endpoint.answers", "fail", "only empty replies", reply=lambda _: "")
 _served("constant", "endpoint.answers", "warn", "the same reply to every question", reply=lambda _: "All is well here.")
 
-# As the healthy template writes them.
-AGENT = {"call": '\ntide_table {"harbour": "Tromsø"}', "sum": "<think>Two and two.</think>Four."}
+AGENT = {
+    "call": '<call>{"name": "tide_table", "arguments": {"harbour": "Tromsø"}}</call>',
+    "sum": "<think>Two and two.</think>Four.",
+}
 _served("call_unparsed", "endpoint.tool-calls", "fail", "leaves a tool call in the content", **AGENT)
 _served("reasoning_unparsed", "endpoint.reasoning", "warn", "leaves reasoning in the content", **AGENT)
 _served(
