@@ -17,7 +17,7 @@ from support import servers
 from support.agents import CALL, as_agent, script_a_call
 from support.gguf_export import write_gguf
 from support.models import CHATML_IN_GO
-from support.running import run_checks, text_of
+from support.running import run_check, run_checks, text_of
 
 pytestmark = pytest.mark.slow
 
@@ -43,6 +43,8 @@ def test_vllm_with_a_model_that_thinks(make, tmp_path):
         assert (found := outcomes(model, url))[0] == {}, found[1]
         recite(tmp_path, start=THOUGHT)
         assert (found := outcomes(model, url, template_arguments={"opens": True}))[0] == {}, found[1]
+        recite(tmp_path, start=f"<think>\n{THOUGHT}", call="No.<|im_end|>")  # It declines, and is made to call.
+        assert run_check(model, "endpoint.tool-calls", endpoint=f"openai={url}").outcome == "pass"
         recite(tmp_path, start="Hmm, " * 600 + THOUGHT)
         odd, said = outcomes(model, url, template_arguments={"opens": True})
         assert (set(odd.values()), "still reasoning" in said, "stop id" in said) == ({"skip"}, True, False), said

@@ -20,7 +20,7 @@ CheckFunction = Callable[[Model, Run], Iterable[Finding]]
 
 _PACKAGE = "pytest_tokcheck.suites"
 # In their suites, these name the cause of what the others would only see the effect of.
-_FIRST = ("files.load", "template.renders", "generate.tied-head", "parity.vocabulary")
+_FIRST: tuple[str, ...] = ("files.load", "template.renders", "generate.tied-head", "parity.vocabulary")
 _FIRST += ("endpoint.answers", "endpoint.chat-prompt", "endpoint.raw-prompt")
 
 
