@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pytest_tokcheck.api import Report, check
+    from pytest_tokcheck.api import Report, check, check_trainer
 
-__all__ = ["Report", "check"]
+__all__ = ["Report", "check", "check_trainer"]
 
 
 def __getattr__(name: str) -> object:

@@ -19,7 +19,7 @@ from pytest_tokcheck.core.front import Front
 from pytest_tokcheck.core.results import Result
 from pytest_tokcheck.reports.report import Report
 
-__all__ = ["Report", "check"]
+__all__ = ["Report", "check", "check_trainer"]
 
 
 def check(model: Any, *, weights: Any = None, select: str | None = None, **settings: Any) -> Report:
@@ -31,6 +31,29 @@ def check(model: Any, *, weights: Any = None, select: str | None = None, **setti
 
     A fault of the model is a finding of the report. A bad argument raises ValueError.
     """
+    return _check(model, weights, None, select, settings)
+
+
+def check_trainer(trainer: Any, *, select: str | None = "data.", **settings: Any) -> Report:
+    """Audit the batches that a trainer will feed its model: transformers' Trainer, or TRL's SFTTrainer or DPOTrainer.
+
+    It runs no training step, and leaves the trainer as it was. With `select=None`, the trainer's tokenizer and model
+    get all other checks too. The settings are those of `check`.
+    """
+    if not all(hasattr(trainer, name) for name in ("data_collator", "train_dataset", "args", "model")):
+        raise UsageError(f"check_trainer takes a transformers or TRL trainer, not a {type(trainer).__name__}.")
+    if trainer.train_dataset is None:
+        raise UsageError("the trainer has no train_dataset.")
+    if given := next((name for name in ("data", "trainer") if name in settings), None):
+        raise UsageError(f'the trainer has its own rows, so leave out "{given}".')
+    processor = getattr(trainer, "processing_class", None) or getattr(trainer.data_collator, "tokenizer", None)
+    if processor is None:
+        raise UsageError("the trainer has no tokenizer. Give it one, as processing_class.")
+    weights = trainer.model if hasattr(trainer.model, "get_input_embeddings") else None
+    return _check(getattr(processor, "tokenizer", processor), weights, trainer, select, settings)
+
+
+def _check(model: Any, weights: Any, trainer: Any, select: str | None, settings: dict[str, Any]) -> Report:
     keywords = [name.replace("-", "_") for name in (*SETTINGS, "snapshot-update")]
     if unknown := next((name for name in settings if name not in keywords), None):
         raise UsageError(f'there is no setting "{unknown}".{suggestion(unknown, keywords)}')
@@ -43,7 +66,7 @@ def check(model: Any, *, weights: Any = None, select: str | None = None, **setti
     try:
         if not isinstance(select, str | None):
             raise UsageError('select must be a string, such as "template or stop".')
-        options = load_options(flags, Path.cwd(), wary=lambda said: warnings.warn(said, stacklevel=5), spelling="{}")
+        options = load_options(flags, Path.cwd(), wary=lambda said: warnings.warn(said, stacklevel=6), spelling="{}")
     except UsageError as error:
         from pytest_tokcheck.reports.files import retire_reports
 
@@ -53,7 +76,7 @@ def check(model: Any, *, weights: Any = None, select: str | None = None, **setti
         if in_memory:
             from pytest_tokcheck.checkpoint.in_memory import source_of
 
-            options = replace(options, model=(stack.enter_context(source_of(model, weights)),))
+            options = replace(options, model=(stack.enter_context(source_of(model, weights, trainer)),))
         return run_checks(options, select, Front())
 
 

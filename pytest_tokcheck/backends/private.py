@@ -1,5 +1,6 @@
 """Every use of what another library does not promise. tests/test_private.py tells when one of them changes."""
 
+import copy
 import json
 import os
 from collections.abc import Callable
@@ -84,3 +85,9 @@ def tokenizer_of_gguf(architecture: str, fields: dict[str, Any]) -> dict[str, An
 
         architecture = {"gpt2": "gpt2", "llama": "llama"}.get(fields["tokenizer_type"], architecture)
     return dict(json.loads(convert_gguf_tokenizer(architecture, fields)[0].to_str()))
+
+
+def collator_of(trainer: Any) -> Any:
+    """A copy of the trainer's collator, which is given only the columns that it would get in training."""
+    twin = copy.copy(trainer)  # The method stores the model's signature on the trainer.
+    return twin._get_collator_with_removed_columns(copy.deepcopy(trainer.data_collator), description=None)

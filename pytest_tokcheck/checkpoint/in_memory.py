@@ -24,7 +24,7 @@ _TYPES = {"torch.float64": "F64", "torch.float32": "F32", "torch.float16": "F16"
 
 
 @contextmanager
-def source_of(tokenizer: Any, weights: Any) -> Iterator[Source]:
+def source_of(tokenizer: Any, weights: Any, trainer: Any = None) -> Iterator[Source]:
     if not all(hasattr(tokenizer, name) for name in ("save_pretrained", "apply_chat_template", "get_vocab")):
         kind = type(tokenizer).__name__
         raise UsageError(f"the model must be a folder, a Hub id or a transformers tokenizer, not a {kind}.")
@@ -39,7 +39,7 @@ def source_of(tokenizer: Any, weights: Any) -> Iterator[Source]:
         except Exception as error:
             raise UsageError(f"the objects cannot be saved, so they cannot be pushed: {first_line(error)}") from error
         label = f"{getattr(tokenizer, 'name_or_path', '') or type(tokenizer).__name__} (in memory)"
-        yield Source(label, "model", Path(scratch), objects=Objects(tokenizer, weights))
+        yield Source(label, "model", Path(scratch), objects=Objects(tokenizer, weights, trainer))
 
 
 def _unwrapped(weights: Any) -> Any:

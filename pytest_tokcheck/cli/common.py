@@ -61,7 +61,7 @@ def open_model(source: Source, options: Options) -> "Model":
 
 def hide_torch(options: Options) -> None:
     """transformers starts seconds sooner without it. This cannot be undone, so the plugin never does it."""
-    if not options.trust_remote_code:
+    if not (options.trust_remote_code or options.trainer):
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 

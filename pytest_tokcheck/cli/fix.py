@@ -4,21 +4,31 @@ import re
 import sys
 import textwrap
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from pytest_tokcheck.cli.common import Terminal, flags, hide_torch, options_for, say, say_marked
+from pytest_tokcheck.cli.common import Terminal, flags, hide_torch, open_model, options_for, say, say_marked
 from pytest_tokcheck.cli.diff import DIFF_STYLES
+from pytest_tokcheck.config.options import Options
 from pytest_tokcheck.core.display import count, listing, printable
-from pytest_tokcheck.core.errors import UsageError
+from pytest_tokcheck.core.errors import Skip, UsageError
+
+if TYPE_CHECKING:
+    from pytest_tokcheck.review.repair import Plan
 
 
 @click.command()
 @click.argument("folder")
 @click.option("--write", is_flag=True, help="Apply the edits, and keep each original as FILE.orig.")
+@click.option(
+    "--assistant-mask",
+    is_flag=True,
+    help="Instead, add {% generation %} blocks to the chat template, as assistant_only_loss needs them.",
+)
 @flags("base", "trust-remote-code")
-def fix(folder: str, write: bool, **given: Any) -> int:
+def fix(folder: str, write: bool, assistant_mask: bool, **given: Any) -> int:
     """Print the safe fixes as a patch, or apply them.
 
     Each edit is tried on a copy first. One that changes the ids of a sound prompt is shown, and not applied.
@@ -37,6 +47,8 @@ def fix(folder: str, write: bool, **given: Any) -> int:
     if write and re.search(r"/models--[^/]+/snapshots/", path.resolve().as_posix()):
         raise UsageError(f"{folder} is in the Hub cache, which other programs trust. Copy it first, with: cp -rL")
     hide_torch(options)
+    if assistant_mask:
+        return _add_assistant_mask(options, path, write)
     plan = plan_repairs(options.model[0], options, Terminal())
     saved = listing(path.name for path in plan.write()) if write else ""
     for check_id, finding in plan.mended:
@@ -51,16 +63,38 @@ def fix(folder: str, write: bool, **given: Any) -> int:
         say(f"    Fix: {' '.join(finding.fix.split())}")
     if not plan.texts:
         say("No finding has a safe edit." if plan.left else "There is nothing to fix.")
-    elif sys.stdout.isatty():
-        say_marked(
-            "\n" + "\n".join(printable(line.rstrip("\r")[:400]) for line in plan.patch().split("\n")), DIFF_STYLES
-        )
+    else:
+        _show_patch(plan, saved if write else None, f"tokcheck fix {folder}")
+    remaining = [finding for (_, finding), _ in plan.left] + ([] if write else [finding for _, finding in plan.mended])
+    return int(any(finding.level == "fail" for finding in remaining))
+
+
+def _add_assistant_mask(options: Options, path: Path, write: bool) -> int:
+    from pytest_tokcheck.review.assistant_mask import plan_assistant_mask
+
+    try:
+        plan = plan_assistant_mask(open_model(options.model[0], options), path)
+    except Skip as reason:
+        say(printable(f"No blocks were added: {reason}."), "red")
+        return 1
+    if not plan.texts:
+        say("The template has {% generation %} blocks. To test them: tokcheck check -k template.assistant-mask")
+        return 0
+    saved = listing(path.name for path in plan.write()) if write else None
+    say("With these blocks every generated conversation renders as before, and the mask covers its replies.", "green")
+    _show_patch(plan, saved, f"tokcheck fix {options.model[0].label} --assistant-mask")
+    return 0
+
+
+def _show_patch(plan: "Plan", saved: str | None, command: str) -> None:
+    """`saved` names the originals, and is None if nothing was written."""
+    if sys.stdout.isatty():
+        lines = (printable(line.rstrip("\r")[:400]) for line in plan.patch().split("\n"))
+        say_marked("\n" + "\n".join(lines), DIFF_STYLES)
     else:  # byte for byte, so that git apply takes it
         sys.stdout.flush()
         sys.stdout.buffer.write(f"\n{plan.patch()}\n".encode())
-    if plan.texts and write:
+    if saved is None:
+        say(printable(f"To apply this: {command} --write"))
+    else:
         say(f"Wrote {count(len(plan.texts), 'file')}." + (f" The originals: {saved}" if saved else ""))
-    elif plan.texts:
-        say(printable(f"To apply this: tokcheck fix {folder} --write"))
-    remaining = [finding for (_, finding), _ in plan.left] + ([] if write else [finding for _, finding in plan.mended])
-    return int(any(finding.level == "fail" for finding in remaining))

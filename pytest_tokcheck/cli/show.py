@@ -1,8 +1,8 @@
 """`tokcheck show`"""
 
 import re
-import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +10,10 @@ import click
 
 from pytest_tokcheck.cli.common import flags, hide_torch, open_model, options_for, say
 from pytest_tokcheck.cli.prompts import prompts_in, show_log, show_prompt
+from pytest_tokcheck.cli.rows import show_row
+from pytest_tokcheck.cli.tokens import show_ids
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.core.display import common_length, count, piece
+from pytest_tokcheck.core.display import common_length, count
 from pytest_tokcheck.core.errors import UsageError
 from pytest_tokcheck.template.routes import ROUTES, Route
 
@@ -30,20 +32,36 @@ if TYPE_CHECKING:
     help="An OpenAI request body, a list of messages, or a JSON Lines log of requests.",
 )
 @click.option("--route", type=click.Choice(ROUTES), help="Whose conversions a request goes through. Default: vllm.")
-@flags("endpoint", "endpoint-model", "endpoint-timeout", "template", "trust-remote-code")
-def show(model: str, text: str | None, chat: Path | None, route: Route | None, **given: Any) -> None:
-    """Show the ids and pieces of a text, or of a chat's exact prompt.
+@click.option("--row", type=click.IntRange(1), metavar="N", help="The row of --data or --trainer to show. Default: 1.")
+@flags("data", "trainer", "endpoint", "endpoint-model", "endpoint-timeout", "template", "trust-remote-code")
+def show(model: str, text: str | None, chat: Path | None, route: Route | None, row: int | None, **given: Any) -> None:
+    """Show the ids and pieces of a text, of a chat's exact prompt, or of a training row with its loss mask.
 
     TEXT is encoded with special tokens, as `tokenizer(TEXT)` does; "-" reads it from standard input. In a piece, · is a
     space. A star marks a special token. If AutoTokenizer and tokenizer.json differ, both are shown. With --endpoint,
     the server's tokens follow the local ones. For a log, it says where each request stops sharing its prefix with the
     one before.
     """
-    if (text is None) == (chat is None):
-        raise UsageError("give either a TEXT or --chat FILE.")
+    asks_for_row = bool(row or given["data"] or given["trainer"])
+    if (text is not None) + (chat is not None) + asks_for_row != 1:
+        raise UsageError("give either a TEXT or --chat FILE, or --data FILE with --row N.")
     options = options_for([model], given)
+    if given["data"] and not given["trainer"]:
+        options = replace(options, trainer=None)
     hide_torch(options)
-    opened, asked = open_model(options.model[0], options), None
+    opened = open_model(options.model[0], options)
+    if not asks_for_row:
+        _show_prompt_or_text(opened, text, chat, route, bool(given["endpoint"]))
+    elif options.data or options.trainer:
+        show_row(opened, row or 1)
+    else:
+        raise UsageError("--row needs --data FILE or --trainer FILE.")
+
+
+def _show_prompt_or_text(
+    opened: "Model", text: str | None, chat: Path | None, route: Route | None, served: bool
+) -> None:
+    asked = None
     if chat:
         first, *later = prompts = prompts_in(chat, opened, route)
         if later:
@@ -66,7 +84,7 @@ def show(model: str, text: str | None, chat: Path | None, route: Route | None, *
             show_ids(view.name, view, ids)
         at = common_length(*(ids for _, ids in encodings)) + 1
         say(f"They differ from token {at} on. More: tokcheck explain files.views", "yellow")
-    if given["endpoint"]:
+    if served:
         _show_server(opened, text, asked, encodings)
 
 
@@ -106,21 +124,3 @@ def _show_server(model: "Model", text: str, chat: Chat | None, local: list[tuple
                 f"tokcheck explain endpoint.{route}-prompt\n",
                 "yellow",
             )
-
-
-def show_ids(title: str, view: "View", ids: list[int]) -> None:
-    from rich.text import Text
-
-    say(f"{title}: {count(len(ids), 'token')}", "bold")
-    width, line = shutil.get_terminal_size().columns, Text("  ")
-    for token_id in ids:
-        special = token_id in view.added and view.added[token_id].special
-        shown = Text.assemble(
-            (f"{token_id} ", "dim"),
-            (piece(view.piece(token_id)) + "*" * special, "bold magenta" if special else "cyan"),
-        )
-        if len(line) > 2 and line.cell_len + shown.cell_len + 3 > width:
-            say(line)
-            line = Text("  ")
-        line += Text(" | " * (len(line) > 2)) + shown
-    say(line + "\n")

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 from msgspec import Meta
 
 from pytest_tokcheck.config import values
+from pytest_tokcheck.config.data import Data, TrainerConfig, data_at, trainer_config
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.config.values import ENDPOINT_KINDS, Place
 from pytest_tokcheck.conversations.chat import Chat
@@ -129,7 +130,22 @@ class Options:
         needs_trust=True,
         secret=True,
     )
-    data: Path | None = _file("Fine-tuning rows to audit: JSON Lines, JSON, CSV or Parquet.")
+    data: Data | None = _setting(
+        None,
+        _Text,
+        "Fine-tuning rows to audit: a JSON Lines, JSON, CSV, Parquet or Arrow file, a folder or glob of those, or a "
+        "Hub data set: org/name[:config[:split]].",
+        metavar="FILE",
+        resolve=data_at,
+    )
+    trainer: TrainerConfig | None = _setting(
+        None,
+        _Text,
+        "A TRL YAML config. The batches of its trainer are audited, and no weights are loaded for that.",
+        metavar="FILE",
+        resolve=trainer_config,
+        needs_trust=True,
+    )
     max_length: int | None = _setting(
         None,
         Annotated[int, Meta(gt=0)],

@@ -35,6 +35,11 @@ def load_options(
         raise UsageError(f'{file}: there is no setting "{unknown}".{suggestion(unknown.lower(), SETTINGS)}')
     home = file.parent if file else start
     given = _laid_over(file, settings, flags, start, wary, spelling)
+    if "model" not in given and flags.get("trainer"):
+        config = _value(SETTINGS["trainer"], *given["trainer"])
+        if not config.fields.get("model_name_or_path"):
+            raise UsageError(f"{config.path} has no model_name_or_path, so name the model yourself.")
+        given["model"] = config.fields["model_name_or_path"], Place(start, f"{config.path}: model_name_or_path")
     if "model" not in given:
         return Options(home)
     values = {name.replace("-", "_"): _value(SETTINGS[name], *entry) for name, entry in given.items()}

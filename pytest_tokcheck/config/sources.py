@@ -21,6 +21,7 @@ class Objects:
 
     tokenizer: Any
     weights: Any
+    trainer: Any = None
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,11 @@ def _skip_unless(met: object, reason: str) -> None:
         raise Skip(reason)
 
 
+def _has_rows(model: Model) -> bool:
+    objects = model.source.objects
+    return bool(model.options.data or model.options.trainer or (objects and objects.trainer))
+
+
 def _require_chats(model: Model) -> None:
     task = "is an encoder's" if model.chat.template and model.kind == "encoder" else model.chat.format.task
     _skip_unless(not task, f"the template is not for chats: it {task}")
@@ -59,7 +64,7 @@ def _require_chats(model: Model) -> None:
 
 _REQUIREMENTS: dict[Need, Callable[[Model], object]] = {
     Need.USER_CODE: lambda m: _skip_unless(m.options.code, "your own code: pass --tokcheck-code FILE"),
-    Need.DATA: lambda m: _skip_unless(m.options.data, "fine-tuning rows: pass --tokcheck-data FILE"),
+    Need.DATA: lambda m: _skip_unless(_has_rows(m), "fine-tuning rows: pass --tokcheck-data FILE"),
     Need.ENDPOINT: lambda m: _skip_unless(m.options.endpoint, "a running server: pass --tokcheck-endpoint KIND=TARGET"),
     Need.BASE: lambda m: m.base,
     Need.GENERATIVE: lambda m: _skip_unless(m.kind != "encoder", "the model does not generate text"),
@@ -92,7 +97,7 @@ def met_only_in_front(model: Model) -> set[Need]:
         Need.WEIGHTS: options.generate != "never" and _has_weights(model),
         Need.TENSORS: options.generate != "never" and _has_weights(model),
         Need.ENDPOINT: options.endpoint,
-        Need.DATA: options.data,
+        Need.DATA: _has_rows(model),
         Need.USER_CODE: options.code,
         Need.SNAPSHOTS: options.snapshot_update,
         Need.OTHER_FORMS: options.against,

@@ -2,21 +2,30 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations.chat import Chat, Message
-from pytest_tokcheck.conversations.leaves import THINK_TAG
+from pytest_tokcheck.conversations.leaves import REASONING_FIELDS, THINK_TAG, functions_of
 from pytest_tokcheck.core.display import excerpt, quote
 from pytest_tokcheck.template.markup import PYTHON_PARTS
-from pytest_tokcheck.training.norms import END_MARKER, Norms, Trouble
+from pytest_tokcheck.training.columns import KNOWN_COLUMNS, Cells
+from pytest_tokcheck.training.forms import Trouble
+from pytest_tokcheck.training.id_rows import squeezed
+from pytest_tokcheck.training.norms import END_MARKER, Norms
+
+_CONTENT_COLUMN = re.compile(r"reason|think|thought|cot\b|rationale|system|context|document|passage|function|tool")
+_MEDIA_COLUMNS = {"image": "image", "images": "image", "audio": "audio", "audios": "audio", "videos": "video"}
 
 
 class ChatRules:
     def __init__(self, model: Model, norms: Norms) -> None:
         self._norms = norms
         self._view = view = model.tokenizer.view
+        self._media = model.chat.media
+        self._placeholders = model.chat.format.placeholders if norms.is_chat else {}
         self._markers = frozenset(model.chat.control_ids)
         quoted = re.findall(r"""['"](\w+)['"]""", str(model.chat.template.sources)) if norms.is_chat else ()
         self._roles = {"system", "user", "assistant", "tool", "developer", *quoted}
@@ -27,17 +36,47 @@ class ChatRules:
     def judge(self, chat: Chat, text: str, ids: list[int]) -> Iterator[Trouble]:
         """`text` is the rendered chat, and `ids` its encoding."""
         norms = self._norms
-        for message in chat.messages:
-            yield from self._of_message(chat, message, text)
-        for function in _functions(chat.tools):
-            if "name" in function and str(function["name"]) not in text:
-                yield "dropped", f"the tool {function['name']}"
+        yield from self.judge_content(chat, text)
         if chat.messages[-1]["role"] == "assistant":
             if norms.closes_last_reply and norms.ends and self._markers.isdisjoint(ids[-12:]):
                 yield "template-end", norms.show_end(ids)
         elif not any(message["role"] == "assistant" for message in chat.messages):
             yield "no-reply", str(chat)
         yield from norms.of_length(len(ids))
+
+    def judge_content(self, chat: Chat, text: str) -> Iterator[Trouble]:
+        """Whether all of the chat is in the text that is trained on."""
+        for message in chat.messages:
+            yield from self._of_message(chat, message, text)
+            if message["role"] == "assistant":
+                yield from _of_reasoning(message, text)
+            if isinstance(message.get("content"), list):
+                yield from self._of_media(message["content"], text)
+        for function in functions_of(chat.tools):
+            if "name" in function and str(function["name"]) not in text:
+                yield "dropped", f"the tool {function['name']}"
+            elif padded := _padded_names(function):
+                at = re.search(rf"{re.escape(padded[0])}\W{{1,6}}(null|None)", text)
+                yield from [("padded-nulls", excerpt(text, at.start()))] if at else ()
+
+    def judge_columns(self, cells: Cells, text: str) -> Iterator[Trouble]:
+        for name, cell in cells.items():
+            if name in _MEDIA_COLUMNS:
+                if cell and not any(_MEDIA_COLUMNS[name] in kind for kind in self._media):
+                    yield "unread", f"{name}: the model takes no {_MEDIA_COLUMNS[name]}"
+            elif isinstance(cell, str) and (name not in KNOWN_COLUMNS or name in ("system", "context", "input")):
+                if cell.count(" ") > 1 and not _is_written(cell.strip(), text):
+                    yield "unread" if _CONTENT_COLUMN.search(name) else "metadata", f"{name}: {excerpt(cell)}"
+            elif name in ("functions", "documents") and cell:
+                yield "unread", f"{name}: {excerpt(str(cell))}"
+
+    def _of_media(self, parts: list[Any], text: str) -> Iterator[Trouble]:
+        for part in parts:
+            kind = (
+                re.match(r"(?:input_)?(image|audio|video)", str(part.get("type"))) if isinstance(part, dict) else None
+            )
+            if kind and not any(kind[1] in name and mark in text for name, mark in self._placeholders.items()):
+                yield "dropped", f"a part of the type {part['type']}"
 
     def _of_message(self, chat: Chat, message: Message, text: str) -> Iterator[Trouble]:
         content, is_reply = _text_of(message.get("content")), message["role"] == "assistant"
@@ -66,8 +105,25 @@ class ChatRules:
 
 
 def _is_written(content: str, text: str) -> bool:
-    """Some templates write a tool's result as a JSON string."""
-    return content in text or json.dumps(content, ensure_ascii=False)[1:-1] in text or json.dumps(content)[1:-1] in text
+    """Some templates write a tool's result as a JSON string, and decoded ids are normalized."""
+    if content in text or any(json.dumps(content, ensure_ascii=plain)[1:-1] in text for plain in (False, True)):
+        return True
+    return squeezed(unicodedata.normalize("NFKC", content)) in squeezed(unicodedata.normalize("NFKC", text))
+
+
+def _of_reasoning(message: Message, text: str) -> Iterator[Trouble]:
+    content = message.get("content")
+    inline = THINK_TAG.split(content)[:-1] if isinstance(content, str) else []
+    for thought in (*inline, *map(message.get, REASONING_FIELDS)) if inline or len(message) > 2 else ():
+        if isinstance(thought, str) and not _is_written(thought.strip(), text):
+            yield "reasoning", excerpt(thought.strip())
+
+
+def _padded_names(function: Any) -> list[str]:
+    """No schema has null for a parameter."""
+    schema = function.get("parameters")
+    properties = schema.get("properties") if isinstance(schema, dict) else None
+    return [name for name, value in properties.items() if value is None] if isinstance(properties, dict) else []
 
 
 def _text_of(content: Any) -> str:
@@ -77,15 +133,8 @@ def _text_of(content: Any) -> str:
     return content if isinstance(content, str) else ""
 
 
-def _functions(entries: Any) -> Iterator[dict[str, Any]]:
-    """Of tools or calls, with their wrapper or without."""
-    for entry in entries if isinstance(entries, list) else ():
-        if isinstance(entry, dict) and isinstance(function := entry.get("function", entry), dict):
-            yield function
-
-
 def _of_calls(calls: Any, text: str) -> Iterator[Trouble]:
-    for function in _functions(calls):
+    for function in functions_of(calls):
         arguments = function.get("arguments")
         if isinstance(arguments, str) and '"' in arguments and quote(arguments)[:40] in text:
             yield "string-arguments", excerpt(text, text.index(quote(arguments)[:40]))

@@ -1,44 +1,72 @@
-"""The forms that a fine-tuning row takes, each brought to one of three: a chat, a text, or ids."""
+"""The forms that a fine-tuning row takes, each brought to examples of three kinds: a chat, a text, or ids."""
 
-import ast
-import json
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from pytest_tokcheck.conversations.chat import Chat, Message
 from pytest_tokcheck.conversations.examples import assistant, system, user
 from pytest_tokcheck.conversations.requests import BadRequest, read_request, without_nulls
-from pytest_tokcheck.core.display import listing
+from pytest_tokcheck.core.display import excerpt, listing
+from pytest_tokcheck.template.markup import TAG
+from pytest_tokcheck.training.columns import (
+    KNOWN_COLUMNS,
+    MASKS,
+    SAMPLED,
+    BadRow,
+    Cells,
+    column_name,
+    is_list,
+    listed,
+    numbers,
+    parsed,
+    string,
+)
 
-MAIN_COLUMNS = ("messages", "conversations", "instruction", "output", "prompt", "completion", "text", "input_ids")
-_OTHER_COLUMNS = ("conversation", "input", "response", "system", "tools", "labels", "attention_mask")
-KNOWN_COLUMNS = frozenset((*MAIN_COLUMNS, *_OTHER_COLUMNS, "context", "history", "chat_template_kwargs"))
+IGNORED = -100  # the label that the loss skips
+SIDES = ("chosen", "rejected")
+_CHATS = ("messages", "conversations", "conversation")
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "chatgpt": "assistant", "observation": "tool"}
 
+Trouble = tuple[str, str]  # its kind, and the evidence
 
-class BadRow(Exception):
-    pass
+
+@dataclass(slots=True)
+class Messages:
+    chat: Chat
+    prompt: int = 0  # how many of them are the prompt of a prompt-completion row
 
 
 @dataclass(slots=True)
 class Text:
     text: str
-    is_pair: bool = False  # a prompt and its completion, joined
-    has_empty_reply: bool = False
+    prompt: str | None = None  # its start, if it is a prompt and a completion, joined
 
 
 @dataclass(slots=True)
 class Ids:
+    """One sequence. A packed row has several."""
+
     ids: list[int]
     labels: list[int] | None
-    attention_mask: list[int] | None
+    attention_mask: list[int] | None = None
+    source: Messages | Text | None = None  # what the ids were made from
+    sampled: list[int] | None = None
 
 
-def column_name(name: str) -> str:
-    return name.strip().strip("\"'\ufeff").strip().lower().replace(" ", "_").replace("-", "_")
+Example = Messages | Text | Ids
 
 
-def read_form(value: Any, *, has_template: bool) -> Chat | Text | Ids:
+@dataclass(slots=True)
+class Reading:
+    examples: list[Example]
+    is_preference: bool = False  # The examples are then the chosen and the rejected one.
+    cells: Cells = field(default_factory=dict)
+    troubles: tuple[Trouble, ...] = ()  # of the columns themselves
+
+
+def read_row(value: Any, *, has_template: bool) -> Reading:
     if isinstance(value, list):
         value = {"messages": value}
     if not isinstance(value, dict):
@@ -49,23 +77,14 @@ def read_form(value: Any, *, has_template: bool) -> Chat | Text | Ids:
         if cell is not None and cell == cell
     }  # pandas writes NaN for an empty cell
     # The most processed form wins, since that is the one which a trainer takes.
-    if row.get("input_ids"):
-        return _ids(row)
-    for key in ("messages", "conversations", "conversation"):
-        if row.get(key):
-            return _chat(_listed(row, key), row)
-    answer = next((key for key in ("completion", "output", "response") if key in row), None)
-    if "prompt" in row and answer:
-        if _is_list(row["prompt"]) and _is_list(row[answer]):
-            return _chat(_listed(row, "prompt") + _listed(row, answer), row)
-        return Text(_string(row, "prompt") + _string(row, answer), True, not _string(row, answer).strip())
-    if row.get("text"):
-        return Text(_string(row, "text"))
-    if "instruction" in row and answer:
-        question = "\n\n".join(filter(None, (_string(row, key) for key in ("instruction", "input", "context"))))
-        if not has_template:
-            return Text(f"{question}\n\n{_string(row, answer)}", is_pair=True)
-        return _chat([*_history(row), user(question), assistant(_string(row, answer))], row)
+    if row.get("input_ids") or (row.get("prompt_ids") and any(map(row.get, SAMPLED))):
+        return Reading([*_sequences(row, has_template)], cells=row)
+    if "chosen_ids" in row and "rejected_ids" in row:
+        return Reading([_side_in_ids(row, side, has_template) for side in SIDES], True, row)
+    if "chosen" in row and "rejected" in row:
+        return Reading([_side(row, side, has_template) for side in SIDES], True, row)
+    if example := _unencoded(row, has_template):
+        return _with_its_text(example, row) if len(row) > 1 or "messages" not in row else Reading([example])
     known = [key for key in map(column_name, value) if key in KNOWN_COLUMNS]
     raise BadRow(
         f"its {listing(known)} is empty, or lacks its partner"
@@ -74,65 +93,140 @@ def read_form(value: Any, *, has_template: bool) -> Chat | Text | Ids:
     )
 
 
-def _history(row: dict[str, Any]) -> list[Message]:
-    pairs = _listed(row, "history") if row.get("history") else []
+def _with_its_text(example: Messages | Text, row: Cells) -> Reading:
+    """Some trainers take the chat, and others the text column that was rendered from it."""
+    reading, text = Reading([example], cells=row), row.get("text")
+    if not isinstance(example, Messages) or not (key := next((key for key in _CHATS if row.get(key)), None)):
+        return reading
+    said = example.chat.messages[-1].get("content")
+    if isinstance(text, str) and isinstance(said, str) and said.strip() in text and TAG.search(text):
+        reading.examples.append(Text(text))
+    elif roles := [e["from"] for e in listed(row, key) if "role" not in e and str(e.get("from")).lower() in _ROLES]:
+        reading.troubles += (("sharegpt", f"the roles {listing(dict.fromkeys(roles))}"),)
+    if "prompt" in row and "completion" not in row and key == "messages":
+        reading.troubles += (("prompt-column", f"prompt: {excerpt(str(row['prompt']))}"),)
+    return reading
+
+
+def _unencoded(row: Cells, has_template: bool) -> Messages | Text | None:
+    for key in _CHATS:
+        if row.get(key):
+            return _chat(listed(row, key), row)
+    answer = next((key for key in ("completion", "output", "response") if key in row), None)
+    if "prompt" in row and answer:
+        if is_list(row["prompt"]) and is_list(row[answer]):
+            return _chat(listed(row, "prompt"), row, listed(row, answer))
+        return Text(string(row, "prompt") + string(row, answer), string(row, "prompt"))
+    if row.get("text"):
+        return Text(string(row, "text"))
+    if "instruction" in row and answer:
+        return _instructed(row, answer, has_template)
+    return None
+
+
+def _instructed(row: Cells, answer: str, has_template: bool) -> Messages | Text:
+    asked = (string(row, key) for key in ("instruction", "question", "input", "context"))
+    question = "\n\n".join(filter(None, asked))
+    if not has_template:
+        return Text(f"{question}\n\n{string(row, answer)}", "")
+    return _chat([*_history(row), user(question), assistant(string(row, answer))], row)
+
+
+def _side(row: Cells, side: str, has_template: bool) -> Messages | Text:
+    cell = row[side]
+    before = next((listed(row, key) for key in ("prompt", *_CHATS) if is_list(row.get(key))), [])
+    if isinstance(cell, dict) or (before and isinstance(cell, str) and not is_list(cell)):
+        return _chat(before, row, [cell if isinstance(cell, dict) else assistant(cell)])
+    if not is_list(cell):
+        if "prompt" not in row and row.keys() & {"instruction", "question", "input"}:
+            return _instructed(row, side, has_template)
+        return Text(string(row, "prompt") + string(row, side), string(row, "prompt"))
+    messages = listed(row, side) or [assistant("")]
+    if is_list(row.get("prompt")):
+        return _chat(before, row, messages)
+    if len(messages) == 1 and (before or row.get("prompt")):
+        return _chat(before or [user(string(row, "prompt"))], row, messages)
+    return _chat(messages[:-1], row, messages[-1:])
+
+
+def _side_in_ids(row: Cells, side: str, has_template: bool) -> Ids:
+    prompt, reply = numbers(row, "prompt_ids") or [], numbers(row, f"{side}_ids") or []
+    if not prompt + reply:
+        raise BadRow(f"its prompt_ids and {side}_ids are empty")
+    example = Ids(prompt + reply, [IGNORED] * len(prompt) + reply)
+    with suppress(BadRow):
+        example.source = _side(row, side, has_template) if side in row else None
+    return example
+
+
+def _history(row: Cells) -> list[Message]:
+    pairs = listed(row, "history") if row.get("history") else []
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise BadRow("its history is no list of pairs")
     return [message for question, answer in pairs for message in (user(question), assistant(answer))]
 
 
-def _is_list(cell: Any) -> bool:
-    return isinstance(cell, list) or (isinstance(cell, str) and cell.startswith(('[{"', "[{'")))
+def _sequences(row: Cells, has_template: bool) -> list[Ids]:
+    sampled = next(filter(None, (numbers(row, key) for key in SAMPLED)), None)
+    ids, labels = numbers(row, "input_ids"), numbers(row, "labels")
+    if not ids:
+        prompt = numbers(row, "prompt_ids") or []
+        ids = prompt + (sampled or [])
+        labels = labels or _masked(ids, [IGNORED] * len(prompt) + ids[len(prompt) :], row, sampled)
+    if not ids:
+        raise BadRow("its input_ids is empty")
+    if not labels and any(map(row.get, MASKS)):
+        labels = _masked(ids, ids, row, sampled)
+    mask = numbers(row, "attention_mask")
+    mask = mask if mask and len(mask) == len(ids) else None
+    cuts = _boundaries(row, len(ids), mask) if not labels or len(labels) == len(ids) else []
+    if len(cuts) > 2:
+        return [Ids(ids[a:b], labels and labels[a:b], mask and mask[a:b]) for a, b in pairwise(cuts)]
+    example = Ids(ids, labels, mask, sampled=sampled)
+    with suppress(BadRow):
+        example.source = _unencoded(row, has_template)
+    return [example]
 
 
-def _string(row: dict[str, Any], key: str) -> str:
-    cell = row.get(key, "")
-    if isinstance(cell, list | dict):
-        raise BadRow(f"its {key} is a {type(cell).__name__}, and no string")
-    return str(cell)
+def _masked(ids: list[int], labels: list[int], row: Cells, sampled: list[int] | None) -> list[int]:
+    for key in MASKS:
+        if mask := numbers(row, key):
+            # An RL trainer keeps the mask of the sampled part alone.
+            if len(mask) < len(ids) and (len(mask) == len(sampled or ()) or key == "response_mask"):
+                mask = [0] * (len(ids) - len(mask)) + mask
+            if len(mask) != len(ids):
+                raise BadRow(f"its {key} is not as long as its ids ({len(mask)} for {len(ids)})")
+            labels = [label if bit else IGNORED for label, bit in zip(labels, mask, strict=True)]
+    return labels
 
 
-def _parsed(row: dict[str, Any], key: str) -> Any:
-    """In a CSV cell a list is JSON, or Python's way of writing it if pandas saved the file."""
-    cell = row.get(key)
-    if not isinstance(cell, str):
-        return cell
-    try:
-        return json.loads(cell or "null")
-    except (ValueError, RecursionError):
-        try:
-            return ast.literal_eval(cell)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            raise BadRow(f"its {key} is a string, and not valid JSON") from None
+def _boundaries(row: Cells, length: int, mask: list[int] | None) -> list[int]:
+    if lengths := numbers(row, "seq_lengths"):
+        if min(lengths) < 1 or sum(lengths) not in (length, mask and sum(map(bool, mask))):
+            raise BadRow(f"its seq_lengths do not add up to its ids ({sum(lengths)} for {length})")
+        return [*(sum(lengths[:n]) for n in range(len(lengths))), length]
+    positions = row.get("position_ids")
+    if isinstance(positions, list) and len(positions) == length and isinstance(positions[0], int):
+        return [
+            0,
+            *(at for at in range(1, length - 1) if positions[at : at + 2] == [0, 1] and any(positions[:at])),
+            length,
+        ]
+    if mask and max(mask) > 1:  # Some packers number the sequences in the attention mask.
+        return [0, *(at for at in range(1, length) if 0 != mask[at] != mask[at - 1] != 0), length]
+    return []
 
 
-def _listed(row: dict[str, Any], key: str) -> list[Any]:
-    cell = _parsed(row, key)
-    if not isinstance(cell, list):
-        raise BadRow(f"its {key} is a {type(cell).__name__}, and no list")
-    return cell
-
-
-def _ids(row: dict[str, Any]) -> Ids:
-    ids, labels, mask = (
-        _listed(row, key) if row.get(key) else None for key in ("input_ids", "labels", "attention_mask")
-    )
-    for key, cell in (("input_ids", ids), ("labels", labels)):
-        if cell is not None and set(map(type, cell)) != {int}:
-            raise BadRow(f"its {key} is no list of whole numbers")
-    assert ids
-    return Ids(ids, labels, mask if mask and len(mask) == len(ids) else None)
-
-
-def _chat(entries: list[Any], row: dict[str, Any]) -> Chat:
-    body = {key: _parsed(row, key) or None for key in ("tools", "chat_template_kwargs")}
+def _chat(entries: list[Any], row: Cells, completion: list[Any] | None = None) -> Messages:
+    body = {key: parsed(row, key) or None for key in ("tools", "chat_template_kwargs") if key in row}
     try:
         # Parquet gives every message all fields, as null.
-        chat = read_request(body | {"messages": [_renamed(without_nulls(entry)) for entry in entries]})
+        chat = read_request(body | {"messages": [_renamed(without_nulls(e)) for e in (*entries, *(completion or ()))]})
     except BadRequest as error:
         raise BadRow(str(error)) from None
-    opening = [system(_string(row, "system"))] if row.get("system") and chat.messages[0]["role"] != "system" else []
-    return Chat([*opening, *chat.messages], False, chat.tools, chat.arguments)
+    opening = [system(string(row, "system"))] if row.get("system") and chat.messages[0]["role"] != "system" else []
+    whole = Chat([*opening, *chat.messages], False, chat.tools, chat.arguments)
+    return Messages(whole, len(opening) + len(entries) if completion else 0)
 
 
 def _renamed(entry: Any) -> Any:

@@ -1,17 +1,17 @@
-"""What is wrong with a row of ids and labels."""
+"""What is wrong with a sequence of ids and labels."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
-from pytest_tokcheck.core.display import excerpt
-from pytest_tokcheck.training.forms import Ids
-from pytest_tokcheck.training.norms import Norms, Trouble
+from pytest_tokcheck.core.display import common_length, excerpt
+from pytest_tokcheck.training.encoding import Encoded
+from pytest_tokcheck.training.forms import IGNORED, Ids, Trouble
+from pytest_tokcheck.training.labels import judge_mask, masked_end, repeats_the_end, with_mask
+from pytest_tokcheck.training.layout import Layout
+from pytest_tokcheck.training.norms import Norms
 
-IGNORED = -100  # the label that the loss skips
 
-
-def judge_ids(norms: Norms, row: Ids, ids: list[int], text: str) -> Iterator[Trouble]:
-    """`ids` are the row's without padding, and `text` is their decoding."""
+def judge_ids(norms: Norms, layout: Layout | None, row: Ids, encoded: Encoded, *, is_whole: bool) -> Iterator[Trouble]:
+    """`is_whole` is false where a trainer cuts one long stream into rows, at any place."""
     labels = row.labels or row.ids
     if norms.seq2seq:
         if row.labels and norms.ends.isdisjoint(row.labels):
@@ -21,66 +21,91 @@ def judge_ids(norms: Norms, row: Ids, ids: list[int], text: str) -> Iterator[Tro
     elif labels != row.ids and any(label != n for label, n in zip(labels, row.ids, strict=True) if label != IGNORED):
         yield "labels", f"ids {row.ids[-6:]}, labels {labels[-6:]}"
     else:
-        yield from norms.of_start(ids, [])
-        yield from norms.of_length(len(ids))
-        if trouble := norms.spelled_end(text, ids):
-            yield trouble
-        elif labels.count(IGNORED) == len(labels):
-            yield "no-label", norms.show_end(ids)
-        elif trouble := _unfinished(norms, row, ids, text) or _masked(norms, row.ids, labels, text):
-            yield trouble
+        yield from _of_sampled(norms, row)
+        yield from _of_padding(norms, row, encoded)
+        yield from norms.of_inner_bos(encoded.ids)
+        if is_whole:
+            yield from norms.of_start(encoded.ids, [])
+            yield from norms.of_length(len(encoded.ids))
+        yield from _of_turns(norms, layout, row, encoded, is_whole)
 
 
-def _packed(text: str) -> str:
+def _of_turns(norms: Norms, layout: Layout | None, row: Ids, encoded: Encoded, is_whole: bool) -> Iterator[Trouble]:
+    ids, labels = encoded.ids, encoded.labels or encoded.ids
+    if trouble := norms.spelled_end(encoded.text, ids):
+        yield trouble
+        return
+    spelled = layout.spell(ids) if layout else None
+    misplaced = list(layout.judge(spelled)) if layout and spelled else []
+    yield from misplaced
+    if labels.count(IGNORED) == len(labels):
+        yield from [("no-label", norms.show_end(ids))] * is_whole
+    elif is_whole and (trouble := _unfinished(norms, row, ids, encoded.text)):
+        yield trouble
+    elif layout and spelled:
+        if encoded.labels and not any(kind.startswith("header") for kind, _ in misplaced):
+            found = judge_mask(layout, spelled, labels)
+            yield from (
+                found if is_whole else (t for t in found if t[0] == "masked" and _follows_a_label(norms, encoded))
+            )
+    elif (at := masked_end(norms, ids, labels)) is not None:
+        yield "masked", with_mask(norms.view, ids, labels, at)
+
+
+def _follows_a_label(norms: Norms, encoded: Encoded) -> bool:
+    return masked_end(norms, encoded.ids, encoded.labels or encoded.ids) is not None
+
+
+def is_cut(norms: Norms, row: Ids, ids: list[int]) -> bool:
+    """A trainer cuts at a round length, or at the model's."""
+    return len(ids) == norms.limit or (not len(ids) % 128 and len(ids) == len(row.ids))
+
+
+def squeezed(text: str) -> str:
     """Decoded ids lack the whitespace that markers strip, and SentencePiece adds some, so they are compared without."""
     return "".join(text.split())
 
 
 def _unfinished(norms: Norms, row: Ids, ids: list[int], text: str) -> Trouble | None:
-    # A trainer cuts at a round length, or at the model's.
-    cut = len(ids) == norms.limit or (not len(ids) % 128 and len(ids) == len(row.ids))
-    packed, header = _packed(text), _packed(norms.header)
+    cut, packed, header = is_cut(norms, row, ids), squeezed(text), squeezed(norms.header)
     if not norms.is_chat:
         reply = packed if norms.ends.isdisjoint(ids) else None
     elif header in packed:
-        reply = norms.open_reply(packed, header, _packed(norms.next_turn), last=True)
+        reply = norms.open_reply(packed, header, squeezed(norms.next_turn), last=True)
     else:
         return "cut" if cut else "format", excerpt(text)
     if reply is None:
         return None
+    if row.attention_mask and not row.attention_mask[-1] and norms.pad in norms.ends and packed.endswith(reply):
+        return "end-is-padding", norms.show_end(ids)
     return "cut" if cut else "no-end", norms.show_end(ids) if packed.endswith(reply) else excerpt(reply, len(reply))
 
 
-def _masked(norms: Norms, ids: list[int], labels: list[int], text: str) -> Trouble | None:
-    at = _masked_after_a_label(norms, ids, labels) or _masked_last_reply(norms, ids, labels, text)
-    if at is None:
-        return None
-    return "masked", f"... {norms.view.show(ids[at - 1 : at + 1])} with labels {labels[at - 1 : at + 1]}"
+def _of_padding(norms: Norms, row: Ids, encoded: Encoded) -> Iterator[Trouble]:
+    if not (row.labels and encoded.labels):
+        return
+    ids, labels = encoded.ids, encoded.labels
+    if len(row.labels) - row.labels.count(IGNORED) > len(labels) - labels.count(IGNORED):
+        at = next(n for n, bit in enumerate(row.attention_mask or ()) if not bit and row.labels[n] != IGNORED)
+        yield "padding-labelled", with_mask(norms.view, row.ids, row.labels, at)
+    elif labels[-3:] == [norms.pad] * 3 or labels[:3] == [norms.pad] * 3:
+        yield "padding-labelled", with_mask(norms.view, ids, labels, len(ids) - 1 if labels[-1] == norms.pad else 0)
+    else:
+        for end in (end for end in norms.ends if labels.count(end) > 1):
+            twice = (n for n, label in enumerate(labels) if label == end and end in ids[max(0, n - 2) : n])
+            if at := next((n for n in twice if repeats_the_end(norms, ids, n)), 0):
+                yield "end-twice", with_mask(norms.view, ids, labels, at)
 
 
-def _masked_after_a_label(norms: Norms, ids: list[int], labels: list[int]) -> int | None:
-    """Where a terminator has no label, though the token before it has."""
-    for end in norms.ends:
-        at = 0
-        with suppress(ValueError):
-            while at := ids.index(end, at + 1):
-                if labels[at] == IGNORED != labels[at - 1] and not _is_padding(norms, ids, at):
-                    return at
-    return None
-
-
-def _masked_last_reply(norms: Norms, ids: list[int], labels: list[int], text: str) -> int | None:
-    """Where the last turn is closed, if that turn is a reply and its terminator has no label."""
-    if not (norms.is_chat and norms.closes_last_reply):
-        return None
-    ends = (at for at in range(len(ids) - 1, 0, -1) if ids[at] in norms.ends and not _is_padding(norms, ids, at))
-    at = next(ends, None)
-    if at is None or labels[at] != IGNORED:
-        return None
-    return at if text.rfind(norms.view.piece(ids[at])) > text.rfind(norms.header.strip()) else None
-
-
-def _is_padding(norms: Norms, ids: list[int], at: int) -> bool:
-    """Padding with the terminator's id comes after the real one, or after the line break that follows it."""
-    before = (n for n in reversed(ids[max(0, at - 4) : at]) if norms.view.decode([n]).strip())
-    return next(before, None) in norms.ends
+def _of_sampled(norms: Norms, row: Ids) -> Iterator[Trouble]:
+    sampled = list(row.sampled or ())
+    while sampled and sampled[-1] == norms.pad:
+        sampled.pop()
+    starts = [at for at, n in enumerate(row.ids) if n == sampled[0]] if sampled else []
+    length, at = max(((common_length(sampled, row.ids[at : at + len(sampled)]), at) for at in starts), default=(0, 0))
+    if length < len(sampled) and not (length and at + length == len(row.ids)):
+        drawn, trained = sampled[max(0, length - 1) : length + 3], row.ids[at + length - 1 : at + length + 3]
+        yield (
+            "resampled",
+            f"(sampled) {norms.view.show(drawn)}" + f" | (trained) {norms.view.show(trained)}" * bool(length),
+        )

@@ -1,6 +1,6 @@
 """What a sound row looks like for one model, learnt once, and the rules that rows of every form share.
 
-A rule names a kind of trouble. suites/data.py says what each kind means.
+A rule names a kind of trouble. The data suite says what each kind means.
 """
 
 import re
@@ -10,31 +10,36 @@ from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.core.display import excerpt
+from pytest_tokcheck.core.display import common_length, excerpt
 from pytest_tokcheck.template.markup import MARKER_SHAPE
+from pytest_tokcheck.training.forms import Trouble
 
 TRL_LENGTH = 1024  # SFTConfig.max_length by default
 # A reply that ends in any family's end marker has it as text, unless the vocabulary has it too.
 END_MARKER = re.compile(r"(</s>|<eos>|<[|｜]?(?:im_end|eot_id|eom_id|end|end[_▁]?of[_▁]?\w+)[|｜]?>)\s*\Z")
 
-Trouble = tuple[str, str]  # its kind, and the evidence
-
 
 class Norms:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, limit: int | None = None) -> None:
         self.view = view = model.tokenizer.view
         self.seq2seq = model.kind == "seq2seq"
         self.is_chat = model.chat.exists and not self.seq2seq
-        self.limit = model.options.max_length or _context(model)
+        self.limit = limit or model.options.max_length or _context(model)
         self.adds_bos = view.wrapping[0][:1] if not self.seq2seq else []
         self.bos = self.adds_bos  # what a row must start with
         self.header = self.next_turn = ""  # the text before a reply, and before a user's turn
+        self.inner_tags: set[str] = set()  # which stand inside a reply, and open no turn
         self.end_texts = [*model.config.stop_strings]
         if self.is_chat:
             self._learn_format(model)
         stops = (n for n in model.stops.ids if n in model.chat.control_ids or not self.is_chat)
         self.ends = frozenset((*model.stops.end_of_turn_ids, *stops))
         self.end_texts += map(view.piece, self.ends)
+        self.pad, self.eos = (model.tokenizer.special_id(name) for name in ("pad_token", "eos_token"))
+        self.eos_text = model.tokenizer.special_tokens.get("eos_token", "")
+        self.end_of_turn_ids, self.stop_ids = model.stops.end_of_turn_ids, model.stops.ids
+        # What may stand between two chats in one row.
+        self.separators = {self.pad, self.eos, *self.stop_ids, *self.ends, *self.bos, *self.adds_bos}
         self.closes_last_reply = not self.is_chat or model.chat.ending.kind in ("token", "text")
 
     def _learn_format(self, model: Model) -> None:
@@ -45,6 +50,8 @@ class Norms:
         closer = MARKER_SHAPE.search(after) if ending.kind in ("token", "text") else None
         self.next_turn = after[closer.end() :].strip() if closer else ""
         self.end_texts += [text for text in (ending.spelling, closer and closer[0]) if text]
+        calls = (tag for tag in chat_format.inner_blocks if "call" in tag.lower() and "result" not in tag.lower())
+        self.inner_tags = {*(chat_format.think_tags or ()), *calls}
         first = view.encode(prompt)[:1]
         # SmolLM2 calls the opener of every turn its BOS, which says nothing about how a row starts.
         is_bos = first == [model.tokenizer.special_id("bos_token")] and not self.header.startswith(view.piece(first[0]))
@@ -71,6 +78,24 @@ class Norms:
             yield "no-bos", self.view.show_near(ids, width=4)
         elif self.is_chat and not bos and len(ids) > 1 and ids[0] == ids[1] and ids[0] in self.view.added:
             yield "double-bos", self.view.show_near(ids, width=4)
+
+    def of_inner_bos(self, ids: list[int]) -> Iterator[Trouble]:
+        """Behind an end token, a BOS starts another chat or turn."""
+        for bos in self.bos or self.adds_bos:
+            for at in range(2, len(ids)) if ids.count(bos) > 1 and bos not in (self.pad, self.eos) else ():
+                before = (
+                    [n for n in ids[max(0, at - 4) : at] if self.view.decode([n]).strip()] if ids[at] == bos else []
+                )
+                if before and before[-1] not in self.separators:
+                    yield "inner-bos", self.view.show_near(ids, at, 6)
+                    return
+
+    def of_seam(self, prompt_ids: list[int], ids: list[int]) -> Iterator[Trouble]:
+        ids = ids[1:] if ids[:1] == self.adds_bos != prompt_ids[:1] else ids
+        if ids[: len(prompt_ids)] != prompt_ids[: len(ids)]:
+            at = common_length(prompt_ids, ids)
+            alone, joined = (self.view.show(each[max(0, at - 1) : at + 3]) for each in (prompt_ids, ids))
+            yield "seam", f"(the prompt) {alone} | (the row) {joined}"
 
     def spelled_end(self, text: str, ids: list[int]) -> Trouble | None:
         for end in self.ends:

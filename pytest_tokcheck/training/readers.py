@@ -1,33 +1,61 @@
-"""Stream the rows of a JSON Lines, JSON, CSV or Parquet file, gzipped or not. A broken row does not end the stream."""
+"""Stream rows from files, gzipped or not, or from the Hub. A broken row does not end the stream."""
 
-import csv
 import gzip
 import io
-import itertools
 import json
+import os
 import re
 import shutil
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from pytest_tokcheck.backends.extras import need
-from pytest_tokcheck.core.errors import first_line
-from pytest_tokcheck.training.forms import KNOWN_COLUMNS, MAIN_COLUMNS, column_name
+from pytest_tokcheck.config.data import Data
+from pytest_tokcheck.core.errors import Skip, first_line
+from pytest_tokcheck.training.csv_rows import csv_rows
+from pytest_tokcheck.training.json_rows import json_lines, json_values
+from pytest_tokcheck.training.row import MAX_ROW_LENGTH, Row, TooLong
 
-MAX_ROW_LENGTH = 64 * 2**20  # characters
-_CHUNK = 2**16
-_SEPARATORS = ",;\t|"
-_DECODER = json.JSONDecoder()
+_HEAD = 2**16
+# A line that is one chat: its first object has a role, before any nested value.
+_BARE_CHAT = re.compile(r'\s*\[ ?\{(?:"(?:[^"\\]|\\.)*+"|[^"{}\[\n])*?"(?:role|from)" ?:')
+_ARROW = (b"\xff\xff\xff\xff", b"ARRO")  # a stream, as save_to_disk writes it, and a file
 
 
-class Row(NamedTuple):
-    line: int | None
-    value: Any
-    problem: str | None = None  # why it cannot be read
+class DataRows:
+    def __init__(self, data: Data) -> None:
+        self.name = data.name
+        self._data = data
+        self._done, self._file = 0, None if data.repo else RowFile(data.files[0])
+
+    @property
+    def fraction(self) -> float:
+        return (self._done + self._file.fraction) / len(self._data.files) if self._file else 0
+
+    def __iter__(self) -> Iterator[Row]:
+        files = self._data.files
+        if not files:
+            yield from _hub_rows(self._data)
+            return
+        root = os.path.commonpath(files)
+        for self._done, path in enumerate(files):
+            self._file, name = RowFile(path), os.path.relpath(path, root)
+            yield from (row._replace(file=name) for row in self._file) if files[1:] else self._file
+
+
+def _hub_rows(data: Data) -> Iterator[Row]:
+    need("datasets", "data")
+    import datasets
+
+    try:
+        rows = datasets.load_dataset(data.repo, data.config, split=data.split, streaming=True)
+        yield from (Row(None, value) for value in (rows.decode(False) if rows.features else rows))
+    except Exception as error:
+        raise Skip(f"{data.name} is no file, and cannot be read from the Hub: {first_line(error)[:200]}") from None
 
 
 class RowFile:
@@ -40,160 +68,89 @@ class RowFile:
         with self.path.open("rb") as file:
             stream: Any = gzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file  # noqa: SIM115
             try:
-                if stream.peek(4)[:4] == b"PAR1":
-                    yield from self._parquet(stream, stream is file)
+                if (start := stream.peek(4)[:4]) in (b"PAR1", *_ARROW):
+                    yield from self._table(stream, start, stream is file)
                     return
-                for number, row in enumerate(self._text(stream)):
+                for number, row in enumerate(self._text(stream, start)):
                     if not number % 256:
                         self.fraction = file.tell() / size
                     last_line = row.line or last_line
                     yield row
+            except TooLong:
+                limit = f"{MAX_ROW_LENGTH:,} characters"
+                yield Row(last_line + 1, None, f"it is beyond the limit of {limit} (the rest of the file is not read)")
             except (OSError, EOFError, zlib.error, UnicodeError) as error:
                 yield Row(last_line + 1, None, f"the file is cut short or damaged from here on ({first_line(error)})")
 
-    def _text(self, stream: Any) -> Iterator[Row]:
-        start = stream.peek(4)[:4]
+    def _text(self, stream: Any, start: bytes) -> Iterator[Row]:
         if start == b"PK\x03\x04":
             yield Row(1, None, "this is a ZIP archive or an Excel workbook: save it as CSV or JSON Lines")
             return
         # An invalid byte becomes a lone surrogate, which spoils only its own row.
         text = io.TextIOWrapper(stream, json.detect_encoding(start), errors="surrogateescape", newline="")
-        head = text.read(_CHUNK)
+        head = text.read(_HEAD).lstrip()
+        text.seek(0)
         name = self.path.name.lower().removesuffix(".gz")
-        if name.endswith((".csv", ".tsv")) or not (
-            name.endswith(("json", "jsonl")) or head.lstrip().startswith(("{", "["))
-        ):
-            yield from _csv(_lines(head, text))
-        elif re.match(r"\s*(\[|\{\s*\n)", head) and not re.match(
-            r'\s*\[\{[^\n]{0,9}"(role|from)":[^\n]*\]\s*(\n|\Z)', head
-        ):
-            yield from _json_values(head, text)
+        if name.endswith((".csv", ".tsv")) or not (name.endswith(("json", "jsonl")) or head.startswith(("{", "["))):
+            yield from csv_rows(_lines(text))
+        elif re.match(r"\[|\{\s*\n", head) and not _BARE_CHAT.match(head):
+            yield from json_values(text, in_array=head.startswith("["))
         else:
-            yield from _json_lines(_lines(head, text))
+            yield from json_lines(_lines(text))
 
-    def _parquet(self, stream: IO[bytes], seekable: bool) -> Iterator[Row]:
+    def _table(self, stream: IO[bytes], start: bytes, seekable: bool) -> Iterator[Row]:
         need("pyarrow", "data")
         import pyarrow
-        import pyarrow.parquet
 
         with ExitStack() as stack:
             if not seekable:
                 shutil.copyfileobj(stream, stream := stack.enter_context(TemporaryFile()))
+            size = stream.seek(0, os.SEEK_END)
+            stream.seek(0)
             try:
-                file, done = pyarrow.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=2**20), 0
-                columns = [name for name in file.schema_arrow.names if column_name(name) in KNOWN_COLUMNS] or None
-                for batch in file.iter_batches(512, columns=columns):
-                    done += len(batch)
-                    self.fraction = done / file.metadata.num_rows
-                    yield from (Row(None, value) for value in batch.to_pylist())
-            except pyarrow.ArrowException as error:
-                yield Row(None, None, f"the Parquet file is cut short or damaged ({first_line(error)})")
+                for batch in _batches(stream, start):
+                    self.fraction = min(1, stream.tell() / size)
+                    columns = {
+                        field.name: [_decoded(cell, field.type) for cell in column.to_pylist()]
+                        if "arrow.json" in str(field.type)
+                        else column.to_pylist()
+                        for field, column in zip(batch.schema, batch.columns, strict=True)
+                    }
+                    for cells in zip(*columns.values(), strict=True):
+                        yield Row(None, dict(zip(columns, cells, strict=True)))
+            except (pyarrow.ArrowException, ValueError, OverflowError) as error:
+                kind = "Arrow" if start in _ARROW else "Parquet"
+                yield Row(None, None, f"the {kind} file is cut short or damaged ({first_line(error)})")
 
 
-def _lines(head: str, rest: IO[str]) -> Iterator[str]:
-    return itertools.chain(io.StringIO(head + rest.readline(), newline=""), rest)
+def _batches(stream: IO[bytes], start: bytes) -> Iterator[Any]:
+    import pyarrow.ipc
+    import pyarrow.parquet
+
+    if start == _ARROW[0]:
+        yield from pyarrow.ipc.open_stream(stream)
+    elif start == _ARROW[1]:
+        file = pyarrow.ipc.open_file(stream)
+        yield from map(file.get_batch, range(file.num_record_batches))
+    else:
+        file = pyarrow.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=2**20)
+        has_media = "binary" in str(file.schema_arrow)
+        yield from file.iter_batches(16 if has_media else 512)
 
 
-def _json_lines(lines: Iterable[str]) -> Iterator[Row]:
-    for number, line in enumerate(lines, start=1):
-        if line := line.strip(" \t\r\n\ufeff"):  # Files that were joined have a byte-order mark each.
-            try:
-                yield Row(number, json.loads(line))
-            except (ValueError, RecursionError) as error:
-                yield Row(number, line, _invalid(error))
+def _decoded(cell: Any, kind: Any) -> Any:
+    """`datasets` stores values of mixed shapes as JSON."""
+    if cell is None or "arrow.json" not in str(kind):
+        return cell
+    if isinstance(cell, list):
+        return [_decoded(item, kind.value_type) for item in cell]
+    if isinstance(cell, dict):
+        return {name: _decoded(item, kind.field(name).type) for name, item in cell.items()}
+    return json.loads(cell)
 
 
-def _invalid(error: Exception) -> str:
-    if isinstance(error, json.JSONDecodeError):
-        return f"it is not valid JSON ({error.msg}, column {error.colno})"
-    return "it is nested too deeply, or holds too long a number"
-
-
-def _json_values(buffer: str, rest: IO[str]) -> Iterator[Row]:
-    """The items of arrays, or objects that follow each other, of any layout."""
-    at, line, counted, is_open = 0, 1, 0, False
-    separator = re.compile(r"[\s,\ufeff]*")
-    while True:
-        at = separator.match(buffer, at).end()  # type: ignore[union-attr]
-        line, counted = line + buffer.count("\n", counted, at), at
-        if buffer.startswith("]" if is_open else "[", at):  # Files that were joined have an array each.
-            is_open, at = not is_open, at + 1
-            continue
-        try:
-            value, end = _DECODER.raw_decode(buffer, at)
-        except (ValueError, RecursionError) as error:
-            # An error far from the buffer's end is no row that merely goes on in the next chunk.
-            cut = isinstance(error, json.JSONDecodeError) and (
-                len(buffer) - error.pos < 16 or "Unterminated" in error.msg
-            )
-            more = rest.read(max(_CHUNK, len(buffer) - at)) if cut and len(buffer) - at < MAX_ROW_LENGTH else ""
-            if more:
-                buffer, at, counted = buffer[at:] + more, 0, 0
-                continue
-            if at == len(buffer):
-                if is_open:
-                    yield Row(line, None, "the file is cut short: its array is not closed")
-                return
-            yield Row(line, buffer[at : at + 200], _invalid(error))
-            buffer, at, counted = buffer[at:], 0, 0
-            # Go on at the next object that starts as this one does.
-            start = re.match(r'\{\s*"[^"]*"', buffer)
-            while (
-                start
-                and (at := buffer.find(start[0], 1)) < 0
-                and len(buffer) < MAX_ROW_LENGTH
-                and (more := rest.read(_CHUNK))
-            ):
-                buffer += more
-            if at <= 0:
-                return
-        else:
-            yield Row(line, value)
-            at = end
-
-
-def _header_score(line: str, separator: str) -> tuple[int, int]:
-    return sum(column_name(cell) in KNOWN_COLUMNS for cell in line.split(separator)), line.count(separator)
-
-
-def _find_header(head: list[str]) -> tuple[int, str] | None:
-    """The first line with a known column, and the separator that shows most of them."""
-    start = next((n for n, line in enumerate(head) if any(_header_score(line, s)[0] for s in _SEPARATORS)), None)
-    # Only a title may stand above it, and a title has fewer cells.
-    widths = [max(len([cell for cell in line.split(s) if cell.strip()]) for s in _SEPARATORS) for line in head]
-    if start is None or (start and max(widths[:start]) >= max(widths[start], 2)):
-        return None
-    return start, max(_SEPARATORS, key=lambda separator: _header_score(head[start], separator))
-
-
-def _csv(lines: Iterator[str]) -> Iterator[Row]:
-    head = list(itertools.islice(lines, 12))
-    if not (found := _find_header(head)):
-        if any(line.strip() for line in head):
-            yield Row(1, head[0].strip(), f"no header names a known column ({', '.join(MAIN_COLUMNS)})")
-        return
-    start, separator = found
-    limit = csv.field_size_limit(MAX_ROW_LENGTH)
-    try:
-        reader = csv.reader(itertools.chain(head[start:], lines), delimiter=separator, strict=True)
-        header = [column_name(cell) for cell in next(reader)]
-        if twice := [name for name in header if name in KNOWN_COLUMNS and header.count(name) > 1]:
-            yield Row(start + 1, head[start].strip(), f"the header names {twice[0]} twice")
-            return
-        while True:
-            line = start + reader.line_num + 1
-            try:
-                cells = next(reader)
-            except StopIteration:
-                return
-            except csv.Error as error:
-                yield Row(line, None, f"its quotes are not balanced ({error})")
-                continue
-            if any(cells[len(header) :]) or (any(header[len(cells) :]) and "".join(cells).strip()):
-                yield Row(line, separator.join(cells), f"it has {len(cells)} cells, and the header has {len(header)}")
-            elif any(cell.strip() for cell in cells):
-                yield Row(line, dict(zip(header, cells, strict=False)))
-    except csv.Error as error:
-        yield Row(start + 1, head[start].strip(), f"the header's quotes are not balanced ({error})")
-    finally:
-        csv.field_size_limit(limit)
+def _lines(text: IO[str]) -> Iterator[str]:
+    while line := text.readline(MAX_ROW_LENGTH + 1):
+        if len(line) > MAX_ROW_LENGTH:
+            raise TooLong
+        yield line

@@ -3,28 +3,43 @@
 from collections.abc import Iterator
 
 from pytest_tokcheck.core.display import excerpt
-from pytest_tokcheck.training.forms import Text
-from pytest_tokcheck.training.norms import END_MARKER, Norms, Trouble
+from pytest_tokcheck.training.forms import Text, Trouble
+from pytest_tokcheck.training.layout import Layout
+from pytest_tokcheck.training.norms import END_MARKER, Norms
 
 
-def judge_text(norms: Norms, row: Text, ids: list[int]) -> Iterator[Trouble]:
+def judge_text(norms: Norms, layout: Layout | None, row: Text, ids: list[int]) -> Iterator[Trouble]:
     """`ids` are without the special tokens that encoding adds."""
-    text = row.text
+    text, is_pair = row.text, row.prompt is not None
     formatted = norms.is_chat and norms.header in text
     yield from norms.of_length(len(ids) + len(norms.adds_bos))
     if norms.seq2seq:
         return
-    if row.has_empty_reply:
+    if is_pair and not text[len(row.prompt or "") :].strip():
         yield "empty-reply", excerpt(text, len(text))
     if norms.is_chat and not formatted:
-        yield "plain-pair" if row.is_pair else "format", excerpt(text)
+        yield "plain-pair" if is_pair else "format", excerpt(text)
     else:
         yield from norms.of_start(ids, norms.adds_bos)
-    reply = norms.open_reply(text, norms.header, norms.next_turn, last=not row.is_pair) if formatted else None
+        yield from norms.of_inner_bos(norms.adds_bos + ids)
+    if layout and formatted:
+        yield from layout.judge(layout.spell(ids))
+    yield from _of_its_end(norms, text, ids, is_pair, formatted)
+
+
+def _of_its_end(norms: Norms, text: str, ids: list[int], is_pair: bool, formatted: bool) -> Iterator[Trouble]:
+    reply = norms.open_reply(text, norms.header, norms.next_turn, last=not is_pair) if formatted else None
+    eos, end = norms.eos_text, excerpt(text, len(text))
     if spelled := norms.spelled_end(text, ids):
         yield spelled
     elif reply is not None:
         yield "no-end", excerpt(reply, len(reply))
-    elif (row.is_pair or not norms.is_chat) and not text.rstrip().endswith(tuple(norms.end_texts)):
-        kind = "trainer-ends" if row.is_pair else "no-eos"
-        yield "as-text" if END_MARKER.search(text) else kind, excerpt(text, len(text))
+    elif (is_pair or not norms.is_chat) and not text.rstrip().endswith(tuple(norms.end_texts)):
+        is_other = formatted and norms.closes_last_reply and norms.eos not in norms.end_of_turn_ids
+        kind = "no-eos" if not is_pair else "trainer-other-end" if is_other else "trainer-ends"
+        yield "as-text" if END_MARKER.search(text) else kind, end
+    elif eos and text.rstrip().endswith(eos):
+        if text.rstrip().removesuffix(eos).rstrip().endswith(eos):
+            yield "end-twice", end
+        elif not text.endswith(eos):
+            yield "trainer-second-end", end

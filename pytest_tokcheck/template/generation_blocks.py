@@ -1,0 +1,84 @@
+"""Write {% generation %} blocks for a template, from its probed format.
+
+The template is kept whole, and its output is split at the marks of a reply. So nothing depends on how it is written.
+"""
+
+import json
+from collections.abc import Iterator
+
+from pytest_tokcheck.conversations import examples as e
+from pytest_tokcheck.conversations.chat import Chat, Message
+from pytest_tokcheck.template.format import Format
+from pytest_tokcheck.template.markup import TAG, between
+
+_HEAD = """\
+{#- The chat template is unchanged. The lines below it mark each reply for assistant_only_loss. -#}
+{%- set whole_chat %}
+"""
+_TAIL = """{%+ endset %}
+{%- set reply_opens, reply_ends = "\\ue000opens\\ue000", "\\ue000ends\\ue000" %}
+{%- set marked_chat = whole_chat
+REPLACEMENTS
+%}
+{%- for stretch in marked_chat.split(reply_opens) %}
+    {%- set parts = stretch.split(reply_ends) %}
+    {%- if loop.first or not parts[0] or (loop.last and add_generation_prompt and parts | length == 1) %}
+        {{- parts | join }}
+    {%- else %}
+        {%- generation %}{{- parts[0] }}{%- endgeneration %}
+        {{- parts[1:] | join }}
+    {%- endif %}
+{%- endfor %}
+"""
+
+
+def with_generation_blocks(source: str, form: Format) -> Iterator[str]:
+    """Ways to write it, the likeliest first. Each has yet to be tested."""
+    header = form.reply_header.rstrip(" ")
+    if not header.strip():
+        return
+    prefill = form.prompt_tail.partition(header)[2]
+    resumes, results = _after_a_result(form)
+    opening = [_step(opener, f"{_literal(opener)} ~ reply_opens") for opener in (header, *resumes)]
+    if prefill.strip():
+        opening.append(f"    | replace(reply_opens ~ {_literal(prefill)}, {_literal(prefill)} ~ reply_opens)")
+    # What follows a tool result may be no reply, but another result or a question.
+    for other in dict.fromkeys(filter(None, (*results, form.user_opener, header)) if resumes else ()):
+        opening += [
+            f"    | replace(reply_opens ~ {_literal(gap + other)}, {_literal(gap + other)})" for gap in ("", "\n")
+        ]
+    for ends in _ends(form, results):
+        steps = [*opening, *(_step(end, f"{_literal(end)} ~ reply_ends") for end in ends)]
+        yield _HEAD + source.removesuffix("\n") + _TAIL.replace("REPLACEMENTS", "\n".join(steps))
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _step(text: str, replacement: str) -> str:
+    return f"    | replace({_literal(text)}, {replacement})"
+
+
+def _after_a_result(form: Format) -> tuple[list[str], list[str]]:
+    """Where a reply has no header after a tool result: the text that it follows. And the tags that open a result."""
+
+    def text(*messages: Message) -> str:
+        return form.template.attempt(Chat(messages, False, e.TOOLS)) or ""
+
+    answered = between(text(*e.TOOL_ROUND, e.assistant(e.ANSWER)), e.TIDE_RESULT, e.ANSWER) or ""
+    own = TAG.findall(between(text(*e.CALLED), "Fremantle") or "")
+    results = [tag for tag in TAG.findall(form.before_result) if tag not in own]
+    tags = [tag for tag in TAG.findall(answered) if tag not in (form.think_tags or ())]
+    return tags[-1:] if not form.opens_after_result else [], results or own[-1:]
+
+
+def _ends(form: Format, results: list[str]) -> Iterator[list[str]]:
+    """Some formats end a reply, or a call, only with the next turn's opener."""
+    ends = sorted(form.reply_ends) or TAG.findall(form.before_question)[:1] or [form.user_header.strip()]
+    if not all(ends):
+        return
+    if form.closes_calls or not results:
+        yield ends
+    yield list(dict.fromkeys((*ends, *results[:1])))
+    yield list(dict.fromkeys(filter(None, (*ends, *results[:1], form.user_opener))))

@@ -1,0 +1,98 @@
+"""Render and encode examples as a trainer would."""
+
+import itertools
+from dataclasses import dataclass, field, replace
+
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.core.display import quote
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.template.sandbox import RenderError
+from pytest_tokcheck.training.columns import BadRow
+from pytest_tokcheck.training.forms import IGNORED, Example, Ids, Messages, Text
+
+MAX_TEXT_LENGTH = 4 * 2**20  # characters. A tokenizer needs some hundred bytes of memory for each.
+
+
+@dataclass(slots=True)
+class Encoded:
+    """Until `tokenize` has run, it has either its text or its ids."""
+
+    example: Example
+    text: str = ""
+    ids: list[int] = field(default_factory=list)  # without padding, and without what encoding adds
+    labels: list[int] | None = None  # as long as the ids
+    prompt: str = ""  # as the model gets it at inference
+    prompt_ids: list[int] = field(default_factory=list)
+
+
+def prepare(model: Model, example: Example) -> Encoded:
+    """Raises BadRow."""
+    if not isinstance(example, Ids):
+        text = example.text if isinstance(example, Text) else _rendered(model, example.chat)
+        return Encoded(example, _encodable(text), prompt=_prompt(model, example) if example.prompt else "")
+    encoded = _unpadded(model, example)
+    if example.source and example.source.prompt and (model.chat.exists or isinstance(example.source, Text)):
+        encoded.prompt = _encodable(_prompt(model, example.source))
+    return encoded
+
+
+def tokenize(model: Model, batch: list[Encoded]) -> None:
+    view = model.tokenizer.view
+    texts = [each for each in batch if not isinstance(each.example, Ids)]
+    numbered = [each for each in batch if isinstance(each.example, Ids)]
+    prompted = [each for each in batch if each.prompt]
+    for each, ids in zip(texts, view.encode_all([each.text for each in texts]), strict=True):
+        each.ids = ids
+    for each, ids in zip(prompted, view.encode_all([each.prompt for each in prompted]), strict=True):
+        each.prompt_ids = ids
+    for each, text in zip(numbered, view.decode_all([each.ids for each in numbered]), strict=True):
+        each.text = text
+
+
+def _prompt(model: Model, example: Messages | Text) -> str:
+    if isinstance(example, Text):
+        return example.prompt or ""
+    chat = example.chat
+    return _rendered(model, replace(chat, messages=chat.messages[: example.prompt], add_generation_prompt=True))
+
+
+def _rendered(model: Model, chat: Chat) -> str:
+    if not model.chat.exists:
+        raise Skip("the rows are chats, and the model has no template: pass --tokcheck-template FILE")
+    template = model.chat.template
+    try:
+        has_fields = any(len(message) > 2 for message in chat.messages)
+        return template.render_as_is(template.prepare(chat, adapt=False) if has_fields else chat)
+    except RenderError as error:
+        raise BadRow(f"the template raises on it ({error})") from None
+
+
+def _encodable(text: str) -> str:
+    if len(text) > MAX_TEXT_LENGTH:
+        raise BadRow(f"its text is beyond the limit of {MAX_TEXT_LENGTH:,} characters ({len(text):,})")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        near = quote(text[max(0, error.start - 8) : error.end])
+        raise BadRow(f"it is not UTF-8, or holds half of a character (at {near})") from None
+    return text
+
+
+def _unpadded(model: Model, row: Ids) -> Encoded:
+    ids, labels = row.ids, row.labels if row.labels and len(row.labels) == len(row.ids) else None
+    if min(ids) < 0 or max(ids) >= model.tokenizer.view.size:
+        raise BadRow(f"it holds an id that this vocabulary lacks ({min(ids) if min(ids) < 0 else max(ids)})")
+    if mask := row.attention_mask:
+        if not any(mask):
+            raise BadRow("its attention_mask is all zeros")
+        kept = labels and list(itertools.compress(labels, mask))
+        return Encoded(row, ids=list(itertools.compress(ids, mask)), labels=kept)
+    pad, start = model.tokenizer.special_id("pad_token"), 0
+    while (
+        start < len(ids) - 1
+        and ids[start] == pad != model.tokenizer.special_id("bos_token")
+        and (not labels or labels[start] == IGNORED)
+    ):
+        start += 1
+    return Encoded(row, ids=ids[start:], labels=labels and labels[start:])

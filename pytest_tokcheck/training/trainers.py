@@ -1,0 +1,101 @@
+"""The rows that a real trainer feeds its model: its prepared data set, through its collator."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sized
+from itertools import islice
+from typing import Any
+
+from pytest_tokcheck.backends.private import collator_of
+from pytest_tokcheck.core.errors import Skip, first_line
+from pytest_tokcheck.training.columns import KNOWN_COLUMNS, MASKS, SAMPLED
+from pytest_tokcheck.training.row import Row
+
+MOST_STREAMED = 10_000  # rows, since a stream may have no end
+_FED = ("input_ids", "labels", "attention_mask", "position_ids")
+_REPLACED = frozenset((*_FED, *MASKS, "seq_lengths", "prompt_ids", "chosen_ids", "rejected_ids")) - set(SAMPLED)
+
+
+class TrainerRows:
+    def __init__(self, trainer: Any, name: str, given: int | None = None) -> None:
+        """`given` is the number of rows before preparation, where that is known."""
+        self.name, self.fraction = name, 0.0
+        self._trainer, self._rows, settings = trainer, trainer.train_dataset, trainer.args
+        self.limit: int | None = getattr(settings, "max_length", None)
+        packs = getattr(settings, "packing", False)
+        self.are_whole = not packs or getattr(settings, "packing_strategy", "bfd") in ("bfd", "ffd")
+        self.keeps_start = getattr(settings, "truncation_mode", "keep_start") == "keep_start"
+        self.total = len(self._rows) if isinstance(self._rows, Sized) else None
+        self.given = None if packs else given or _before_filtering(trainer)
+
+    def __iter__(self) -> Iterator[Row]:
+        collate, size = collator_of(self._trainer), self._trainer.args.per_device_train_batch_size
+        rows = self._rows
+        examples = (
+            map(rows.__getitem__, range(self.total))
+            if self.total is not None and hasattr(rows, "__getitem__")
+            else islice(copy.copy(rows), MOST_STREAMED)
+        )
+        done = 0
+        while batch := list(islice(examples, size)):
+            done += len(batch)
+            self.fraction = done / (self.total or MOST_STREAMED)
+            try:
+                fed = collate(copy.deepcopy(batch) if not hasattr(rows, "features") else [dict(each) for each in batch])
+            except Exception as error:
+                yield from (Row(None, None, f"the collator raises on its batch ({first_line(error)})") for _ in batch)
+            else:
+                yield from (Row(None, value) for value in _rows_of(fed, batch))
+
+
+def _before_filtering(trainer: Any) -> int | None:
+    """TRL drops rows by a filter, which keeps them in the table. The user's own selection ends at TRL's first map."""
+    table = getattr(trainer.train_dataset, "data", None)
+    is_prepared = any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__)
+    skips = (getattr(trainer.args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset")
+    return (
+        getattr(table, "num_rows", None)
+        if is_prepared and not skips and getattr(trainer.args, "max_length", None)
+        else None
+    )
+
+
+def _plain(cell: Any) -> Any:
+    return cell.tolist() if hasattr(cell, "tolist") else cell
+
+
+def _rows_of(fed: Any, batch: list[Any]) -> list[dict[str, Any]]:
+    if not isinstance(fed, Mapping) or "input_ids" not in fed:
+        raise Skip("the collator's batches have no input_ids")
+    columns = {key: _plain(fed[key]) for key in (*_FED, "completion_mask") if fed.get(key) is not None}
+    if getattr(fed.get("attention_mask"), "ndim", 2) != 2:
+        del columns["attention_mask"]
+    rows = [dict(zip(columns, cells, strict=False)) for cells in zip(*columns.values(), strict=False)]
+    sources = [
+        {key: _plain(cell) if key in KNOWN_COLUMNS else cell for key, cell in each.items() if key not in _REPLACED}
+        if isinstance(each, Mapping)
+        else {}
+        for each in batch
+    ]
+    if len(rows) == 2 * len(batch) and "completion_mask" in columns:  # all chosen ones, then all rejected ones
+        return [source | _pair(rows[n], rows[len(batch) + n]) for n, source in enumerate(sources)]
+    if len(rows) == 1 < len(batch):
+        rows = _unflattened(rows[0], batch)
+    return [source | row for source, row in zip(sources, rows, strict=True)] if len(rows) == len(batch) else rows
+
+
+def _pair(chosen: dict[str, Any], rejected: dict[str, Any]) -> dict[str, Any]:
+    def part(row: dict[str, Any], in_completion: int) -> list[int]:
+        cells = zip(row["input_ids"], row["attention_mask"], row["completion_mask"], strict=True)
+        return [n for n, seen, bit in cells if seen and bit == in_completion]
+
+    return {"prompt_ids": part(chosen, 0), "chosen_ids": part(chosen, 1), "rejected_ids": part(rejected, 1)}
+
+
+def _unflattened(row: dict[str, Any], batch: list[Any]) -> list[dict[str, Any]]:
+    """A collator without padding joins its batch into one row."""
+    rows, start = [], 0
+    for each in batch:
+        stop = start + len(each.get("input_ids", ()))
+        rows.append({key: cells[start:stop] for key, cells in row.items()})
+        start = stop
+    return rows if 0 <= len(row["input_ids"]) - start < 256 and all(each["input_ids"] for each in rows) else [row]

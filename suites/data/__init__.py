@@ -1,0 +1,1 @@
+"""Will these rows teach the model what their author thinks?"""

@@ -1,0 +1,110 @@
+"""Does all that a row holds reach the model?"""
+
+from collections.abc import Iterator
+
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.conversations.examples import ANSWER, QUESTION
+from pytest_tokcheck.core.results import Finding
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
+
+from .meanings import Meanings, findings, usable
+
+
+@check("data.content", Need.DATA, Need.GENERATIVE, Need.TOKENIZER)
+def content(model: Model, run: Run) -> Iterator[Finding]:
+    """The content of the rows reaches the model as it is meant.
+
+    It counts control text inside messages, tool arguments that get encoded twice, content, reasoning and images that
+    the template drops, columns that nothing reads, and empty replies.
+
+    Example: an export has each call's arguments as a JSON string, and the model learns to write a quoted string.
+
+    Fix: clean the rows that the finding lists.
+    """
+    meanings: Meanings = {
+        "control-text": (
+            "warn",
+            "hold control text in a message",
+            "It is encoded as the control id, in the middle of a turn.",
+            "remove the markers from the content: the template writes them",
+        ),
+        "string-arguments": (
+            "warn",
+            "have tool arguments as a string",
+            "The template encodes the string a second time.",
+            "parse the arguments into an object",
+        ),
+        "dropped": (
+            "warn",
+            "have content that the template drops",
+            "It does not reach the rendered text, so it is not trained on.",
+            "use only the roles and fields that the template writes",
+        ),
+        "reasoning": (
+            "warn",
+            "have reasoning that is dropped",
+            "It does not reach the ids, so it is not trained on. Many templates write reasoning only for the last "
+            "turn, and only from one field.",
+            "split such a chat into one row for each reply, and use the field that the template reads, or put the "
+            "reasoning in the content (tokcheck formats shows which)",
+        ),
+        "unread": (
+            "warn",
+            "have a column that nothing reads",
+            "Its content does not reach the ids.",
+            "move it into the messages, or remove the column",
+        ),
+        "metadata": (
+            "note",
+            "have text in a column that nothing reads",
+            "It does not reach the ids.",
+            "if it is meant to be trained on, move it into the messages",
+        ),
+        "padded-nulls": (
+            "warn",
+            "have tool schemas that are padded with null",
+            "Arrow gives all rows one type, so each tool got the parameters of all others, and the model sees them. "
+            "Dataset.from_list and Parquet do that.",
+            "store the tools of each row as one JSON string, and keep the arguments of calls in a Json() feature",
+        ),
+        "sharegpt": (
+            "warn",
+            "have ShareGPT's roles, which TRL does not translate",
+            f"TRL renames the keys, and keeps human and gpt. {_what_becomes_of_sharegpt(model)} "
+            "Axolotl and LLaMA-Factory translate them.",
+            'for TRL, rename the roles to "user" and "assistant"',
+        ),
+        "prompt-column": (
+            "warn",
+            "have a prompt column beside their messages",
+            "TRL's SFTTrainer takes such a row for a prompt and a completion, and raises KeyError: 'completion'.",
+            "for TRL, remove the prompt column",
+        ),
+        "role": (
+            "warn",
+            "have a role that the template does not know",
+            "It is dropped, or written as a header that the model never saw.",
+            'write "system", "user", "assistant" or "tool", in lower case',
+        ),
+        "python-value": (
+            "warn",
+            "have content in parts, which the template writes as a Python value",
+            "It takes only strings.",
+            "join the parts into one string",
+        ),
+        "empty-reply": ("warn", "have an empty reply", "The model learns to stop at once.", "remove these rows"),
+    }
+    yield from findings(usable(model, run), meanings)
+
+
+def _what_becomes_of_sharegpt(model: Model) -> str:
+    chat = Chat([{"role": "human", "content": QUESTION}, {"role": "gpt", "content": ANSWER}], False)
+    text = model.chat.template.attempt(chat) if model.chat.exists else None
+    if text is None:
+        return "The template raises on them."
+    if ANSWER not in text:
+        return "The template drops such messages, so TRL trains on none of their text."
+    return "The template does not take them for a user and an assistant."

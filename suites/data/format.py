@@ -1,0 +1,113 @@
+"""Are the rows in the chat format that the model gets at inference?"""
+
+from collections.abc import Iterator
+
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.core.display import quote
+from pytest_tokcheck.core.results import Finding
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
+
+from .meanings import Meanings, findings, usable
+
+_RENDER = "give the rows as messages, or render them with apply_chat_template"
+
+
+@check("data.format", Need.DATA, Need.GENERATIVE, Need.TOKENIZER)
+def chat_format(model: Model, run: Run) -> Iterator[Finding]:
+    """Rows that are rendered or encoded already match what the model's template writes, with one BOS.
+
+    A model that is trained on one format and prompted with another loses most of the training.
+
+    Example: the `text` column was rendered with Llama 2's template, and the model uses ChatML.
+
+    Fix: give the rows as `messages`, or render them with this model's template.
+    """
+    audit = usable(model, run)
+    lacks = f"They lack {quote(audit.norms.header)}, which the template writes before each reply."
+    meanings: Meanings = {
+        "format": (
+            "fail",
+            "are not in the model's chat format",
+            lacks,
+            f"{_RENDER}; for another format, pass --tokcheck-template",
+        ),
+        "double-bos": (
+            "fail",
+            "start with a double BOS",
+            "The rendered text had one, and another was added.",
+            "encode rendered text with add_special_tokens=False",
+        ),
+        "no-bos": (
+            "fail",
+            "lack the BOS",
+            "The template starts every chat with it, and nothing adds it to these rows.",
+            _RENDER,
+        ),
+        "header-lost": (
+            "fail",
+            "have a turn without its header",
+            "Text stands where the template opens a turn. That happens when turns are encoded one by one and the "
+            "generation prompt is left out, or when an end token is put inside a turn.",
+            "before each reply, append the ids of the generation prompt; compare with apply_chat_template",
+        ),
+        "header-twice": (
+            "fail",
+            "have the assistant's header twice",
+            "The prompt ended in the generation prompt, and the reply was rendered with its own header.",
+            "render the whole chat at once, or add_generation_prompt=True for the prompt and no header in the reply",
+        ),
+        "header-role": (
+            "warn",
+            "have a header with a role that the template does not know",
+            "The model never gets that header at inference.",
+            'rename the roles to "system", "user", "assistant" or "tool" before rendering',
+        ),
+        "separator": (
+            "warn",
+            "have other whitespace between turns than the template writes",
+            "A line break was lost or added where turns were joined. A sampled reply ends before the one that follows "
+            "the end-of-turn token.",
+            "join turns with the template's separator; compare with apply_chat_template",
+        ),
+        "inner-bos": (
+            "warn",
+            "have a BOS in the middle of the text",
+            "A part of the row was encoded by itself, with special tokens on.",
+            "encode each part with add_special_tokens=False",
+        ),
+        "seam": (
+            "warn",
+            "do not start with the ids that their prompt has at inference",
+            "A token merges across the boundary of prompt and completion, or the template writes the prompt otherwise "
+            "once a reply follows. The prompt's ids are then no prefix of the row's.",
+            "move a space from the end of the prompt to the completion, and strip line breaks from the start of a "
+            "reply; in a chat, let the reply's reasoning agree with the generation prompt",
+        ),
+        "resampled": (
+            "fail",
+            "are trained on other ids than were sampled",
+            "The sampled ids were decoded and encoded again, or rendered again, so the update is off-policy.",
+            "append the sampled ids themselves to the prompt's ids",
+        ),
+        "labels": (
+            "fail",
+            "have labels that are not their ids",
+            "A causal model shifts the labels itself, so each must be its own id, or -100.",
+            "copy input_ids to labels, and only mask",
+        ),
+        "trainer-bos": (
+            "warn",
+            "will get a second BOS from the trainer",
+            "They start with BOS, and TRL encodes a text column with special tokens on.",
+            "give the rows as messages, or strip the BOS from the text",
+        ),
+        "plain-pair": (
+            "note",
+            "are plain prompts and completions",
+            lacks,
+            "if the model is to be used through its template, give both as lists of messages",
+        ),
+    }
+    yield from findings(audit, meanings)

@@ -1,0 +1,113 @@
+"""Is the loss on the right tokens?"""
+
+from collections.abc import Iterator
+
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.results import Finding
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
+
+from .meanings import Meanings, findings, usable
+
+
+@check("data.labels", Need.DATA, Need.GENERATIVE, Need.TOKENIZER)
+def labels(model: Model, run: Run) -> Iterator[Finding]:
+    """The loss mask covers whole chats, or exactly the replies: from the first token through the end-of-turn token.
+
+    It reads `labels`, `assistant_masks`, `completion_mask`, `loss_mask` and `response_mask`, and judges a packed row
+    sequence by sequence. An earlier reply may be masked as a whole.
+
+    Example: the prompt's length was counted with a BOS that the row lacks, so no reply's first token has a label.
+
+    Fix: make the mask from the ids of the whole row, as `assistant_only_loss` does.
+    """
+    audit = usable(model, run)
+    if not audit.with_labels:
+        raise Skip("the rows have no labels or loss mask yet: to see a trainer's, pass --tokcheck-trainer FILE")
+    fix = "count the prompt in the ids of the whole row, or mask with {% generation %} (tokcheck fix --assistant-mask)"
+    meanings: Meanings = {
+        "first-token": (
+            "warn",
+            "have no label on the first token of a reply",
+            "The loss mask starts too late, so the model does not learn how a reply begins. The prompt was counted "
+            "with a token that the row lacks, such as a BOS, an EOS or a space.",
+            fix,
+        ),
+        "hole": (
+            "warn",
+            "have a token without a label inside a reply",
+            "Tokens were masked by their id, so the model does not learn to write them.",
+            "mask by position, and never by id",
+        ),
+        "reply-unlabelled": (
+            "warn",
+            "have no label on their last reply",
+            "Earlier replies have labels, so the search for replies stopped early or lost its place.",
+            fix,
+        ),
+        "outside": (
+            "warn",
+            "have labels on a part of the prompt",
+            "The loss mask covers text of the user, the system or a tool result, but not the whole chat. The model "
+            "learns to write that too.",
+            fix,
+        ),
+        "padding-labelled": (
+            "warn",
+            "have labels on their padding",
+            "The loss is mostly about pad tokens, and looks better than it is.",
+            "pad the labels with -100",
+        ),
+        "header-labelled": (
+            "note",
+            "have labels on the assistant's header",
+            "At inference the header is part of the prompt, so the model never writes it.",
+            fix,
+        ),
+    }
+    yield from findings(audit, meanings)
+
+
+@check("data.preference", Need.DATA, Need.GENERATIVE, Need.TOKENIZER)
+def preference(model: Model, run: Run) -> Iterator[Finding]:
+    """The chosen and the rejected side of a row share one prompt, and differ in their replies.
+
+    The other checks of this suite judge each side as they do any row.
+
+    Example: a row prefers a reply to itself, so its DPO loss is constant.
+
+    Fix: remove or correct the rows that the finding lists.
+    """
+    audit = usable(model, run)
+    if not audit.pairs:
+        raise Skip("no row has a chosen and a rejected side")
+    meanings: Meanings = {
+        "other-prompt": (
+            "fail",
+            "have two different prompts",
+            "The sides part before their replies, so the loss compares answers to different questions.",
+            "give both sides the same messages up to the reply",
+        ),
+        "same-sides": ("warn", "prefer a reply to itself", "Chosen and rejected are the same.", "remove these rows"),
+        "same-ids": (
+            "warn",
+            "have the same ids on both sides",
+            "What tells chosen from rejected is cut off by the length limit, or dropped by the template.",
+            "raise max_length, and keep the difference in a field that the template writes",
+        ),
+        "prompt-twice": (
+            "warn",
+            "repeat their prompt in chosen or rejected",
+            "A trainer puts the prompt column before each side, so the question stands there twice.",
+            "keep only the reply in chosen and rejected, or remove the prompt column",
+        ),
+        "side-without-reply": (
+            "warn",
+            "have a side that does not end in a reply",
+            "The loss then compares what a user or a tool said.",
+            'end each side in a message with the role "assistant"',
+        ),
+    }
+    yield from findings(audit, meanings)

@@ -1,0 +1,68 @@
+"""Can each row be used at all?"""
+
+import re
+from collections.abc import Iterator
+
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.core.results import Finding
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import check
+from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.training.audit import audit_of
+from pytest_tokcheck.training.trainers import MOST_STREAMED
+
+from .meanings import finding
+
+
+@check("data.rows", Need.DATA, Need.GENERATIVE, Need.TOKENIZER)
+def rows(model: Model, run: Run) -> Iterator[Finding]:
+    """Every row of the data file can be read, has a known form, and is accepted by the template.
+
+    A trainer crashes on such a row, often hours in. The audit goes on past it.
+
+    Example: line 48,113 of a JSON Lines file is cut off in the middle.
+
+    Fix: correct or remove the rows that the finding lists.
+    """
+    audit = audit_of(model, run.front)
+    run.batch(range(audit.rows))
+    if audit.refusal:
+        yield Finding(
+            "fail",
+            f"The trainer of {audit.name} cannot take its rows.",
+            key="refused",
+            cause=f"{audit.refusal[0].upper()}{audit.refusal[1:]}.",
+            fix="if it names assistant_only_loss, run: tokcheck fix M --assistant-mask. Else audit the rows by "
+            "themselves, with --tokcheck-data and no trainer",
+            file=audit.name,
+        )
+    elif not audit.rows:
+        all_dropped = audit.trainer and audit.trainer.given
+        yield Finding(
+            "fail",
+            f"{audit.name} has no rows.",
+            key="no-rows",
+            cause=f"Preparation dropped all, since none has a label within max_length={audit.norms.limit}."
+            if all_dropped
+            else "The file is empty.",
+            fix="raise max_length" if all_dropped else "export it again",
+            file=audit.name,
+        )
+    elif audit.trainer and audit.trainer.total is None and audit.rows == MOST_STREAMED:
+        yield Finding(
+            "note",
+            f"Only the first {MOST_STREAMED:,} rows of the stream were audited.",
+            key="stream",
+            cause="A stream may have no end.",
+            fix="to audit all, give the trainer a data set that has a length",
+        )
+    for reason, tally in audit.broken.items():
+        fix = (
+            'write "" in place of a null or missing content'
+            if "attribute 'content'" in tally.example
+            else "correct or remove these rows"
+        )
+        cause = f"In {audit.name}, {tally.places[0]} cannot be used, because {reason}."
+        yield finding(
+            audit, tally, re.sub(r"\d+|,.*", "", reason)[:60], "fail", f"cannot be used: {reason}", cause, fix
+        )
