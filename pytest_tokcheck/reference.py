@@ -111,6 +111,8 @@ def parse_stream(
     from pytest_tokcheck.replies.parser import form_of, parse
 
     form = form_of(tokenizer.chat_template, tokenizer.special_tokens_map)
+    if form.no_text:
+        raise ValueError(f"replies cannot be parsed, because {form.no_text}")
     if tools and not form.calls:
         raise ValueError(f"tool calls cannot be parsed, because {form.no_calls}")
     special = {n: token.content for n, token in tokenizer.added_tokens_decoder.items() if token.special}

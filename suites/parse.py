@@ -19,6 +19,7 @@ from pytest_tokcheck.engine.run import Run
 from pytest_tokcheck.replies.message import Parsed, difference
 
 _NEEDS = (Need.GENERATIVE, Need.PLAIN_CHAT, Need.TOKENIZER)
+_REFUSES = "refuses some replies, so those were not checked"
 _CAUSES = {
     "raises": "It must give a message for whatever the model can write.",
     "changes the type of an argument": 'Only the tool\'s schema tells 7 from "7", and false from "False".',
@@ -27,10 +28,18 @@ _CAUSES = {
     "leaves a tool call in the content": "It does not know this form of call, or hides its special tokens.",
     "makes up a tool call": "Text that only looks like a call is content.",
     "reorders arguments": "The next prompt then holds other ids than the model wrote, so a prefix cache misses.",
+    "gives a call no id": "A client cannot tell which call a result belongs to.",
+    "returns": "OpenAI's clients expect a message, or deltas, in which each call has its arguments as a JSON string.",
+    _REFUSES: "The template does not show how to read them, so the reference parser refuses them too.",
     "gives two calls one id": "A client cannot tell which result belongs to which call.",
 }
 # These are choices that some clients can live with.
 _ONLY_WARN = ("loses the reasoning", "reorders arguments", "raises on a reply that the token limit cut")
+_NO_STRING, _NO_INDEX = "returns arguments that are no JSON string", "returns a streamed call without its index"
+
+
+class _Misshapen(Exception):
+    """What a parser returns is not in OpenAI's form."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +65,7 @@ def user_code(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: use `pytest_tokcheck.reference.parse_reply`.
     """
-    return _judge(model, run, _users(model, run, "parse_reply", Parsed.of))
+    return _judge(model, run, _users(model, run, "parse_reply", lambda message: _read([message], streamed=False)))
 
 
 @check("parse.user-stream", Need.USER_CODE, *_NEEDS)
@@ -69,7 +78,7 @@ def user_stream(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: use `pytest_tokcheck.reference.parse_stream`.
     """
-    return _judge(model, run, _users(model, run, "parse_stream", Parsed.of_deltas))
+    return _judge(model, run, _users(model, run, "parse_stream", lambda deltas: _read(list(deltas), streamed=True)))
 
 
 @check("parse.response-template", *_NEEDS)
@@ -101,6 +110,18 @@ def _tools(reply: Generated) -> list[Mapping[str, Any]] | None:
     return list(reply.written.tools) if reply.written.tools else None
 
 
+def _read(deltas: list[Any], *, streamed: bool) -> Parsed:
+    for delta in deltas:
+        if not hasattr(delta, "get"):
+            raise _Misshapen(f"returns a {type(delta).__name__}, and no {'delta' if streamed else 'message'}")
+        for call in delta.get("tool_calls") or ():
+            if isinstance((call.get("function") or {}).get("arguments"), Mapping):
+                raise _Misshapen(_NO_STRING)
+            if streamed and call.get("index") is None:
+                raise _Misshapen(_NO_INDEX)
+    return Parsed.of_deltas(deltas)
+
+
 def _users(model: Model, run: Run, name: str, read: Callable[[Any], Parsed]) -> _Parser:
     code, tokenizer = run.user_code, model.tokenizer.loaded.tokenizer
     function = code.function(name)
@@ -122,7 +143,7 @@ def _judge(model: Model, run: Run, parser: _Parser) -> Iterator[Finding]:
     for reply in run.each(generated_replies(model)):
         for harm, got in _breaches(model, parser, reply):
             # A fault that an ordinary reply shows is not told again for each rare one.
-            if harm not in harms and (reply.is_ordinary or not harms):
+            if harm not in harms and (reply.is_ordinary or not harms - {_REFUSES}):
                 harms.add(harm)
                 yield _finding(parser, reply, harm, got)
             break
@@ -136,15 +157,21 @@ def _breaches(model: Model, parser: _Parser, reply: Generated) -> Iterator[tuple
     ):
         try:
             got = parser.parse(reply, ids) if ids else right
+        except _Misshapen as shape:
+            yield str(shape), ""
+            return
         except Exception as error:
             # A parser may refuse, as the reference does, where the template does not show how to read a call.
-            if not (isinstance(error, ValueError) and right.calls and not model.chat.reply_form.calls):
-                yield f"raises{when}", parser.describe(error)
+            form = model.chat.reply_form
+            may_refuse = isinstance(error, ValueError) and (form.no_text or (reply.written.tools and not form.calls))
+            yield _REFUSES if may_refuse else f"raises{when}", parser.describe(error)
             return
         if harm := difference(right, got):
             yield harm + when, str(got)
         if [list(call.arguments) for call in got.calls] != [list(call.arguments) for call in right.calls]:
             yield "reorders arguments", str(got)
+        if parser.gives_ids and ids and not all(call.id for call in got.calls):
+            yield "gives a call no id", str(got)
         if parser.gives_ids and ids and len({call.id for call in got.calls}) < len(got.calls):
             yield "gives two calls one id", " and ".join(str(call.id) for call in got.calls)
     try:
@@ -156,11 +183,13 @@ def _breaches(model: Model, parser: _Parser, reply: Generated) -> Iterator[tuple
 
 def _finding(parser: _Parser, reply: Generated, harm: str, got: str) -> Finding:
     fails = (
-        reply.is_ordinary and harm not in _ONLY_WARN and not (harm.endswith("tokens") and "stream" not in parser.name)
+        reply.is_ordinary
+        and harm not in (*_ONLY_WARN, _NO_STRING, _NO_INDEX)
+        and not (harm.endswith("tokens") and "stream" not in parser.name)
     )
     kind = next((kind for kind in _CAUSES if harm.startswith(kind)), None)
     return Finding(
-        "fail" if fails else "warn",
+        "note" if harm == _REFUSES else "fail" if fails else "warn",
         f"{parser.name} {harm}.",
         key=harm if reply.is_ordinary else "rare replies",
         input=excerpt(reply.written.text, width=240),
@@ -168,7 +197,7 @@ def _finding(parser: _Parser, reply: Generated, harm: str, got: str) -> Finding:
         actual=got[:240],
         labels=("the model writes", "expected", "parsed"),
         cause=_CAUSES[kind] if kind else "What a client gets is not what the model wrote.",
-        fix=parser.fix,
+        fix="if you serve such replies, write a parser for them" if harm == _REFUSES else parser.fix,
         file=parser.file,
         line=parser.line,
     )

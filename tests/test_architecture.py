@@ -75,6 +75,7 @@ def test_private_names_of_other_libraries_stand_in_one_file():
 
 def surface():
     yield f"pytest_tokcheck.check({', '.join(inspect.signature(pytest_tokcheck.check).parameters)})"
+    yield f"pytest_tokcheck.check_trainer({', '.join(inspect.signature(pytest_tokcheck.check_trainer).parameters)})"
     members = ("failed", "findings", "to_dict", "write", "raise_if_failed")
     yield from (f"pytest_tokcheck.Report.{name}" for name in members if hasattr(pytest_tokcheck.Report, name))
     for module in (reference, strategies):

@@ -12,14 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer, DataCollatorForLanguageModeling
 
+from pytest_tokcheck.config.data import Data, data_at
+from pytest_tokcheck.config.values import Place
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.training import readers
-from pytest_tokcheck.training.norms import TRL_LENGTH
-from pytest_tokcheck.training.readers import RowFile
-from support.running import problems, run_check, run_checks, text_of
+from pytest_tokcheck.training.readers import DataRows, RowFile
+from support.running import problems, run_check, run_checks, run_command, text_of
 from support.scripted import ids_of
-from zoo.data import CHAT, labelled, rendered, write_rows
-from zoo.weights import healthy_weights
+from zoo.data import CHAT, labelled, rendered, replies_only, write_rows
 
 ROWS = [{"instruction": f'Größe, "{n}"; a\nb', "output": "Yes.</s>" if n == 2 else "Yes."} for n in range(1, 4)]
 
@@ -48,6 +48,8 @@ FILES = {
     "g.csv": as_csv().encode(),
     "h.csv": ("sep=;\r\n" + as_csv(";", (" Instruction", "OUTPUT")) + ";\r\n\r\n").encode("utf-8-sig"),
     "i.tsv.gz": gzip.compress(as_csv("\t").encode()),
+    "spare-comma.json": json.dumps(ROWS, indent=1).replace("}\n]", "},\n]").encode(),
+    "one-line.json": json.dumps(ROWS).encode("utf-8-sig"),
     "j.parquet": as_parquet(),
     "k.parquet.gz": gzip.compress(as_parquet()),
 }
@@ -78,8 +80,7 @@ def test_a_damaged_file_names_its_cause(make, name, content, message):
     assert (result.outcome, message in text_of(result)) == ("fail", True), text_of(result)
 
 
-def test_the_audit_goes_on_after_a_broken_item_of_an_array(tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "_CHUNK", 16)
+def test_the_audit_goes_on_after_a_broken_item_of_an_array(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps(ROWS, indent=1).replace('"Yes.</s>"', "oops"))
     assert [(row.line, bool(row.problem)) for row in RowFile(tmp_path / "a.json")] == [
         (2, False),
@@ -115,7 +116,7 @@ def test_sound_rows_of_every_form_do_not_fail(make, family):
     ]
     results = run_checks(model, "data.*", **write_rows(model, rows))
     assert not problems(results)
-    assert {result.cases for result in results.values()} == {len(rows)}
+    assert {result.cases for check, result in results.items() if check != "data.preference"} == {len(rows)}
 
 
 def test_sound_rows_for_markers_that_strip_and_results_as_json(make):
@@ -145,20 +146,66 @@ def test_transformers_collator_masks_the_terminator_when_it_is_the_pad(make):
     assert "mask the terminator" in text_of(run_check(model, "data.terminator", **write_rows(model, [batch])))
 
 
-def test_what_the_audit_says_of_trl(make, tmp_path):
-    from datasets import Dataset
-    from trl import SFTConfig, SFTTrainer
+def rows_in(label, folder):
+    return [(row.file, row.value, row.problem) for row in DataRows(data_at(label, Place(folder, "data")))]
 
-    model = healthy_weights(make("mistral")).edit("tokenizer_config.json", pad_token="</s>")
 
-    def trained_on(row):
-        config = SFTConfig(str(tmp_path / "out"), use_cpu=True, bf16=False, report_to="none")
-        trainer = SFTTrainer(str(model), config, train_dataset=Dataset.from_list([row]))
-        assert config.max_length == TRL_LENGTH
-        return {key: value[0].tolist() for key, value in trainer.data_collator([trainer.train_dataset[0]]).items()}
+def test_shards_globs_and_saved_data_sets(tmp_path):
+    from datasets import Dataset, DatasetDict
 
-    chat = trained_on({"messages": CHAT})
-    assert {key: chat[key] for key in ("input_ids", "labels")} == labelled(ids_of(model, rendered(model)))
-    assert trained_on({"text": rendered(model)})["input_ids"][:2] == [1, 1]
-    assert trained_on({"prompt": "The sky is", "completion": " blue."})["labels"][-1] == 2
-    assert trained_on({"text": "The sky is blue."})["labels"][-1] == 2
+    (tmp_path / "shards").mkdir()
+    for name in ("a.jsonl", "j.parquet"):
+        (tmp_path / "shards" / name).write_bytes(FILES[name])
+    expected = [(name, row, None) for name in ("a.jsonl", "j.parquet") for row in ROWS]
+    assert rows_in("shards", tmp_path) == rows_in("sh*/[aj].*", tmp_path) == expected
+    DatasetDict(train=Dataset.from_list(ROWS)).save_to_disk(tmp_path / "saved")
+    assert rows_in("saved", tmp_path) == [("", row, None) for row in ROWS]
+
+
+def test_values_of_mixed_shapes_come_back_from_arrow(tmp_path):
+    from datasets import load_dataset
+
+    rows = [{"messages": CHAT, "tools": [{"name": "a", "parameters": {key: 1}}]} for key in "xy"]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    loaded = load_dataset("json", data_files=str(tmp_path / "a.jsonl"), split="train", cache_dir=str(tmp_path / "c"))
+    loaded.save_to_disk(tmp_path / "saved")
+    assert [value for _, value, _ in rows_in("saved", tmp_path)] == list(loaded)
+
+
+def test_a_data_set_is_streamed_by_its_name(tmp_path):
+    assert data_at("org/name:en:test", Place(tmp_path, "data")) == Data(
+        "org/name:en:test", (), "org/name", "en", "test"
+    )
+    (tmp_path / "train.jsonl").write_bytes(FILES["a.jsonl"])
+    assert [row.value for row in DataRows(Data("name", repo=str(tmp_path)))] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("bare.jsonl", '[{"content": "Hi", "role": "user"}, {"role": "assistant"}]\n' * 3, [None] * 3),
+        ("first.json", '[\n{"id": 1, "text": "a\tb"},\n{"text":"c"},\n{"text":"d"}\n]', ["not valid JSON", None, None]),
+        ("line.json", '[{"text": "a"}, {"text": oops}, {"text": "{b"}]', [None, "not valid JSON", None]),
+        ("nan.json", '[{"text": "a", "score": NaN}, {"text": "\\ud83e"}]', [None, "half of a character"]),
+        ("open.tsv", 'instruction\toutput\n"Open\tyes\nnext\trow\nlast"\trow\n', ["an open quote"]),
+        ("long.jsonl", '{"text": "a"}\n{"text": "' + "a" * 300, [None, "beyond the limit"]),
+    ],
+)
+def test_odd_files_give_each_row_its_true_cause(tmp_path, monkeypatch, name, content, expected):
+    monkeypatch.setattr(readers, "MAX_ROW_LENGTH", 200)
+    (tmp_path / name).write_text(content)
+    causes = [row.problem for row in RowFile(tmp_path / name)]
+    assert [cause and said and said in cause for cause, said in zip(causes, expected, strict=True)] == [
+        said and True for said in expected
+    ]
+
+
+def test_a_row_is_shown_with_its_loss_mask(make):
+    model = make("smollm")
+    path = write_rows(model, [{"messages": CHAT}, replies_only(model, rendered(model))])["data"]
+    shown = run_command(model.path, "show", ".", "--data", str(path), "--row", "2").output
+    assert [line for line in shown.splitlines() if line in ("loss", "masked (-100)")][:4] == [
+        "masked (-100)",
+        "loss",
+    ] * 2
+    assert "has no row 3" in run_command(model.path, "show", ".", "--data", str(path), "--row", "3").output

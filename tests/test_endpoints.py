@@ -3,15 +3,19 @@
 import json
 import random
 import time
+from pathlib import Path
 from urllib.parse import quote
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.config.settings import load_options
 from pytest_tokcheck.conversations.examples import ONE_TURN, TOOLS
 from pytest_tokcheck.endpoints import framing
-from pytest_tokcheck.endpoints.protocol import MAX_REQUESTS, ServerError
+from pytest_tokcheck.endpoints.protocol import MAX_REQUESTS, Request, ServerError
+from pytest_tokcheck.endpoints.session import Server, asking
 from support.running import problems, run_check, run_checks, run_command, text_of
 from support.standins import PROTOCOLS, REPLY, Engine, event_of, listen, openai, serve
 
@@ -204,3 +208,15 @@ def test_framing_raises_only_its_own_error(text):
         assert framing.parse(text)
     except ServerError as error:
         assert error.fix
+
+
+def test_a_key_that_is_streamed_in_pieces_is_hidden(make, monkeypatch):
+    monkeypatch.setenv("TOKCHECK_API_KEY", KEY)
+    deltas = [{"reasoning": f"My key is {KEY}"[at : at + 3], "content": KEY[at : at + 3]} for at in range(0, 60, 3)]
+    choices = [*({"delta": delta} for delta in deltas), {"delta": {}, "finish_reason": "stop"}]
+    events = "".join(f"data: {json.dumps({'choices': [choice]})}\n\n" for choice in choices).encode()
+    url = listen(lambda handler, _: handler.reply(200, {"Content-Type": "text/event-stream"}, events))
+    flags = {"model": [str(make("smollm"))], "endpoint": f"openai={url}/v1", "endpoint-model": "m"}
+    options = load_options(flags, Path.cwd())
+    reply = Server(model := Model(options.model[0], options)).ask(Request(asking("Hi"), 8, stream=True))
+    assert (reply.text, reply.parsed.reasoning, model.chat.exists) == ("(hidden)", "My key is (hidden)", True)

@@ -118,3 +118,18 @@ def test_the_corpus_round_trips_or_is_refused(corpus):
         assert sum(bool(each.reply.calls) for each in written) > 8, path.stem
         assert {difference(each.reply, parser.read_back(form, each)) for each in written} == {None}, path.stem
     assert (len(with_calls), refused) == (63, ["kimi-k2-thinking"])
+
+
+def test_text_may_stand_between_calls_and_the_last_may_be_cut(parse):
+    message = parse(f"{CALL}\nAnd also:\n{CALL}\n{CALL[:30]}")
+    assert (len(message["tool_calls"]), message["content"].split()[:3]) == (2, ["And", "also:", "<tool_call>"])
+
+
+def test_a_prompt_that_closes_the_reasoning_does_not_open_it():
+    source = (
+        "{% for m in messages %}<|{{ m.role }}|>{% if m.thinking %}<|PLAN|>{{ m.thinking }}<|DONE|>{% endif %}"
+        "{{ m.content }}<|end|>{% endfor %}{% if add_generation_prompt %}<|assistant|><|PLAN|><|DONE|>{% endif %}"
+    )
+    form = parser.derive(writer_of(source))
+    deltas = parser.parse(form, "<|assistant|><|PLAN|><|DONE|>", ["Four.<|end|>"], None)
+    assert Parsed.of_deltas(deltas) == Parsed("Four.")

@@ -13,7 +13,7 @@ from pytest_tokcheck.engine.registry import all_checks
 from support.running import problems, run_check, run_checks, text_of
 from support.standins import Engine, serve
 from zoo import all_faults, with_code
-from zoo.data import write_rows
+from zoo.data import CHAT, rendered, replies_only, write_rows
 from zoo.endpoints import AGENT
 from zoo.files import as_embedder
 from zoo.parsers import RESPONSE_TEMPLATE, with_tagged_calls
@@ -57,7 +57,9 @@ def test_every_check_passes_on_a_healthy_model(make, tmp_path):
     model.edit("tokenizer_config.json", chat_template=(model.path / "chat_template.jinja").read_text())
     shutil.copytree(model.path, tmp_path / "base")
     options = with_code(model, "from pytest_tokcheck.reference import *") | {"base": tmp_path / "base"}
-    options["data"] = write_rows(model, [{"messages": [*ANSWERED]}])["data"]
+    pair = {"prompt": CHAT[:1], "chosen": CHAT[1:2], "rejected": CHAT[3:]}
+    rows = [{"messages": [*ANSWERED]}, replies_only(model, rendered(model)), pair]
+    options["data"] = write_rows(model, rows)["data"]
     options |= {"against": [str(tmp_path / "base")]} | serve(
         Engine(model, raw_adds_bos=False, parses=True, **AGENT), "openai"
     )

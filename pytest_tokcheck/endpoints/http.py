@@ -87,7 +87,7 @@ class Http(Transport):
             status, headers, data = answer.result(self._timeout)
         except (TimeoutError, httpx.TimeoutException):
             raise Stalled(self._timeout) from None
-        return status, headers, self._hidden(framing.decode(data, status))
+        return status, headers, self.hidden(framing.decode(data, status))
 
     def _fetch(
         self, path: str, body: Mapping[str, Any] | None, deadline: float
@@ -105,13 +105,13 @@ class Http(Transport):
             if answered:
                 raise cut_stream() from None
             is_ours = isinstance(error, httpx.LocalProtocolError | UnicodeError)
-            detail = "a header is not valid" if is_ours else self._hidden(f"{type(error).__name__}: {error}")[:300]
+            detail = "a header is not valid" if is_ours else self.hidden(f"{type(error).__name__}: {error}")[:300]
             raise ServerError("cannot be reached", "start it, or correct the URL", detail) from None
         if time.monotonic() >= deadline:
             raise TimeoutError
         return response.status_code, response.headers, data
 
-    def _hidden(self, text: str) -> str:
+    def hidden(self, text: str) -> str:
         """Servers echo keys in their errors."""
         return re.sub(self._secrets, "(hidden)", text) if self._secrets else text
 

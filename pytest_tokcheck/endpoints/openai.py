@@ -90,6 +90,7 @@ class OpenAI(Endpoint):
         if request.stream and reason is None:
             raise cut_stream()
         completion.at_limit = None if reason is None else reason == "length"
+        completion.claims_calls = reason == "tool_calls"
         return completion
 
     def inspect(self, request: Request) -> Completion:

@@ -95,6 +95,7 @@ class Completion:
     at_limit: bool | None = None
     prompt_ids: list[int] | None = None
     prompt_count: int | None = None
+    claims_calls: bool = False  # by its finish reason
     deltas: list[Mapping[str, Any]] = field(default_factory=list)  # of a chat route, with reasoning and calls
 
     @property
@@ -127,6 +128,10 @@ class Transport(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def hidden(self, text: str) -> str:
+        """Without the keys that were sent."""
+        return text
 
     def count_request(self) -> None:
         self._sent += 1

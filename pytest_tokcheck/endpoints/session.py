@@ -1,5 +1,6 @@
 """One model's conversation with its server. Answers are kept, and after a breakdown nothing more is sent."""
 
+import json
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
@@ -125,11 +126,24 @@ class Server:
             numbers = (*(completion.ids or ()), *(completion.prompt_ids or ()), completion.prompt_count or 0)
             if not all(type(number) is int for number in numbers) or completion.text is None:
                 raise TypeError("an id or a count is no number")
-            self._answers[method, request, repeat] = completion
+            self._answers[method, request, repeat] = self._without_keys(completion)
 
         if (method, request, repeat) not in self._answers:
             self._guarded(call)
         return self._answers[method, request, repeat]
+
+    def _without_keys(self, completion: Completion) -> Completion:
+        """A stream can bring a key in pieces, which only show it once they are joined."""
+        hidden, reply = self.endpoint.transport.hidden, completion.parsed
+        said = f"{completion.text}\n{reply.reasoning}\n{reply}"
+        if hidden(said) == said:
+            return completion
+        calls = [
+            {"id": call.id, "function": {"name": hidden(call.name), "arguments": hidden(json.dumps(call.arguments))}}
+            for call in reply.calls
+        ]
+        message = {"content": hidden(reply.content), "reasoning": hidden(reply.reasoning), "tool_calls": calls}
+        return replace(completion, chunks=[hidden(completion.text)], deltas=[message], ids=None)
 
     def _guarded(self, call: Callable[[], None]) -> None:
         try:

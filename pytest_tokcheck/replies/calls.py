@@ -39,16 +39,20 @@ class CallForm:
 
     def read(self, text: str, tools: Tools) -> tuple[list[Call], str]:
         """The calls with which the text begins, and the rest. Raises Unreadable."""
+        reading = _Reading(self, text, tools)
         try:
-            return _Reading(self, text, tools).calls()
-        except RecursionError:
-            raise Unreadable from None
+            return reading.calls()
+        except (Unreadable, RecursionError):
+            if not (at := reading.last_whole):
+                raise Unreadable from None
+        return self.read(text[:at], tools)[0], text[at:]
 
 
 class _Reading:
     def __init__(self, form: CallForm, text: str, tools: Tools) -> None:
         self._form, self._text, self._at = form, text, 0
         self._ids: list[str] = []
+        self.last_whole = 0  # where the last call ends that another follows
         self._parameters = {each.get("name"): each.get("parameters") or {} for each in functions_of(tools or ())}
 
     def calls(self) -> tuple[list[Call], str]:
@@ -101,6 +105,10 @@ class _Reading:
         at, ids = self._at, list(self._ids)
         for after, gaps in self._choices(before):
             if self._take(gaps) and (after != "name" or _NAME.match(self._text, self._at)):
+                if after == "name":
+                    start = len(self._text) - len(self._text[at:].lstrip())
+                    end = pattern_of(self._form.gaps.get((before, "end"), ())).match(self._text, start)
+                    self.last_whole = end.end() if end and end.end() < len(self._text) else self.last_whole
                 return after
             self._at, self._ids = at, list(ids)
         return None

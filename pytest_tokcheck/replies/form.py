@@ -32,6 +32,7 @@ class ReplyForm:
     calls: CallForm | None = None
     calls_after_text: set[str] = field(default_factory=set)  # those of the calls' openers that may follow content
     no_calls: str = ""  # why there is no form for them
+    no_text: str = ""  # why not even reasoning and content can be told apart
 
     @property
     def markup(self) -> str:
@@ -68,8 +69,10 @@ def _probe_reasoning(writer: Writer, form: ReplyForm) -> None:
         if (written := writer.write(reply, _TOOLS if reply.calls else None, arguments)) and written.reply.reasoning:
             before, _, after = written.body.partition(_THOUGHT)
             # An opener that the prompt writes is its last tag.
-            opener = before.strip() or "".join(re.findall(f"(?:{TAG.pattern})[^<]*$", written.prompt))
-            if (closer := TAG.match(after.lstrip())) and opener:
+            closer = TAG.match(after.lstrip())
+            prompt = written.prompt.rstrip().removesuffix(closer[0]) if closer else written.prompt
+            opener = before.strip() or "".join(re.findall(f"(?:{TAG.pattern})[^<]*$", prompt))
+            if closer and opener:
                 form.reasoning_openers.add(opener)
                 form.reasoning_closer = (
                     form.reasoning_closer if form.reasoning_closer in after[:40] and tags else closer[0]

@@ -25,7 +25,10 @@ def derive(writer: Writer) -> ReplyForm:
     form = probe(writer)
     for written in samples.written_by(writer, samples.ORDINARY):
         if form.calls and (wrong := difference(written.reply, read_back(form, written))):
-            form.calls, form.no_calls = None, f"the form that the template's tool calls seem to have {wrong}"
+            form.calls, form.no_calls = None, f"a parser derived from the template {wrong}"
+    for written in samples.written_by(writer, samples.ORDINARY[:2], always_tools=False):
+        if (wrong := difference(written.reply, read_back(form, written))) and "markup" not in wrong:
+            form.no_text = f"a parser derived from the template {wrong}"
     return form
 
 
@@ -55,16 +58,17 @@ def parse(
     for chunk in chunks:
         yield from parser.feed(chunk)
     yield from parser.feed("", last=True)
-    if parser.state != "calls":
-        return
-    text, parser.state = "".join(parser.calls_text), "content"
-    try:
-        calls, rest = _read_calls(form, text, tools)
-    except Unreadable:  # It only began as a call does, or the token limit cut it.
-        calls, rest = [], text
-    yield from (_delta(index, call, salt) for index, call in enumerate(calls))
-    parser.take_no_calls()
-    yield from parser.feed(rest, last=True)
+    made = 0
+    while parser.state == "calls":  # Text may stand between calls.
+        text, parser.state = "".join(parser.calls_text), "content"
+        try:
+            calls, rest = _read_calls(form, text, tools)
+        except Unreadable:  # It only began as a call does, or the token limit cut it.
+            calls, rest = [], text
+            parser.take_no_calls()
+        yield from (_delta(index, call, salt) for index, call in enumerate(calls, start=made))
+        made += len(calls)
+        yield from parser.feed(rest, last=True)
 
 
 def _read_calls(form: ReplyForm, text: str, tools: Tools) -> tuple[list[Call], str]:

@@ -34,7 +34,7 @@ REPLACEMENTS
 
 def with_generation_blocks(source: str, form: Format) -> Iterator[str]:
     """Ways to write it, the likeliest first. Each has yet to be tested."""
-    header = form.reply_header.rstrip(" ")
+    header = form.reply_header.rstrip(" ") or form.user_end.strip(" ")
     if not header.strip():
         return
     prefill = form.prompt_tail.partition(header)[2]
@@ -49,6 +49,7 @@ def with_generation_blocks(source: str, form: Format) -> Iterator[str]:
         ]
     for ends in _ends(form, results):
         steps = [*opening, *(_step(end, f"{_literal(end)} ~ reply_ends") for end in ends)]
+        steps += [_step(text, f"reply_ends ~ {_literal(text)}") for text in _system_opener(form, ends)]
         yield _HEAD + source.removesuffix("\n") + _TAIL.replace("REPLACEMENTS", "\n".join(steps))
 
 
@@ -82,3 +83,10 @@ def _ends(form: Format, results: list[str]) -> Iterator[list[str]]:
         yield ends
     yield list(dict.fromkeys((*ends, *results[:1])))
     yield list(dict.fromkeys(filter(None, (*ends, *results[:1], form.user_opener))))
+
+
+def _system_opener(form: Format, ends: list[str]) -> list[str]:
+    """Where no end-of-turn token stands between a reply and a system message: what does."""
+    text = form.template.attempt(Chat((*e.ANSWERED, e.system(e.INSTRUCTION), e.user(e.FOLLOW_UP))))
+    gap = (between(text, e.ANSWER, e.INSTRUCTION) or "").strip()
+    return [gap] if gap and not any(end in gap for end in ends) else []

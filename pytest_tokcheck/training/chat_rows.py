@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations.chat import Chat, Message
-from pytest_tokcheck.conversations.leaves import REASONING_FIELDS, THINK_TAG, functions_of
+from pytest_tokcheck.conversations.leaves import REASONING_FIELDS, THINK_TAG, functions_of, parsed_arguments
 from pytest_tokcheck.core.display import excerpt, quote
 from pytest_tokcheck.template.markup import PYTHON_PARTS
 from pytest_tokcheck.training.columns import KNOWN_COLUMNS, Cells
@@ -56,8 +56,7 @@ class ChatRules:
             if "name" in function and str(function["name"]) not in text:
                 yield "dropped", f"the tool {function['name']}"
             elif padded := _padded_names(function):
-                at = re.search(rf"{re.escape(padded[0])}\W{{1,6}}(null|None)", text)
-                yield from [("padded-nulls", excerpt(text, at.start()))] if at else ()
+                yield from _written_as_null(padded[0], text)
 
     def judge_columns(self, cells: Cells, text: str) -> Iterator[Trouble]:
         for name, cell in cells.items():
@@ -92,6 +91,7 @@ class ChatRules:
             yield "as-text", f"{excerpt(content, len(content))} ends in {self._view.show(self._view.encode(found[1]))}"
         if calls := message.get("tool_calls"):
             yield from _of_calls(calls, text)
+            yield from _of_padded_arguments(calls, chat.tools, text)
         elif is_reply and not content.strip():
             yield "empty-reply", str(chat)
 
@@ -140,3 +140,20 @@ def _of_calls(calls: Any, text: str) -> Iterator[Trouble]:
             yield "string-arguments", excerpt(text, text.index(quote(arguments)[:40]))
         elif str(function.get("name")) not in text:
             yield "dropped", f"the call of {function.get('name')}"
+
+
+def _of_padded_arguments(calls: Any, tools: Any, text: str) -> Iterator[Trouble]:
+    """A tool may take null for a parameter that it declares."""
+    for call in functions_of(calls):
+        arguments = parsed_arguments(call.get("arguments"))
+        nulls = [key for key, value in arguments.items() if value is None] if isinstance(arguments, dict) else []
+        declared = (
+            json.dumps([tool for tool in functions_of(tools) if tool.get("name") == call.get("name")]) if nulls else ""
+        )
+        for key in (key for key in nulls if f"{json.dumps(key)}: {{" not in declared):
+            yield from _written_as_null(key, text)
+
+
+def _written_as_null(key: str, text: str) -> Iterator[Trouble]:
+    if found := re.search(rf"{re.escape(key)}\b.{{1,30}}?\b(null|None)\b", text, re.DOTALL):
+        yield "padded-nulls", excerpt(text, found.start())

@@ -1,6 +1,5 @@
 """Render and encode examples as a trainer would."""
 
-import itertools
 from dataclasses import dataclass, field, replace
 
 from pytest_tokcheck.checkpoint.model import Model
@@ -84,10 +83,18 @@ def _unpadded(model: Model, row: Ids) -> Encoded:
     if min(ids) < 0 or max(ids) >= model.tokenizer.view.size:
         raise BadRow(f"it holds an id that this vocabulary lacks ({min(ids) if min(ids) < 0 else max(ids)})")
     if mask := row.attention_mask:
+        if all(mask):
+            return Encoded(row, ids=ids, labels=labels)
         if not any(mask):
             raise BadRow("its attention_mask is all zeros")
-        kept = labels and list(itertools.compress(labels, mask))
-        return Encoded(row, ids=list(itertools.compress(ids, mask)), labels=kept)
+        seen, pad = [at for at, bit in enumerate(mask) if bit], model.tokenizer.special_id("pad_token")
+        # Other tokens that the mask hides are a fault by themselves, and stay.
+        kept = [
+            at
+            for at in range(seen[0], seen[-1] + 1)
+            if mask[at] or ids[at] != pad or (mask[at - 1] and mask[at + 1] and pad in model.stops.ids)
+        ]
+        return Encoded(row, ids=[ids[at] for at in kept], labels=labels and [labels[at] for at in kept])
     pad, start = model.tokenizer.special_id("pad_token"), 0
     while (
         start < len(ids) - 1

@@ -78,7 +78,8 @@ def read_row(value: Any, *, has_template: bool) -> Reading:
     }  # pandas writes NaN for an empty cell
     # The most processed form wins, since that is the one which a trainer takes.
     if row.get("input_ids") or (row.get("prompt_ids") and any(map(row.get, SAMPLED))):
-        return Reading([*_sequences(row, has_template)], cells=row)
+        sequences = _sequences(row, has_template)
+        return Reading([*sequences], cells=row, troubles=_of_positions(row, sequences))
     if "chosen_ids" in row and "rejected_ids" in row:
         return Reading([_side_in_ids(row, side, has_template) for side in SIDES], True, row)
     if "chosen" in row and "rejected" in row:
@@ -181,11 +182,20 @@ def _sequences(row: Cells, has_template: bool) -> list[Ids]:
     mask = mask if mask and len(mask) == len(ids) else None
     cuts = _boundaries(row, len(ids), mask) if not labels or len(labels) == len(ids) else []
     if len(cuts) > 2:
+        if len(set(ids[cuts[-2] :])) == 1:  # TRL pads a packed row with a sequence of its own.
+            cuts.pop()
         return [Ids(ids[a:b], labels and labels[a:b], mask and mask[a:b]) for a, b in pairwise(cuts)]
     example = Ids(ids, labels, mask, sampled=sampled)
     with suppress(BadRow):
         example.source = _unencoded(row, has_template)
     return [example]
+
+
+def _of_positions(row: Cells, sequences: list[Ids]) -> tuple[Trouble, ...]:
+    positions, at = row.get("position_ids"), len(sequences[0].ids)
+    if sequences[1:] and isinstance(positions, list) and positions[at : at + 1] not in ([], positions[:1], [0]):
+        return (("positions", f"the second sequence starts at position {positions[at]}"),)
+    return ()
 
 
 def _masked(ids: list[int], labels: list[int], row: Cells, sampled: list[int] | None) -> list[int]:
@@ -205,16 +215,14 @@ def _boundaries(row: Cells, length: int, mask: list[int] | None) -> list[int]:
         if min(lengths) < 1 or sum(lengths) not in (length, mask and sum(map(bool, mask))):
             raise BadRow(f"its seq_lengths do not add up to its ids ({sum(lengths)} for {length})")
         return [*(sum(lengths[:n]) for n in range(len(lengths))), length]
-    positions = row.get("position_ids")
-    if isinstance(positions, list) and len(positions) == length and isinstance(positions[0], int):
-        return [
-            0,
-            *(at for at in range(1, length - 1) if positions[at : at + 2] == [0, 1] and any(positions[:at])),
-            length,
-        ]
     if mask and max(mask) > 1:  # Some packers number the sequences in the attention mask.
         return [0, *(at for at in range(1, length) if 0 != mask[at] != mask[at - 1] != 0), length]
-    return []
+    positions = row.get("position_ids")
+    if not isinstance(positions, list) or len(positions) != length:
+        return []
+    # Padding has the position 0 or 1, and starts nothing.
+    starts = (at for at in range(1, length - 1) if positions[at : at + 2] == [0, 1] and (not mask or mask[at - 1]))
+    return [0, *(at for at in starts if any(positions[:at])), length]
 
 
 def _chat(entries: list[Any], row: Cells, completion: list[Any] | None = None) -> Messages:

@@ -7,7 +7,7 @@ from pytest_tokcheck.training.encoding import Encoded
 from pytest_tokcheck.training.forms import IGNORED, Ids, Trouble
 from pytest_tokcheck.training.labels import judge_mask, masked_end, repeats_the_end, with_mask
 from pytest_tokcheck.training.layout import Layout
-from pytest_tokcheck.training.norms import Norms
+from pytest_tokcheck.training.norms import END_MARKER, Norms
 
 
 def judge_ids(norms: Norms, layout: Layout | None, row: Ids, encoded: Encoded, *, is_whole: bool) -> Iterator[Trouble]:
@@ -22,6 +22,7 @@ def judge_ids(norms: Norms, layout: Layout | None, row: Ids, encoded: Encoded, *
         yield "labels", f"ids {row.ids[-6:]}, labels {labels[-6:]}"
     else:
         yield from _of_sampled(norms, row)
+        yield from _of_attention(norms, row)
         yield from _of_padding(norms, row, encoded)
         yield from norms.of_inner_bos(encoded.ids)
         if is_whole:
@@ -76,9 +77,21 @@ def _unfinished(norms: Norms, row: Ids, ids: list[int], text: str) -> Trouble | 
         return "cut" if cut else "format", excerpt(text)
     if reply is None:
         return None
+    if END_MARKER.search(text) and norms.separators.isdisjoint(ids[-1:]) and packed.endswith(reply):
+        return "as-text", norms.show_end(ids)
     if row.attention_mask and not row.attention_mask[-1] and norms.pad in norms.ends and packed.endswith(reply):
         return "end-is-padding", norms.show_end(ids)
     return "cut" if cut else "no-end", norms.show_end(ids) if packed.endswith(reply) else excerpt(reply, len(reply))
+
+
+def _of_attention(norms: Norms, row: Ids) -> Iterator[Trouble]:
+    """Padding may stand between a prompt and its completion. Real tokens may not be hidden."""
+    mask = row.attention_mask or []
+    seen = [at for at, bit in enumerate(mask) if bit] if 0 in mask else []
+    for at in range(seen[0], seen[-1]) if seen and len(seen) <= seen[-1] - seen[0] else ():
+        if not mask[at] and (row.ids[at] != norms.pad or (mask[at - 1] and mask[at + 1] and norms.pad in norms.ends)):
+            yield "attention-hole", norms.view.show_near(row.ids, at, 8)
+            return
 
 
 def _of_padding(norms: Norms, row: Ids, encoded: Encoded) -> Iterator[Trouble]:

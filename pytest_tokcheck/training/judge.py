@@ -1,17 +1,23 @@
 """Which laws each kind of example gets."""
 
+import re
 from collections.abc import Iterator
 
 from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.core.display import excerpt
 from pytest_tokcheck.training.chat_rows import ChatRules
 from pytest_tokcheck.training.encoding import Encoded
-from pytest_tokcheck.training.forms import Ids, Messages, Reading, Text, Trouble
+from pytest_tokcheck.training.forms import Example, Ids, Messages, Reading, Text, Trouble
 from pytest_tokcheck.training.id_rows import is_cut, judge_ids
 from pytest_tokcheck.training.layout import Layout
 from pytest_tokcheck.training.norms import Norms
 from pytest_tokcheck.training.preferences import judge_pair
 from pytest_tokcheck.training.text_rows import judge_text
 from pytest_tokcheck.training.trainers import TrainerRows
+
+_PRINTED_LIST = re.compile(
+    r"\[\{'(?:type': '(?:text|image)|text': .{0,999}?'type': 'text|(?:role|from)': '\w+', '(?:content|value))"
+)
 
 
 class Judge:
@@ -53,6 +59,8 @@ class Judge:
             yield from (("plain-pair", t[1]) if is_plain and t[0] == "format" else t for t in troubles)
             if isinstance(example.source, Messages) and not cut:
                 yield from self._chats.judge_content(example.source.chat, encoded.text)
+        if "[{'" in encoded.text and (printed := _PRINTED_LIST.search(encoded.text)) and not _has_parts(example):
+            yield "printed-list", excerpt(encoded.text, printed.start())
         if encoded.prompt and not norms.seq2seq:
             yield from norms.of_seam(encoded.prompt_ids, encoded.ids)
 
@@ -61,3 +69,8 @@ def _starts_with_space(example: Messages) -> bool:
     """Only such a reply can merge with its header."""
     texts = (message.get("content") for message in example.chat.messages if message["role"] == "assistant")
     return any(isinstance(text, str) and text[:1].isspace() for text in texts)
+
+
+def _has_parts(example: Example) -> bool:
+    chat = example.source if isinstance(example, Ids) else example
+    return isinstance(chat, Messages) and any(isinstance(each.get("content"), list) for each in chat.chat.messages)

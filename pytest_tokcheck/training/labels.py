@@ -49,7 +49,8 @@ def _ends_keep_their_labels(replies: list[Reply], labels: list[int]) -> tuple[st
     learnt = [reply for reply in replies if _has_label(labels, reply.start, reply.stop)]
     for reply in learnt:
         if reply.is_closed and labels[reply.stop - 1] == IGNORED:
-            return "masked", reply.stop - 1
+            last = max(at for at in range(reply.start, reply.stop) if labels[at] != IGNORED)
+            return ("masked", reply.stop - 1) if reply.stop - last <= _HOLE else ("labels-stop", last + 1)
     if closed and not learnt:
         return "masked", closed[-1].stop - 1
     return ("reply-unlabelled", replies[-1].start) if replies[-1].is_closed and replies[-1] not in learnt else None

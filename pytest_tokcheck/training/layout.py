@@ -61,6 +61,7 @@ class Layout:
         self._header, self.user_turn = _loosely(norms.header), _loosely(norms.next_turn)
         self._header_breaks = norms.header[len(norms.header.rstrip()) :].count("\n")
         self.prefill = "".join(form.prompt_tail.partition(norms.header.strip() or "\0")[2].split())
+        self._think_tags = form.think_tags
         self.opens_after_result = form.opens_after_result
         self._closes_user_turns = any(end in form.user_end for end in norms.end_texts)
         words = re.findall(r"\w+", model.chat.template.syntax.text + str(model.chat.template.sources))
@@ -90,7 +91,7 @@ class Layout:
         return found
 
     def judge(self, row: Spelled) -> Iterator[Trouble]:
-        laws = (self._turns_open, self._headers_are_whole, self._roles_are_known)
+        laws = (self._turns_open, self._headers_are_whole, self._roles_are_known, self._reasoning_is_closed)
         return (trouble for law in laws for trouble in law(row) if trouble[0] not in self._usual)
 
     def _after_ends(self, row: Spelled) -> Iterator[tuple[int, int, str]]:
@@ -136,6 +137,15 @@ class Layout:
                 boundary = header.end() + len(space) - len(space.split("\n", self._header_breaks)[-1])
                 if row.place_of(token := row.token_at(boundary)) != boundary:
                     yield "seam", self.norms.view.show_near(row.ids, token, 6)
+
+    def _reasoning_is_closed(self, row: Spelled) -> Iterator[Trouble]:
+        if not self._think_tags or self._think_tags[0] not in row.text:
+            return
+        opener, closer = self._think_tags
+        for reply in self.replies(row):
+            text = row.text[row.place_of(reply.start) : row.place_of(reply.stop)].lstrip()
+            if reply.is_closed and text.startswith(opener) and closer not in text:
+                yield "reasoning-open", excerpt(text)
 
     def _roles_are_known(self, row: Spelled) -> Iterator[Trouble]:
         for found in self._role.finditer(row.text):

@@ -98,4 +98,5 @@ def _unflattened(row: dict[str, Any], batch: list[Any]) -> list[dict[str, Any]]:
         stop = start + len(each.get("input_ids", ()))
         rows.append({key: cells[start:stop] for key, cells in row.items()})
         start = stop
-    return rows if 0 <= len(row["input_ids"]) - start < 256 and all(each["input_ids"] for each in rows) else [row]
+    padding = row["input_ids"][start:]
+    return rows if len(set(padding)) < 2 and all(each["input_ids"] for each in rows) else [row]

@@ -65,8 +65,8 @@ def content(model: Model, run: Run) -> Iterator[Finding]:
         ),
         "padded-nulls": (
             "warn",
-            "have tool schemas that are padded with null",
-            "Arrow gives all rows one type, so each tool got the parameters of all others, and the model sees them. "
+            "have tool schemas or arguments that are padded with null",
+            "Arrow gives all rows one type, so each tool or call got the keys of all others, and the model sees them. "
             "Dataset.from_list and Parquet do that.",
             "store the tools of each row as one JSON string, and keep the arguments of calls in a Json() feature",
         ),
@@ -94,6 +94,12 @@ def content(model: Model, run: Run) -> Iterator[Finding]:
             "have content in parts, which the template writes as a Python value",
             "It takes only strings.",
             "join the parts into one string",
+        ),
+        "printed-list": (
+            "warn",
+            "hold a list of parts or messages as Python prints it",
+            "A conversion called str() on it, so the model learns that notation.",
+            "take the text out of the parts before converting",
         ),
         "empty-reply": ("warn", "have an empty reply", "The model learns to stop at once.", "remove these rows"),
     }

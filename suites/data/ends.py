@@ -50,6 +50,13 @@ def terminator(model: Model, run: Run) -> Iterator[Finding]:
             f"Masking every pad id does that when pad is the terminator.",
             "mask padding by position (attention_mask), or use another pad token",
         ),
+        "labels-stop": (
+            "fail",
+            "have a reply whose labels stop before its end",
+            "The rest of the reply and its end-of-turn token have the label -100. Its length was measured in another "
+            "rendering or encoding than the row's.",
+            "make the mask from the ids of the whole row, as {% generation %} does (tokcheck fix --assistant-mask)",
+        ),
         "end-is-padding": (
             "fail",
             "hide the end-of-turn token as padding",

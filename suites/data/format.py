@@ -71,6 +71,25 @@ def chat_format(model: Model, run: Run) -> Iterator[Finding]:
             "the end-of-turn token.",
             "join turns with the template's separator; compare with apply_chat_template",
         ),
+        "reasoning-open": (
+            "warn",
+            "have a reply whose reasoning is never closed",
+            "The closing tag was lost, as happens where prompt and reply are cut apart at the wrong place. The model "
+            "learns to answer inside its reasoning.",
+            "split the row where the generation prompt ends, and keep all that follows",
+        ),
+        "positions": (
+            "fail",
+            "are packed, and their position_ids do not restart",
+            "Each sequence must start at position 0. FlashAttention finds the boundaries by that.",
+            "give each packed sequence position_ids of its own",
+        ),
+        "attention-hole": (
+            "fail",
+            "hide tokens inside the sequence from attention",
+            "attention_mask is 0 on tokens that the model sees at inference. It is for padding, and is no loss mask.",
+            "keep attention_mask at 1 there, and leave tokens out of the loss by the label -100",
+        ),
         "inner-bos": (
             "warn",
             "have a BOS in the middle of the text",

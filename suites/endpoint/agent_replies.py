@@ -18,6 +18,7 @@ from pytest_tokcheck.engine.run import Run
 from pytest_tokcheck.replies.calls import pattern_of
 from pytest_tokcheck.replies.message import Call, Parsed, difference
 from pytest_tokcheck.replies.parser import parse
+from pytest_tokcheck.template.markup import TAG
 
 from . import SHORT_QUESTIONS, on_server, parsed_here
 
@@ -57,6 +58,11 @@ def tool_calls(model: Model, run: Run, server: Server) -> Iterator[Finding]:
         return
     if whole.at_limit and whole.parsed.calls:
         raise Skip("the reply does not end after its call: see stop.turn-end")
+    if whole.claims_calls and not whole.parsed.calls and not _shows_a_call(model, server, request, whole):
+        yield _finding(
+            "fail", 'loses a tool call: it ends with "tool_calls", and sends none', None, run.one(whole).parsed, advice
+        )
+        return
     if not _shows_a_call(model, server, request, whole):
         request = _forced(model, server, request)
     for harm, right, got in _faults(model, run, server, request):
@@ -86,6 +92,11 @@ def reasoning(model: Model, run: Run, server: Server) -> Iterator[Finding]:
         level: Level = "fail" if harm.startswith(("loses content", "changes the content")) else "warn"
         yield _finding(level, harm, right, got, server.endpoint.advice.reasoning)
         return
+    # Without the reply's ids, the model may be to blame.
+    if not (whole.ids or whole.at_limit or whole.parsed.content):
+        yield _finding(
+            "warn", "sends a finished reply as reasoning alone", None, whole.parsed, server.endpoint.advice.reasoning
+        )
 
 
 def _right(model: Model, server: Server, request: Request, reply: Completion) -> Parsed:
@@ -100,13 +111,23 @@ def _right(model: Model, server: Server, request: Request, reply: Completion) ->
     prompt = (server.render(request.prompt) or "") if is_unparsed else ""
     rest = Parsed.of_deltas(parse(form, prompt, [got.content], request.prompt.tools))
     calls = got.calls or rest.calls or ((_CALL,) if request.prompt.tools and _has_bare_call(model, got.content) else ())
-    has_markup = rest.reasoning or rest.calls
-    return Parsed(rest.content if has_markup else got.content, got.reasoning or rest.reasoning, calls)
+    content = rest.content if rest.reasoning or rest.calls else got.content
+    for tag in _call_tags(model) if got.calls else ():
+        content = content.replace(tag, "").strip()
+    return Parsed(content, got.reasoning or rest.reasoning, calls)
+
+
+def _call_tags(model: Model) -> list[str]:
+    form = model.chat.reply_form.calls
+    ends = (gap for (_, after), gaps in form.gaps.items() if after == "end" for gap in gaps) if form else ()
+    return TAG.findall(" ".join((*form.openers, *ends))) if form else []
 
 
 def _has_bare_call(model: Model, content: str) -> bool:
-    """Whether a text holds what is left of the call when its special tokens are hidden."""
+    """Whether a text holds the call in its tags, or what is left of it when its special tokens are hidden."""
     view, form = model.tokenizer.view, model.chat.reply_form.calls
+    if _CALL.name in content and "harbour" in content and any(tag in content for tag in _call_tags(model)):
+        return True
     gaps = [
         gap
         for (before, after), each in (form.gaps.items() if form else ())
@@ -150,12 +171,12 @@ def _faults(model: Model, run: Run, server: Server, request: Request) -> Iterato
         yield f"{harm}, when streaming", whole.parsed, streamed.parsed
 
 
-def _finding(level: Level, harm: str, right: Parsed, got: Parsed, fix: str) -> Finding:
+def _finding(level: Level, harm: str, right: Parsed | None, got: Parsed, fix: str) -> Finding:
     return Finding(
         level,
         f"The server {harm}.",
         key=harm,
-        expected=str(right)[:240],
+        expected=str(right)[:240] if right and right != got else "",
         actual=str(got)[:240],
         labels=("", "the model wrote", "the server sent"),
         cause="It has no parser for this part of a reply, or one that does not fit this model.",

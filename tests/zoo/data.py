@@ -154,3 +154,104 @@ _third_row(
     lambda m, text: {"input_ids": ids_of(m, text), "labels": ids_of(m, text)[:3] + [-100] * len(ids_of(m, text)[3:])},
     "-100",
 )
+
+
+def replies_only(model, text, *, late=0, early=0):
+    """Labels on each reply through its end-of-turn token, but that they start late or early."""
+    ids, labels = ids_of(model, text), [-100] * len(ids_of(model, text))
+    for answer in (examples.ANSWER, examples.SECOND_ANSWER):
+        start = len(ids_of(model, text[: text.index(answer)].rstrip(" ")))
+        stop = ids.index(2, start) + 1
+        labels[start + late - early : stop] = ids[start + late - early : stop]
+    return {"input_ids": ids, "labels": labels}
+
+
+def _without_a_label(row, at):
+    row["labels"][at] = -100
+    return row
+
+
+def _second_header_lost(model, text):
+    header = text[text.index(examples.QUESTION) + len(examples.QUESTION) : text.index(examples.ANSWER)]
+    before, _, after = text.rpartition(header)
+    return labelled(
+        ids_of(model, before + header[: header.find(model.terminator) + 1 and len(model.terminator)] + after)
+    )
+
+
+def _twice(model, text, **more):
+    ids = ids_of(model, text)
+    return {"input_ids": ids * 2, "seq_lengths": [len(ids)] * 2, **{key: make(ids) for key, make in more.items()}}
+
+
+def _pair(chosen, rejected, **more):
+    return lambda *_: {"chosen": chosen, "rejected": rejected, **more}
+
+
+def _hidden(model, text):
+    ids = ids_of(model, text)
+    return {"input_ids": ids, "attention_mask": [int(not 8 <= at < 12) for at in range(len(ids))]}
+
+
+def _last_labels_lost(model, text):
+    row = replies_only(model, text)
+    end = len(row["labels"]) - row["labels"][::-1].index(2)
+    row["labels"][end - 5 : end] = [-100] * 5
+    return row
+
+
+_third_row("labels_start_late", "data.labels", "warn", lambda m, text: replies_only(m, text, late=1), "first token")
+_third_row("labels_start_early", "data.labels", "warn", lambda m, t: replies_only(m, t, early=8), "of the prompt")
+_third_row("label_lost_by_id", "data.labels", "warn", lambda m, t: _without_a_label(replies_only(m, t), -5), "inside")
+_third_row(
+    "padding_has_labels",
+    "data.labels",
+    "warn",
+    lambda m, t: labelled([*ids_of(m, t), 0, 0]) | {"attention_mask": [*[1] * len(ids_of(m, t)), 0, 0]},
+    "padding",
+)
+_third_row("labels_stop_early", "data.terminator", "fail", _last_labels_lost, "stop before")
+_third_row(
+    "end_twice", "data.terminator", "warn", lambda m, t: labelled([*ids_of(m, t.rstrip()), 2]), "doubled end token"
+)
+_third_row("header_lost", "data.format", "fail", _second_header_lost, "without its header")
+_third_row("seam", "data.format", "warn", lambda *_: {"prompt": "The sky is ", "completion": "blue."}, "boundary")
+_third_row("attention_hole", "data.format", "fail", _hidden, "attention_mask")
+_third_row(
+    "positions_run_on",
+    "data.format",
+    "fail",
+    lambda m, text: _twice(m, text, position_ids=lambda ids: list(range(2 * len(ids)))),
+    "do not restart",
+)
+_third_row(
+    "sampled_ids_encoded_again",
+    "data.format",
+    "fail",
+    lambda m, t: labelled(ids_of(m, t)) | {"completion_ids": ids_of(m, "Ter") + ids_of(m, "m") + ids_of(m, "i")},
+    "sampled",
+)
+_third_row(
+    "reasoning_dropped",
+    "data.content",
+    "warn",
+    _reply("Yes.", reasoning_content="I wonder why."),
+    "I wonder",
+    prepare=lambda m: m.change_template("reasoning_content", "thought"),
+)
+_third_row("printed_parts", "data.content", "warn", _reply(str(examples.parts("Yes."))), "str()")
+_third_row(
+    "unread_column", "data.content", "warn", lambda *_: {"messages": CHAT, "rationale": "Since it is so."}, "rationale"
+)
+_third_row(
+    "padded_arguments",
+    "data.content",
+    "warn",
+    _reply("", tool_calls=[examples.call("tide_table", {"harbour": "Dover", "ticker": None})]),
+    "null",
+)
+_third_row("same_sides", "data.preference", "warn", _pair(CHAT, CHAT), "itself")
+_third_row("other_prompt", "data.preference", "fail", _pair(CHAT[:2], CHAT[2:]), "different prompts")
+_third_row(
+    "prompt_twice", "data.preference", "warn", _pair(CHAT[:2], [CHAT[0], CHAT[3]], prompt=CHAT[:1]), "repeat their"
+)

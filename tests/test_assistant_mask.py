@@ -1,0 +1,95 @@
+"""`tokcheck fix --assistant-mask`, confirmed by transformers' own mask, and that mask by the audit."""
+
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.config.settings import load_options
+from pytest_tokcheck.conversations import examples as e
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.core.errors import Skip, Unusable
+from pytest_tokcheck.review.assistant_mask import plan_assistant_mask
+from support.running import problems, run_checks, run_command
+from zoo.data import CHAT
+
+AGENT = [*e.TOOL_ROUND, e.assistant(e.ANSWER)]
+
+
+def masked_row(tokenizer, chat, template=None, tools=None, **arguments):
+    options = {"return_dict": True, "return_assistant_tokens_mask": True}
+    return dict(tokenizer.apply_chat_template(chat, tools, chat_template=template, **options, **arguments))
+
+
+def covered(tokenizer, row):
+    return tokenizer.decode([n for n, bit in zip(row["input_ids"], row["assistant_masks"], strict=True) if bit])
+
+
+@pytest.mark.parametrize("family", ["smollm", "mistral", "stock-smollm", "stock-mistral"])
+def test_the_blocks_cover_the_replies_and_change_no_id(make, family):
+    model = make(family)
+    before = AutoTokenizer.from_pretrained(model.path).apply_chat_template(CHAT, return_dict=True)["input_ids"]
+    assert "--assistant-mask --write" in run_command(model.path, "fix", ".", "--assistant-mask").output
+    assert run_command(model.path, "fix", ".", "--assistant-mask", "--write").status == 0
+    tokenizer = AutoTokenizer.from_pretrained(model.path)
+    row = masked_row(tokenizer, CHAT)
+    assert row["input_ids"] == before
+    replies = [reply.strip() for reply in covered(tokenizer, row).split(model.terminator)]
+    assert replies == [e.ANSWER, e.SECOND_ANSWER, ""]
+    assert "has {% generation %} blocks" in run_command(model.path, "fix", ".", "--assistant-mask").output
+
+
+def test_a_template_without_a_header_is_left_alone(make):
+    model = make("smollm").write("chat_template.jinja", "{% for m in messages %}{{ m.content }}\n{% endfor %}")
+    finished = run_command(model.path, "fix", ".", "--assistant-mask", "--write")
+    assert (finished.status, "No blocks were added" in finished.output) == (1, True)
+    assert not list(model.path.glob("*.orig"))
+
+
+def opened(folder, **flags):
+    options = load_options({"model": [str(folder)], "profile": "quick", "base": "none", **flags}, folder)
+    return Model(options.model[0], options)
+
+
+@pytest.mark.slow
+def test_most_templates_of_the_corpus_get_blocks(make, corpus):
+    model, paths, refused = make("smollm"), sorted((corpus / "templates").glob("*.jinja")), {}
+    tokenizer = AutoTokenizer.from_pretrained(model.path)
+    for path in paths:
+        before = opened(path)
+        try:
+            texts = plan_assistant_mask(before, path.parent).texts
+        except Skip as reason:
+            refused[path.name] = str(reason)
+            continue
+        if texts:
+            chat = before.chat.template.prepare(Chat(CHAT, False))
+            text = covered(
+                tokenizer, masked_row(tokenizer, chat.messages, texts[path.name], chat.tools, **chat.arguments)
+            )
+            said = [message["content"] in text for message in CHAT]
+            assert said == [False, True, False, True], path.name
+    assert len(refused) <= len(paths) // 5, refused
+
+
+@pytest.mark.slow
+def test_the_audit_passes_sound_masks_on_the_corpus(corpus, tmp_path):
+    judged = {}
+    for folder in sorted((corpus / "models").glob("*/")):
+        try:
+            texts = plan_assistant_mask(model := opened(folder), folder).texts
+        except (Skip, Unusable):
+            continue
+        name, text = next(iter(texts.items()))
+        template = json.loads(text)["chat_template"] if name.endswith(".json") else text
+        tokenizer = model.tokenizer.loaded.tokenizer
+        chats = [Chat(CHAT, False), Chat([e.system(e.INSTRUCTION), *CHAT], False)]
+        chats += [Chat(AGENT, False, e.TOOLS)] * ("tools" in model.chat.format.features)
+        taken = [model.chat.template.prepare(chat) for chat in chats if model.chat.template.attempt(chat)]
+        rows = [masked_row(tokenizer, chat.messages, template, chat.tools) for chat in taken]
+        (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        results = run_checks(folder, "data.*", data=tmp_path / "rows.jsonl", base="none", home=tmp_path)
+        judged[folder.name] = problems(results, ("fail", "warn", "error"))
+    assert len(judged) >= 12
+    assert {name: found for name, found in judged.items() if found} == {}

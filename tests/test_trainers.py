@@ -1,0 +1,172 @@
+"""The audit on real trainers, and what the audit of a file says of them."""
+
+import json
+import pickle
+
+import pytest
+import torch
+import yaml
+from datasets import Dataset
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    DataCollatorForLanguageModeling,
+    DataCollatorForSeq2Seq,
+    DataCollatorWithFlattening,
+    Trainer,
+    TrainingArguments,
+)
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+
+from pytest_tokcheck import check_trainer
+from pytest_tokcheck.training.norms import TRL_LENGTH
+from support.running import run_checks, run_command
+from support.scripted import ids_of
+from zoo.data import CHAT, rendered, replies_only, write_rows
+from zoo.weights import healthy_weights
+
+QUIET = {"use_cpu": True, "bf16": False, "report_to": "none", "per_device_train_batch_size": 2}
+CHATS = [{"messages": CHAT}, {"messages": CHAT[:2]}, {"messages": CHAT[2:]}]
+COMPLETIONS = [{"prompt": CHAT[:3], "completion": CHAT[3:]}, {"prompt": CHAT[:1], "completion": CHAT[1:2]}]
+PAIRS = [{"prompt": CHAT[:n], "chosen": CHAT[1:2], "rejected": CHAT[3:]} for n in (1, 3)]
+
+
+@pytest.fixture(params=["smollm", "mistral"])
+def model(make, request):
+    model = healthy_weights(make(request.param))
+    return model.edit("tokenizer_config.json", pad_token=model.terminator)
+
+
+def sft(model, rows, **settings):
+    config = SFTConfig(str(model.path / "out"), **QUIET, **settings)
+    return SFTTrainer(str(model), config, train_dataset=Dataset.from_list(rows))
+
+
+def dpo(model, rows, **settings):
+    config = DPOConfig(str(model.path / "out"), **QUIET, **settings)
+    return DPOTrainer(str(model), args=config, train_dataset=Dataset.from_list(rows))
+
+
+def plain(model, rows, collator):
+    tokenizer, weights = AutoTokenizer.from_pretrained(model.path), AutoModelForCausalLM.from_pretrained(model.path)
+    config = TrainingArguments(str(model.path / "out"), **QUIET)
+    return Trainer(weights, config, collator(tokenizer), rows, processing_class=tokenizer)
+
+
+def found(trainer, tmp_path):
+    check_trainer(trainer, report=[tmp_path / "r.json"])
+    checks = json.loads((tmp_path / "r.json").read_text())["models"][0]["checks"]
+    assert [check for check in checks if check["outcome"] == "error"] == []
+    assert any(check["id"] == "data.terminator" and check["cases"] for check in checks)
+    findings = (each for check in checks for each in check["findings"] if each["level"] != "note")
+    return {each["key"].rpartition("/")[2]: each for each in findings}
+
+
+def said_of_the_file(model, rows):
+    results = run_checks(model, "data.*", **write_rows(model, rows))
+    return {each.key.rpartition("/")[2] for result in results.values() for each in result.findings}
+
+
+def test_sound_trainers_pass(model, tmp_path):
+    assert run_command(model.path, "fix", ".", "--assistant-mask", "--write").status == 0
+    encoded = [replies_only(model, rendered(model))] * 3
+    trainers = {
+        "chats": sft(model, CHATS),
+        "completions": sft(model, COMPLETIONS),
+        "replies": sft(model, CHATS, assistant_only_loss=True),
+        "packed": sft(model, CHATS * 3, packing=True, max_length=200),
+        "packed replies": sft(model, CHATS * 3, packing=True, assistant_only_loss=True, max_length=200),
+        "wrapped": sft(model, CHATS * 3, packing=True, packing_strategy="wrapped", max_length=37),
+        "packed and padded": sft(model, CHATS * 3, packing=True, max_length=200, pad_to_multiple_of=64),
+        "without padding": sft(model, COMPLETIONS, padding_free=True, max_length=None),
+        "encoded": sft(model, encoded),
+        "preferences": dpo(model, PAIRS),
+        "transformers": plain(model, encoded, DataCollatorForSeq2Seq),
+        "flattened": plain(model, encoded, lambda _: DataCollatorWithFlattening()),
+    }
+    assert {name: found(trainer, tmp_path) for name, trainer in trainers.items()} == {name: {} for name in trainers}
+
+
+def test_a_collator_that_masks_the_end_token_as_padding(model, tmp_path):
+    rows = [{"input_ids": ids_of(model, rendered(model))}] * 2
+    trainer = plain(model, rows, lambda tokenizer: DataCollatorForLanguageModeling(tokenizer, mlm=False))
+    finding = found(trainer, tmp_path)["masked"]
+    assert (finding["level"], "pad" in finding["cause"], "[-100] 2 " in finding["actual"]) == ("fail", True, True)
+
+
+def test_a_max_length_that_cuts_the_end_token_off(model, tmp_path):
+    length = len(ids_of(model, rendered(model))) - 4
+    finding = found(sft(model, CHATS[:1] * 2, max_length=length), tmp_path)["cut"]
+    assert (finding["level"], f"max_length={length}" in finding["cause"]) == ("fail", True)
+
+
+def test_dropped_rows_are_counted(model, tmp_path):
+    long = {"prompt": [{"role": "user", "content": "On. " * 300}], "completion": CHAT[1:2]}
+    assert found(sft(model, [*COMPLETIONS, long], max_length=200), tmp_path)["dropped-rows"]["summary"] == (
+        "Preparation dropped 1 of 3 rows."
+    )
+
+
+def test_a_reply_that_is_preferred_to_itself(model, tmp_path):
+    assert list(found(dpo(model, [*PAIRS, PAIRS[0] | {"rejected": CHAT[1:2]}]), tmp_path)) == ["same-sides"]
+
+
+def test_the_trainer_is_left_as_it_was(model):
+    trainer = sft(model, CHATS)
+
+    def state():
+        parts = (trainer.data_collator, trainer.state, list(trainer.train_dataset), torch.get_rng_state().tolist())
+        backend = trainer.processing_class.backend_tokenizer
+        return pickle.dumps(parts), {key: id(value) for key, value in vars(trainer).items()}, backend.to_str()
+
+    before = state()
+    check_trainer(trainer)
+    assert state() == before
+
+
+def test_what_the_audit_of_a_file_says_of_trl_is_true(model, tmp_path):
+    text = rendered(model).rstrip() + "\n"
+    sharegpt = {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello."}]}
+    assert sft(model, CHATS).args.max_length == TRL_LENGTH
+    for row, of_the_file, of_the_trainer in [
+        ({"text": text}, "trainer-second-end", {"end-twice"}),
+        ({"prompt": "The sky is ", "completion": "blue."}, "seam", {"seam"}),
+        ({"messages": CHAT, "rationale": "Since it is so."}, "unread", {"unread"}),
+        (sharegpt, "sharegpt", {"role"}),
+    ]:
+        assert of_the_file in said_of_the_file(model, [row])
+        assert of_the_trainer <= set(found(sft(model, [row]), tmp_path))
+
+    beside = {"prompt": "Hi", "messages": CHAT}
+    assert "prompt-column" in said_of_the_file(model, [beside])
+    with pytest.raises(KeyError, match="completion"):
+        sft(model, [beside])
+
+    pair = {"prompt": "The sky is", "completion": " blue."}
+    assert "trainer-ends" in said_of_the_file(model, [pair])
+    assert sft(model, [pair]).train_dataset[0]["labels"][-1] == 2
+    starts_twice = sft(model, [{"text": text}]).train_dataset[0]["input_ids"][:2] == [1, 1]
+    assert ("trainer-bos" in said_of_the_file(model, [{"text": text}])) == starts_twice
+
+
+def test_trl_appends_the_eos_where_the_template_has_another_end(make):
+    model = healthy_weights(make("smollm")).edit("tokenizer_config.json", eos_token="<|endoftext|>")
+    prompt, _, reply = rendered(model).rpartition(CHAT[3]["content"])
+    row = {"prompt": prompt, "completion": CHAT[3]["content"]}
+    assert "trainer-other-end" in said_of_the_file(model, [row])
+    assert sft(model, [row]).train_dataset[0]["labels"][-1] == 0 != ids_of(model, reply)[0]
+
+
+def test_a_yaml_config_needs_no_weights(make, tmp_path):
+    model = make("smollm")
+    rows = write_rows(model, CHATS)["data"]
+    config = {"model_name_or_path": str(model), "datasets": [{"path": "json", "data_files": str(rows)}], "bf16": True}
+
+    def run(**settings):
+        (tmp_path / "sft.yaml").write_text(yaml.safe_dump(config | settings))
+        return run_command(tmp_path, "check", "--trainer", "sft.yaml", "-k", "data.")
+
+    assert run(packing=True, max_length=256).status == 0
+    assert "max_length=20 " in " ".join(run(max_length=20).output.split())
+    model.write("chat_template.jinja", "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}")
+    assert "--assistant-mask" in run(assistant_only_loss=True).output
