@@ -34,12 +34,17 @@ def check(model: Any, *, weights: Any = None, select: str | None = None, **setti
     return _check(model, weights, None, select, settings)
 
 
-def check_trainer(trainer: Any, *, select: str | None = "data.", **settings: Any) -> Report:
+def check_trainer(trainer: Any, *, select: str | None = None, **settings: Any) -> Report:
     """Audit the batches that a trainer will feed its model: transformers' Trainer, or TRL's SFTTrainer or DPOTrainer.
 
-    It runs no training step, and leaves the trainer as it was. With `select=None`, the trainer's tokenizer and model
-    get all other checks too. The settings are those of `check`.
+    It runs no training step, and leaves the trainer as it was. By default it runs the checks of the rows. `select` can
+    pick others, for the trainer's tokenizer and model. The settings are those of `check`.
     """
+    from pytest_tokcheck.engine.needs import Need
+    from pytest_tokcheck.engine.registry import all_checks
+
+    if select is None:
+        select = " or ".join(entry.id for entry in all_checks().values() if Need.DATA in entry.needs)
     if not all(hasattr(trainer, name) for name in ("data_collator", "train_dataset", "args", "model")):
         raise UsageError(f"check_trainer takes a transformers or TRL trainer, not a {type(trainer).__name__}.")
     if trainer.train_dataset is None:

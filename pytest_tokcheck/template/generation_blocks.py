@@ -22,7 +22,7 @@ REPLACEMENTS
 %}
 {%- for stretch in marked_chat.split(reply_opens) %}
     {%- set parts = stretch.split(reply_ends) %}
-    {%- if loop.first or not parts[0] or (loop.last and add_generation_prompt and parts | length == 1) %}
+    {%- if loop.first or not parts[0] | trim or (loop.last and add_generation_prompt and parts | length == 1) %}
         {{- parts | join }}
     {%- else %}
         {%- generation %}{{- parts[0] }}{%- endgeneration %}
@@ -42,14 +42,13 @@ def with_generation_blocks(source: str, form: Format) -> Iterator[str]:
     opening = [_step(opener, f"{_literal(opener)} ~ reply_opens") for opener in (header, *resumes)]
     if prefill.strip():
         opening.append(f"    | replace(reply_opens ~ {_literal(prefill)}, {_literal(prefill)} ~ reply_opens)")
-    # What follows a tool result may be no reply, but another result or a question.
-    for other in dict.fromkeys(filter(None, (*results, form.user_opener, header)) if resumes else ()):
-        opening += [
-            f"    | replace(reply_opens ~ {_literal(gap + other)}, {_literal(gap + other)})" for gap in ("", "\n")
-        ]
     for ends in _ends(form, results):
-        steps = [*opening, *(_step(end, f"{_literal(end)} ~ reply_ends") for end in ends)]
-        steps += [_step(text, f"reply_ends ~ {_literal(text)}") for text in _system_opener(form, ends)]
+        # What follows a header or a tool result may be no reply, but another turn.
+        others = [text for text in (*_other_openers(form, ends), *results[: len(resumes)]) if text not in ends]
+        # Where replies have no header of their own, one may follow another.
+        again = " ~ reply_opens" * (not form.reply_header.strip())
+        steps = [*opening, *(_step(end, f"{_literal(end)} ~ reply_ends{again}") for end in ends)]
+        steps += [_step(text, f"reply_ends ~ {_literal(text)}") for text in dict.fromkeys(others)]
         yield _HEAD + source.removesuffix("\n") + _TAIL.replace("REPLACEMENTS", "\n".join(steps))
 
 
@@ -71,7 +70,7 @@ def _after_a_result(form: Format) -> tuple[list[str], list[str]]:
     own = TAG.findall(between(text(*e.CALLED), "Fremantle") or "")
     results = [tag for tag in TAG.findall(form.before_result) if tag not in own]
     tags = [tag for tag in TAG.findall(answered) if tag not in (form.think_tags or ())]
-    return tags[-1:] if not form.opens_after_result else [], results or own[-1:]
+    return tags[-1:] if not (form.reply_opener and form.opens_after_result) else [], results or own[-1:]
 
 
 def _ends(form: Format, results: list[str]) -> Iterator[list[str]]:
@@ -85,8 +84,18 @@ def _ends(form: Format, results: list[str]) -> Iterator[list[str]]:
     yield list(dict.fromkeys(filter(None, (*ends, *results[:1], form.user_opener))))
 
 
-def _system_opener(form: Format, ends: list[str]) -> list[str]:
-    """Where no end-of-turn token stands between a reply and a system message: what does."""
-    text = form.template.attempt(Chat((*e.ANSWERED, e.system(e.INSTRUCTION), e.user(e.FOLLOW_UP))))
-    gap = (between(text, e.ANSWER, e.INSTRUCTION) or "").strip()
-    return [gap] if gap and not any(end in gap for end in ends) else []
+def _other_openers(form: Format, ends: list[str]) -> Iterator[str]:
+    """What stands behind a reply and its end, before a question or a system message."""
+    late_system = Chat((*e.ANSWERED, e.system(e.INSTRUCTION), e.user(e.FOLLOW_UP)))
+    for chat, said in (
+        (Chat(e.TWO_TURNS), e.FOLLOW_UP),
+        (Chat(e.TWO_TURNS, tools=e.TOOLS), e.FOLLOW_UP),
+        (late_system, e.INSTRUCTION),
+    ):
+        gap = between(form.template.attempt(chat), e.ANSWER, said) or ""
+        for end in ends:
+            gap = gap.rpartition(end)[2]
+        tag = TAG.match(gap := gap.strip())
+        opener = tag[0] if tag and tag[0] not in form.reply_header else gap
+        if opener and opener not in form.reply_header:
+            yield opener

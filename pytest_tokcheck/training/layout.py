@@ -62,7 +62,7 @@ class Layout:
         self._header_breaks = norms.header[len(norms.header.rstrip()) :].count("\n")
         self.prefill = "".join(form.prompt_tail.partition(norms.header.strip() or "\0")[2].split())
         self._think_tags = form.think_tags
-        self.opens_after_result = form.opens_after_result
+        self.opens_after_result = bool(form.reply_opener) and form.opens_after_result
         self._closes_user_turns = any(end in form.user_end for end in norms.end_texts)
         words = re.findall(r"\w+", model.chat.template.syntax.text + str(model.chat.template.sources))
         self._roles = {*_ROLES, *words}
