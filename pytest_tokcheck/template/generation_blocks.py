@@ -85,7 +85,10 @@ def _ends(form: Format, results: list[str]) -> Iterator[list[str]]:
 
 
 def _other_openers(form: Format, ends: list[str]) -> Iterator[str]:
-    """What stands behind a reply and its end, before a question or a system message."""
+    """What opens a system message or a question, behind a reply and its end."""
+    opening = form.template.attempt(Chat((e.system(e.INSTRUCTION), *e.ONE_TURN))) or ""
+    own = [tag for tag in TAG.findall(opening.partition(e.INSTRUCTION)[0]) if "system" in tag.lower()]
+    yield from own[:1]
     late_system = Chat((*e.ANSWERED, e.system(e.INSTRUCTION), e.user(e.FOLLOW_UP)))
     for chat, said in (
         (Chat(e.TWO_TURNS), e.FOLLOW_UP),
