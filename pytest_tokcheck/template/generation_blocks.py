@@ -42,9 +42,11 @@ def with_generation_blocks(source: str, form: Format) -> Iterator[str]:
     opening = [_step(opener, f"{_literal(opener)} ~ reply_opens") for opener in (header, *resumes)]
     if prefill.strip():
         opening.append(f"    | replace(reply_opens ~ {_literal(prefill)}, {_literal(prefill)} ~ reply_opens)")
+    first, offer = _before_a_first_reply(form) if not form.reply_header.strip() else ([], [])
+    opening += [_step(tag, f"{_literal(tag)} ~ reply_opens") for tag in first]
     for ends in _ends(form, results):
         # What follows a header or a tool result may be no reply, but another turn.
-        others = [text for text in (*_other_openers(form, ends), *results[: len(resumes)]) if text not in ends]
+        others = [text for text in (*_other_openers(form, ends), *results[: len(resumes)], *offer) if text not in ends]
         # Where replies have no header of their own, one may follow another.
         again = " ~ reply_opens" * (not form.reply_header.strip())
         steps = [*opening, *(_step(end, f"{_literal(end)} ~ reply_ends{again}") for end in ends)]
@@ -71,6 +73,15 @@ def _after_a_result(form: Format) -> tuple[list[str], list[str]]:
     results = [tag for tag in TAG.findall(form.before_result) if tag not in own]
     tags = [tag for tag in TAG.findall(answered) if tag not in (form.think_tags or ())]
     return tags[-1:] if not (form.reply_opener and form.opens_after_result) else [], results or own[-1:]
+
+
+def _before_a_first_reply(form: Format) -> tuple[list[str], list[str]]:
+    """The tags that a reply follows if no question comes before it, and the one with which tools may stand there."""
+    chats = (Chat((*start, e.assistant(e.ANSWER), *e.ONE_TURN)) for start in ((), (e.system(e.INSTRUCTION),)))
+    texts = (text for chat in chats if e.ANSWER in (text := form.template.attempt(chat) or ""))
+    tags = [tag for text in texts for tag in TAG.findall(text.partition(e.ANSWER)[0])[-1:] if tag not in form.user_end]
+    offered = TAG.findall(form.template.attempt(Chat(e.ONE_TURN, tools=e.TOOLS)) or "")
+    return list(dict.fromkeys(tags)), [tag for tag in offered if tag not in form.plain_prompt][:1]
 
 
 def _ends(form: Format, results: list[str]) -> Iterator[list[str]]:

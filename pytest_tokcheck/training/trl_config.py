@@ -102,6 +102,8 @@ def _build(config: TrainerConfig, model: Model, rows: Any, is_preference: bool, 
     config_class, trainer_class = (trl.DPOConfig, trl.DPOTrainer) if is_preference else (trl.SFTConfig, trl.SFTTrainer)
     known = {field.name for field in dataclasses.fields(config_class)}
     given = {key: value for key, value in config.fields.items() if key in _OF_THE_DATA and key in known}
+    # TRL's own parser takes a number in quotes too.
+    given |= {key: int(value) for key, value in given.items() if isinstance(value, str) and value.isdecimal()}
     if given.get("chat_template_path"):
         given["chat_template_path"] = _local(given["chat_template_path"], config)
     settings = config_class(scratch, use_cpu=True, bf16=False, report_to="none", max_steps=1, **given)
