@@ -8,7 +8,7 @@ from pytest_tokcheck.checkpoint.token_flags import describe_edits, flag_edits
 from pytest_tokcheck.checkpoint.views import RAW, View, contrast_ids, steps
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.core.display import common_length, contrast, count, excerpt, listing, quote, ranges
-from pytest_tokcheck.core.errors import Skip, Unusable
+from pytest_tokcheck.core.errors import Inapplicable, Skip, Unusable
 from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
@@ -341,7 +341,7 @@ def chat_format(model: Model, run: Run) -> Iterator[Finding]:
     """
     base, template = _base(model), model.chat.template
     if not base.chat.exists:
-        raise Skip("the base has no chat template")
+        raise Inapplicable("the base has no chat template")
     for chat in run.each(base.chat.explored[0].values()):
         theirs = ours = None
         with suppress(RenderError):

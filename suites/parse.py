@@ -11,7 +11,7 @@ from pytest_tokcheck.checkpoint.generated import Generated, generated_replies, i
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.config.user_code import describe_failure
 from pytest_tokcheck.core.display import excerpt
-from pytest_tokcheck.core.errors import Skip, first_line
+from pytest_tokcheck.core.errors import Inapplicable, Skip, first_line
 from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
@@ -92,7 +92,7 @@ def response_template(model: Model, run: Run) -> Iterator[Finding]:
     Fix: make the response template describe what the chat template writes.
     """
     if not model.config.read(TOKENIZER_CONFIG).get("response_template"):
-        raise Skip("the model ships no response_template")
+        raise Inapplicable("the model ships no response_template")
     tokenizer = model.tokenizer.loaded.tokenizer
     if not getattr(tokenizer, "response_template", None) or not hasattr(tokenizer, "get_response_parser"):
         raise Skip(f"transformers {transformers_version()} reads no response_template")

@@ -7,7 +7,6 @@ from pytest_tokcheck.checkpoint.folder import inspect_file
 from pytest_tokcheck.checkpoint.gguf_model import LLAMA_CPP
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.trial import require_replies, trial_of
-from pytest_tokcheck.checkpoint.views import RAW
 from pytest_tokcheck.core.display import common_length, count, listing
 from pytest_tokcheck.core.errors import Skip, Unusable, UsageError
 from pytest_tokcheck.core.results import Finding, short_digest
@@ -16,13 +15,13 @@ from pytest_tokcheck.endpoints.protocol import ServerError
 from pytest_tokcheck.engine.needs import Cost, Need
 from pytest_tokcheck.engine.registry import check
 from pytest_tokcheck.engine.run import Run
-from pytest_tokcheck.snapshots.chats import CHATS
+from pytest_tokcheck.snapshots.chats import ALL_IDS, CHATS
 from pytest_tokcheck.snapshots.digests import ENCODING, VOCABULARY
-from pytest_tokcheck.snapshots.document import RECORD_AGAIN, Section, changed_lines, dump, parse
+from pytest_tokcheck.snapshots.document import RECORD_AGAIN, Section, dump, parse
 from pytest_tokcheck.snapshots.endpoint import endpoint_topic
 from pytest_tokcheck.snapshots.special import SPECIAL
 from pytest_tokcheck.snapshots.texts import STOPS, STREAMS, TEXTS
-from pytest_tokcheck.snapshots.topic import BadInput, Topic
+from pytest_tokcheck.snapshots.topic import BadInput, Topic, changed_in_views
 
 _MOST_FINDINGS = 12
 _MOST_LINES = 6
@@ -210,7 +209,7 @@ def _compare(topic: Topic, model: Model, run: Run) -> Iterator[Finding]:
         cause = "The baseline ends in the middle of a line."
         yield Finding("fail", f"{file} is cut short.", key="unreadable", cause=cause, fix=RECORD_AGAIN, file=file)
         return
-    yield from (_change(topic, file, old, new, len(changed), len(recorded)) for old, new in changed[:_MOST_FINDINGS])
+    yield from _changes(topic, model, file, changed, len(recorded))
     if not changed:
         run.front.confirm(path, text)
     if unrecorded := [title for title in topic.wanted(model) if title not in {section.title for section in recorded}]:
@@ -261,7 +260,7 @@ def _record(topic: Topic, model: Model, run: Run, path: Path, file: str) -> Iter
     if model.files.gguf and topic in (TEXTS, CHATS, ENCODING, SPECIAL):
         sections.insert(0, Section(_WHOSE_IDS, [], [model.tokenizer.encoders[0].name]))
     try:
-        run.front.record(path, dump(sections))
+        run.front.record(path, dump(topic.fold(sections)))
     except OSError as error:
         cause = f"{error.strerror}. The old file, if there is one, is as it was."
         yield Finding(
@@ -274,26 +273,30 @@ def _record(topic: Topic, model: Model, run: Run, path: Path, file: str) -> Iter
         )
 
 
-def _change(topic: Topic, file: str, old: Section, new: Section, changes: int, total: int) -> Finding:
-    went, came = changed_lines(old.lines, new.lines)
-    # Where the views have parted or met, the one that stayed as it was has only gained or lost its name.
-    went, came = (
-        [line for line in lines if line.removeprefix(f"{RAW}: ") not in others] or lines
-        for lines, others in ((went, new.lines), (came, old.lines))
-    )
-    return Finding(
-        "fail",
-        f"{topic.subject} changed, in {changes} of {count(total, 'recorded section')}.",
-        key=f"changed {short_digest(old.title)}",
-        input=old.title,
-        expected=_shown(went, came),
-        actual=_shown(came, went),
-        labels=("section", "recorded", "now"),
-        cause=f"The model's files, or a library, no longer behave as {file} recorded.",
-        fix="undo the change; if it is meant, run again with --snapshot-update and commit the result",
-        file=file,
-        line=old.line,
-    )
+def _changes(
+    topic: Topic, model: Model, file: str, changed: list[tuple[Section, Section]], total: int
+) -> Iterator[Finding]:
+    """A change that several sections share stands once."""
+    changed = [pair for pair in changed if pair[0].title != ALL_IDS] or changed  # Other text has other ids.
+    alike: dict[tuple[tuple[str, ...], ...], list[Section]] = {}
+    for old, new in changed:
+        alike.setdefault(tuple(map(tuple, changed_in_views(old.lines, new.lines))), []).append(old)
+    for sides, (first, *others) in list(alike.items())[:_MOST_FINDINGS]:
+        went, came = map(list, sides)
+        tokens = topic.explain(model, went, came)
+        yield Finding(
+            "fail",
+            f"{topic.subject} changed, in {len(changed)} of {count(total, 'recorded section')}.",
+            key=f"changed {short_digest(first.title)}",
+            input=first.title + (f", and {len(others)} more" if others else ""),
+            expected=_shown(went, came),
+            actual=_shown(came, went) + (f"\nthe tokens that differ: {listing(tokens)}" if tokens else ""),
+            labels=("section", "recorded", "now"),
+            cause=f"The model's files, or a library, no longer behave as {file} recorded.",
+            fix="undo the change; if it is meant, run again with --snapshot-update and commit the result",
+            file=file,
+            line=first.line,
+        )
 
 
 def _shown(lines: list[str], others: list[str]) -> str:

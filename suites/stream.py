@@ -9,7 +9,7 @@ from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.replies import UNFINISHED, Replies, Reply
 from pytest_tokcheck.config.user_code import describe_failure
 from pytest_tokcheck.core.display import contrast, quote
-from pytest_tokcheck.core.errors import Skip, first_line
+from pytest_tokcheck.core.errors import Inapplicable, first_line
 from pytest_tokcheck.core.results import Finding, Level
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
@@ -140,7 +140,7 @@ class _Miss:
 
 def _backend(model: Model) -> object:
     if model.tokenizer.view.backend is None:
-        raise Skip("the tokenizer is written in Python, without the tokenizers library")
+        raise Inapplicable("the tokenizer is written in Python, without the tokenizers library")
     return model.tokenizer.view.backend
 
 

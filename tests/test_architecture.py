@@ -22,7 +22,8 @@ LAYERS = (
     "training peers endpoints",
     "snapshots",
     "engine",
-    "suites reports review",
+    "suites reports",
+    "review",
     "api",
     "__init__ plugin cli",
 )

@@ -1,4 +1,4 @@
-# Checks the tokenizer and the chat template on every pull request, without the weights.
+# Checks the tokenizer and the chat template on every pull request, without the weights, and says what it changes.
 name: tokcheck
 
 on:
@@ -9,7 +9,7 @@ permissions:
   contents: read
 
 env:
-  # Anything that pip can install. The repository variable wins.
+  # Anything that pip can install. A fork's pull request gets no variables or secrets, and uses the quoted value.
   TOKCHECK_SOURCE: ${{ vars.TOKCHECK_SOURCE || '.' }}
   HF_TOKEN: ${{ secrets.HF_TOKEN }}
 
@@ -19,18 +19,23 @@ jobs:
     timeout-minutes: 20
     steps:
       - uses: actions/checkout@v5
+        with:
+          # A pull request is checked out as a merge, whose first parent is the base branch.
+          fetch-depth: 2
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - name: Fetch the tokenizer's large files
         run: |
           if git grep --quiet filter=lfs -- '*.gitattributes'; then
-            git lfs pull --include '*.json,*.model,*.model.v*,*.txt,*.tiktoken'
+            files='*.json,*.jinja,*.model,*.model.v*,*.spm,*.codes,*.txt,*.tiktoken,*.jsonl,*.csv,*.parquet,*.arrow'
+            git lfs pull --include "$files"
+            git lfs fetch --include "$files" origin "$(git rev-parse --quiet --verify 'HEAD^1' || echo HEAD)"
           fi
       - name: Install
         run: |
           python -m venv "$RUNNER_TEMP/venv"
-          "$RUNNER_TEMP/venv/bin/pip" install "${TOKCHECK_SOURCE:?set this repository variable to where pip can get pytest-tokcheck}"
+          "$RUNNER_TEMP/venv/bin/pip" install "${TOKCHECK_SOURCE:?in this workflow, put where pip can get pytest-tokcheck between the quotes of TOKCHECK_SOURCE}"
           echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
       - name: Check
         # To run your own tests too, remove --noconftest and --ignore-glob.
@@ -38,9 +43,20 @@ jobs:
       - name: Report
         if: ${{ !cancelled() }}
         run: |
-          tokcheck report "$RUNNER_TEMP/tokcheck.json" >> "$GITHUB_STEP_SUMMARY"
+          if git rev-parse --quiet --verify 'HEAD^1' > /dev/null && git update-ref refs/base-branch 'HEAD^1'; then
+            # It exits with 1 for any difference. The step above decides whether the job fails.
+            tokcheck diff base-branch . --report "$RUNNER_TEMP/tokcheck.diff.md" --report "$RUNNER_TEMP/tokcheck.diff.html" || true
+          fi
+          if [[ -f "$RUNNER_TEMP/tokcheck.diff.md" ]]; then
+            cat "$RUNNER_TEMP/tokcheck.diff.md"
+            printf '\n<details><summary>All findings, old and new</summary>\n\n'
+            tokcheck report "$RUNNER_TEMP/tokcheck.json"
+            printf '\n</details>\n'
+          else
+            tokcheck report "$RUNNER_TEMP/tokcheck.json"
+          fi >> "$GITHUB_STEP_SUMMARY"
           tokcheck report "$RUNNER_TEMP/tokcheck.json" --annotations --output "$RUNNER_TEMP/tokcheck.html"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: tokcheck

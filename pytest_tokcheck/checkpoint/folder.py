@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from pytest_tokcheck.backends.hub import HubRepo, find_repo
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.core.errors import NotFound, Unusable
+from pytest_tokcheck.core.scratch import scratch_folder
 
 MAX_FILE_BYTES = 512 * 2**20
 MAX_UNASKED_DOWNLOAD = 2 * 2**30
@@ -99,12 +99,12 @@ class Folder:
     @contextmanager
     def scratch_copy(self) -> Iterator[Path]:
         """A copy of the small files, to try a change on."""
-        with TemporaryDirectory(prefix="tokcheck-") as scratch:
+        with scratch_folder() as scratch:
             for name in self.matching(*SMALL_FILES, "*.py"):
                 if (self.root / name).is_file():
-                    (Path(scratch) / name).parent.mkdir(exist_ok=True)
-                    shutil.copyfile(self.root / name, Path(scratch) / name)
-            yield Path(scratch)
+                    (scratch / name).parent.mkdir(exist_ok=True)
+                    shutil.copyfile(self.root / name, scratch / name)
+            yield scratch
 
 
 def open_folder(source: Source, *, with_code: bool = False, repo: HubRepo | None = None) -> Folder:

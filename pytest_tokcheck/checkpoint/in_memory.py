@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from pytest_tokcheck.backends.devices import Placement
@@ -19,6 +18,7 @@ from pytest_tokcheck.checkpoint.weights import Weights
 from pytest_tokcheck.config.sources import Objects, Source
 from pytest_tokcheck.core.errors import Skip, UsageError, first_line
 from pytest_tokcheck.core.lazy import lazy
+from pytest_tokcheck.core.scratch import scratch_folder
 
 _TYPES = {"torch.float64": "F64", "torch.float32": "F32", "torch.float16": "F16", "torch.bfloat16": "BF16"}
 
@@ -30,16 +30,16 @@ def source_of(tokenizer: Any, weights: Any, trainer: Any = None) -> Iterator[Sou
         raise UsageError(f"the model must be a folder, a Hub id or a transformers tokenizer, not a {kind}.")
     if weights is not None and not all(hasattr(weights, name) for name in ("config", "get_input_embeddings")):
         raise UsageError(f"weights must be a transformers or PEFT model, not a {type(weights).__name__}.")
-    with TemporaryDirectory(prefix="tokcheck-") as scratch:
+    with scratch_folder() as scratch:
         try:
             with quiet():
                 deepcopy(tokenizer).save_pretrained(scratch)
                 if weights is not None:
-                    _save_configs(weights, Path(scratch))
+                    _save_configs(weights, scratch)
         except Exception as error:
             raise UsageError(f"the objects cannot be saved, so they cannot be pushed: {first_line(error)}") from error
         label = f"{getattr(tokenizer, 'name_or_path', '') or type(tokenizer).__name__} (in memory)"
-        yield Source(label, "model", Path(scratch), objects=Objects(tokenizer, weights, trainer))
+        yield Source(label, "model", scratch, objects=Objects(tokenizer, weights, trainer))
 
 
 def _unwrapped(weights: Any) -> Any:

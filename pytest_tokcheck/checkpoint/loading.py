@@ -2,8 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from pytest_tokcheck.backends.loader import load_tokenizer, transformers_version
@@ -12,6 +10,7 @@ from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG
 from pytest_tokcheck.checkpoint.folder import CONFIGS, VOCABULARIES, Folder, inspect_file
 from pytest_tokcheck.checkpoint.views import RAW, View
 from pytest_tokcheck.core.errors import Skip, Unusable, first_line
+from pytest_tokcheck.core.scratch import scratch_folder
 
 REMOTE_CODE = "the tokenizer needs the model's own code: if you trust it, pass --tokcheck-trust-remote-code"
 # The loader's own error would not name these keys.
@@ -98,11 +97,11 @@ def _open_versioned(folder: Folder, name: str) -> Any:
         added = {n: {"content": text, **flags} for n, text in control_pieces(folder.root / name).items()}
     except RuntimeError as error:
         raise Unusable(name, f"is no SentencePiece model ({first_line(error)[:80]})", "download it again") from None
-    with TemporaryDirectory(prefix="tokcheck-") as scratch:
-        shutil.copyfile(folder.root / name, Path(scratch) / "tokenizer.model")
+    with scratch_folder() as scratch:
+        shutil.copyfile(folder.root / name, scratch / "tokenizer.model")
         config = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "add_bos_token": True}
-        (Path(scratch) / TOKENIZER_CONFIG).write_text(json.dumps({**config, "added_tokens_decoder": added}))
-        return load_tokenizer(scratch, None, trust_remote_code=False)
+        (scratch / TOKENIZER_CONFIG).write_text(json.dumps({**config, "added_tokens_decoder": added}))
+        return load_tokenizer(str(scratch), None, trust_remote_code=False)
 
 
 def no_vocabulary(problem: str) -> Unusable:

@@ -10,11 +10,12 @@ from pytest_tokcheck.checkpoint.files import Files
 from pytest_tokcheck.checkpoint.in_memory import WeightsInMemory
 from pytest_tokcheck.checkpoint.loading import inspect_folder
 from pytest_tokcheck.checkpoint.stops import Stops
+from pytest_tokcheck.checkpoint.tensors import ADAPTER_FILE
 from pytest_tokcheck.checkpoint.tokenizer import Tokenizer
 from pytest_tokcheck.checkpoint.weights import Weights
 from pytest_tokcheck.config.options import Options
 from pytest_tokcheck.config.sources import Source
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Inapplicable, Skip
 from pytest_tokcheck.core.lazy import lazy
 
 _T = TypeVar("_T")
@@ -57,6 +58,18 @@ class Model:
             return "causal"
         is_encoder = self.tokenizer.view.algorithm == "WordPiece" or "cls_token" in self.tokenizer.special_tokens
         return "encoder" if is_encoder else "unknown"
+
+    @lazy
+    def embedding_rows(self) -> tuple[int, str]:
+        """How many there are, and what says so."""
+        if self.files.is_adapter and ADAPTER_FILE in self.files.folder:
+            raise Inapplicable("an adapter may bring embedding rows of its own: see generate.adapter")
+        with suppress(Skip):
+            if table := self.weights.tensors.embeddings:
+                return table.shape[0], f"{table.name} in {table.file}"
+        if declared := self.config.number("vocab_size"):
+            return declared.value, str(declared)
+        raise Skip("neither weights nor config.json give the size of the embedding table")
 
     def require_intact(self) -> None:
         """Raise Unusable if a file is damaged or the tokenizer does not load."""

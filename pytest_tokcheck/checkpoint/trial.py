@@ -14,7 +14,7 @@ from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.conversations.leaves import THINK_TAG
 from pytest_tokcheck.conversations.questions import EXCHANGES, Exchange
 from pytest_tokcheck.core.display import common_length
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Inapplicable, Skip
 from pytest_tokcheck.template.markup import between
 
 _CONTINUATION = 12  # tokens: enough to spell a marker out
@@ -47,7 +47,7 @@ def trial_of(model: Model, progress: Callable[[str], None]) -> Trial:
 
 def require_replies(model: Model) -> None:
     if model.kind != "seq2seq" and not model.chat.exists:
-        raise Skip("a base model is not meant to end its text")
+        raise Inapplicable("a base model is not meant to end its text")
 
 
 def _run(model: Model, progress: Callable[[str], None]) -> Trial:

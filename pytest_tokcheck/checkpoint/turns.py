@@ -8,7 +8,7 @@ from pytest_tokcheck.checkpoint.views import View
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import common_length
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Inapplicable, Skip
 from pytest_tokcheck.template.format import Format
 from pytest_tokcheck.template.markup import MARKER_SHAPE, between
 
@@ -66,7 +66,7 @@ class Turns:
         self._view = view
         template.need(Chat(examples.ONE_TURN), "a plain chat")
         if chat_format.task:
-            raise Skip(f"the template is made for one task: it {chat_format.task}")
+            raise Inapplicable(f"the template is made for one task: it {chat_format.task}")
         self._prompt_tail = chat_format.prompt_tail
         closed = (
             between(template.attempt(Chat(examples.ONE_TURN, add_generation_prompt=False)), examples.QUESTION) or ""

@@ -178,7 +178,8 @@ class View:
         if self.token(token_id) is None:
             return f"id {token_id}"
         text = self.piece(token_id)
-        return f"{text if token_id in self.added and text.strip() else display.quote(text)} ({token_id})"
+        is_plain = token_id in self.added and text.strip() and "\n" not in text and "::" not in text
+        return f"{text if is_plain else display.quote(text)} ({token_id})"
 
 
 class LoadedView(View):

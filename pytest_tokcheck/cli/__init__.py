@@ -14,7 +14,7 @@ from pytest_tokcheck.cli.init import init
 from pytest_tokcheck.cli.report import report
 from pytest_tokcheck.cli.show import show
 from pytest_tokcheck.core.display import printable
-from pytest_tokcheck.core.errors import Skip, Unusable, UsageError
+from pytest_tokcheck.core.errors import Skip, Unusable, UsageError, backtracking_in
 
 USAGE_ERROR = 4  # as pytest's
 
@@ -45,4 +45,8 @@ def main() -> None:
         )
     except click.Abort:
         sys.exit(130)
+    except BaseException as error:  # A panic in Rust is no Exception.
+        if not (damage := backtracking_in(error)):
+            raise
+        click.echo(f"tokcheck: {damage.as_usage_error()}", err=True)
     sys.exit(USAGE_ERROR)

@@ -6,19 +6,11 @@ from typing import Any
 import click
 
 from pytest_tokcheck.api import run_checks
-from pytest_tokcheck.cli.common import Terminal, as_flags, flags, options_for, say_marked
+from pytest_tokcheck.cli.common import STYLES, Terminal, as_flags, flags, options_for, say_marked
 from pytest_tokcheck.config.settings import report_files
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.core.errors import UsageError
 from pytest_tokcheck.core.results import Result
-
-STYLES = {
-    r"^(FAIL|ERROR) \S+": "bold red",
-    r"^WARN \S+": "bold yellow",
-    "^Fix:": "bold green",
-    "^More: .*": "dim",
-    "^== .* ==$": "bold",
-}
 
 
 def _retire_reports(given: dict[str, Any], error: Exception) -> None:
@@ -41,9 +33,10 @@ class _Check(click.Command):
 @click.command(cls=_Check)
 @click.argument("models", nargs=-1, metavar="[MODEL]...")
 @click.option("-k", "select", metavar="EXPRESSION", help='Select checks, as pytest does: -k "stop and not strings".')
+@click.option("-v", "--verbose", is_flag=True, help="Show all evidence, all notes, and the checks that do not apply.")
 @flags()
 @click.option("--snapshot-update", is_flag=True, help="Record snapshots.")
-def check(models: tuple[str, ...], select: str | None, **given: Any) -> int:
+def check(models: tuple[str, ...], select: str | None, verbose: bool, **given: Any) -> int:
     """Run the checks, without pytest.
 
     It reads no pytest settings and no conftest.py, so it is safe in a folder that you do not trust. Without a MODEL, it
@@ -63,5 +56,5 @@ def check(models: tuple[str, ...], select: str | None, **given: Any) -> int:
         _retire_reports({**given, "models": models}, error)
         raise
     report = run_checks(options, select, Terminal(), say_failure)
-    say_marked(summary(report), STYLES)
+    say_marked(summary(report, verbose=verbose), STYLES)
     return int(report.failed)

@@ -18,6 +18,13 @@ if TYPE_CHECKING:
     from pytest_tokcheck.checkpoint.model import Model
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+STYLES = {
+    r"^(FAIL|ERROR) \S+": "bold red",
+    r"^WARN \S+": "bold yellow",
+    "^Fix:": "bold green",
+    "^More: .*": "dim",
+    "^== .* ==$": "bold",
+}
 
 
 def flags(*names: str) -> Callable[[_F], _F]:

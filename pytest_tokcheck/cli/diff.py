@@ -2,60 +2,93 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from pytest_tokcheck.cli.common import flags, hide_torch, open_model, options_for, say, say_marked
+from pytest_tokcheck.cli.common import STYLES, as_flags, flags, hide_torch, say, say_marked
+from pytest_tokcheck.config.settings import find_settings, load_options
+from pytest_tokcheck.conversations.requests import read_request_file
 from pytest_tokcheck.core.display import printable
-from pytest_tokcheck.core.errors import Unusable, UsageError
+from pytest_tokcheck.core.errors import UsageError
 
-DIFF_STYLES = {r"^ *-.*": "red", r"^ *\+.*": "green", "^@@.*": "cyan"}
+if TYPE_CHECKING:
+    from pytest_tokcheck.reports.comparison import Example, ModelComparison
 
 
 @click.command()
 @click.argument("old")
 @click.argument("new")
-@flags("trust-remote-code")
-def diff(old: str, new: str, **given: Any) -> int:
-    """Say what changed in behaviour, the most harmful first.
+@click.option(
+    "--chat",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Compare your own requests too: an OpenAI request body, or a JSON Lines log of them.",
+)
+@flags("report", "profile", "trust-remote-code")
+def diff(old: str, new: str, chat: Path | None, **given: Any) -> int:
+    """Say what changed in behaviour, which findings are new or fixed, and whether that is safe to merge.
 
-    OLD and NEW are models, or git revisions: FOLDER@REVISION, or a revision alone for the current folder.
-    Exit status: 0 for the same behaviour, 1 for different, 4 for trouble.
+    OLD and NEW are models, or git revisions: FOLDER@REVISION, or a revision alone for the current folder. From a
+    revision to ".", each model of the settings is compared. Exit status: 0 for the same behaviour and no new finding,
+    1 for a difference, 4 if a side cannot be read.
 
     \b
-      tokcheck diff main .
-      tokcheck diff org/model@v1 org/model@v2
+      tokcheck diff main . --report summary.md
+      tokcheck diff org/model@v1 org/model@v2 --chat requests.jsonl
     """
-    from pytest_tokcheck.review.changes import compare
-    from pytest_tokcheck.review.revisions import resolve
+    from pytest_tokcheck.reports.comparison import VERDICTS, Comparison
+    from pytest_tokcheck.reports.files import retire_reports, write_report
+    from pytest_tokcheck.review.pull_request import review
+    from pytest_tokcheck.review.revisions import versions
 
-    options = options_for(["."], given)
+    start = Path.cwd()
+    has_models = "model" in find_settings(start)[1]
+    options = load_options(as_flags([] if has_models else ["."], given), start, wary=lambda _: None, spelling="--{}")
+    retire_reports(options.report, "the comparison did not finish.")
+    requests = [request for request, _ in read_request_file(chat)] if chat else []
     hide_torch(options)
-    with resolve(old, Path.cwd()) as first, resolve(new, Path.cwd()) as second:
-        models = []
-        for source in (first, second):
-            try:
-                models.append(open_model(source, replace(options, template=None)))
-            except Unusable as error:
-                if error.file == "The folder":
-                    raise UsageError(
-                        f"{source.label}: {error}. For a model in a subfolder, write FOLDER@REVISION FOLDER."
-                    ) from None
-                raise UsageError(
-                    f"{source.label}: {error.as_usage_error()}".replace(f"{source.label}: {source.label}", source.label)
-                ) from None
-        changes = compare(*models)
-    if not changes:
-        say(printable(f"{old} and {new} behave alike."))
+    with versions(old, new, options if has_models else replace(options, model=()), start) as pairs:
+        comparison = Comparison([review(*pair, requests) for pair in pairs])
+    for path in options.report:
+        write_report(comparison, path)
+    for model in comparison.worst_first:
+        if not model.problem:
+            _show(model)
+    if problems := [model.problem for model in comparison.models if model.problem]:
+        raise UsageError("\n".join(problems))
+    if comparison.verdict == "safe":
         return 0
-    say_marked(printable(f"--- {old}\n+++ {new}"), DIFF_STYLES)
-    for change in changes:
+    say(f"Verdict: {VERDICTS[comparison.verdict]}.", "bold")
+    return 1
+
+
+def _show(model: "ModelComparison") -> None:
+    from pytest_tokcheck.core.results import Result
+    from pytest_tokcheck.reports.text import describe
+
+    say(" ".join((*model.headline(), *model.remarks)))
+    for change in model.changes:
         say(f"\n{printable(change.title)}", "bold")
         for example in change.examples:
-            rows = [(" ", example.input), ("-", example.old), ("+", example.new)]
-            say_marked(
-                printable("\n".join(f"  {sign} {line}" for sign, text in rows if text for line in text.split("\n"))),
-                DIFF_STYLES,
-            )
-    return 1
+            _show_example(example)
+    for finding in model.new_findings:
+        result = Result(finding.key.partition("/")[0], "fail", findings=(finding,))
+        say_marked(f"\n{describe(f'{model.new}  (new)', result)}", STYLES)
+    for finding in model.fixed_findings:
+        say(f"\nFIXED {finding.key}: {finding.summary}", "green")
+    if model.verdict != "safe":
+        say(f"\n{model.carried_over()}".rstrip())
+
+
+def _show_example(example: "Example") -> None:
+    from rich.text import Text
+
+    from pytest_tokcheck.reports.marks import marked
+
+    old, new = printable(example.old), printable(example.new)
+    sides = ((" ", printable(example.input), "", ""), ("-", old, new, "red"), ("+", new, old, "green"))
+    for sign, text, other, colour in sides:
+        whole = Text.assemble(*((part, "reverse" if changed else "") for changed, part in marked(text, other)))
+        for line in whole.split("\n") if text else ():
+            say(Text(f"  {sign} ") + line, colour)

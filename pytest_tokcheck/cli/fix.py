@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pytest_tokcheck.cli.common import Terminal, flags, hide_torch, open_model, options_for, say, say_marked
-from pytest_tokcheck.cli.diff import DIFF_STYLES
 from pytest_tokcheck.config.options import Options
 from pytest_tokcheck.core.display import count, listing, printable
 from pytest_tokcheck.core.errors import Skip, UsageError
 
 if TYPE_CHECKING:
     from pytest_tokcheck.review.repair import Plan
+
+_PATCH_STYLES = {r"^ *-.*": "red", r"^ *\+.*": "green", "^@@.*": "cyan"}
 
 
 @click.command()
@@ -90,7 +91,7 @@ def _show_patch(plan: "Plan", saved: str | None, command: str) -> None:
     """`saved` names the originals, and is None if nothing was written."""
     if sys.stdout.isatty():
         lines = (printable(line.rstrip("\r")[:400]) for line in plan.patch().split("\n"))
-        say_marked("\n" + "\n".join(lines), DIFF_STYLES)
+        say_marked("\n" + "\n".join(lines), _PATCH_STYLES)
     else:  # byte for byte, so that git apply takes it
         sys.stdout.flush()
         sys.stdout.buffer.write(f"\n{plan.patch()}\n".encode())

@@ -80,7 +80,9 @@ def init(models: tuple[str, ...], source: str | None, **given: Any) -> int:
         _create(options.home / ".github" / "workflows" / workflow.name, text)
     if not source:
         say(
-            "The package is not on PyPI: set the repository variable TOKCHECK_SOURCE to where pip can get it.", "yellow"
+            "The package is not on PyPI. In both workflows, put where pip can get it between the quotes of "
+            "TOKCHECK_SOURCE. A repository variable of that name works too, but not for a fork's pull request.",
+            "yellow",
         )
     say("Next: run pytest to see the findings, and commit these files.")
     return 0

@@ -11,7 +11,7 @@ import click
 from pytest_tokcheck.cli.common import flags, hide_torch, open_model, options_for, say
 from pytest_tokcheck.cli.prompts import prompts_in, show_log, show_prompt
 from pytest_tokcheck.cli.rows import show_row
-from pytest_tokcheck.cli.tokens import show_ids
+from pytest_tokcheck.cli.tokens import show_decoded, show_differences, show_ids
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import common_length, count
 from pytest_tokcheck.core.errors import UsageError
@@ -32,25 +32,32 @@ if TYPE_CHECKING:
     help="An OpenAI request body, a list of messages, or a JSON Lines log of requests.",
 )
 @click.option("--route", type=click.Choice(ROUTES), help="Whose conversions a request goes through. Default: vllm.")
+@click.option(
+    "--ids", metavar="IDS", help='Decode these ids, such as "1, 2, 3" or a JSON list. "-" reads standard input.'
+)
 @click.option("--row", type=click.IntRange(1), metavar="N", help="The row of --data or --trainer to show. Default: 1.")
 @flags("data", "trainer", "endpoint", "endpoint-model", "endpoint-timeout", "template", "trust-remote-code")
-def show(model: str, text: str | None, chat: Path | None, route: Route | None, row: int | None, **given: Any) -> None:
-    """Show the ids and pieces of a text, of a chat's exact prompt, or of a training row with its loss mask.
+def show(
+    model: str, text: str | None, chat: Path | None, route: Route | None, ids: str | None, row: int | None, **given: Any
+) -> None:
+    """Show the ids and pieces of a text, of a chat's exact prompt, of ids, or of a training row with its loss mask.
 
     TEXT is encoded with special tokens, as `tokenizer(TEXT)` does; "-" reads it from standard input. In a piece, · is a
-    space. A star marks a special token. If AutoTokenizer and tokenizer.json differ, both are shown. With --endpoint,
-    the server's tokens follow the local ones. For a log, it says where each request stops sharing its prefix with the
-    one before.
+    space. A star marks a special token. Where tokenizer.json or the server of --endpoint gives different tokens than
+    AutoTokenizer, those are shown too. For a log, it says where each request stops sharing its prefix with the one
+    before.
     """
     asks_for_row = bool(row or given["data"] or given["trainer"])
-    if (text is not None) + (chat is not None) + asks_for_row != 1:
-        raise UsageError("give either a TEXT or --chat FILE, or --data FILE with --row N.")
+    if (text is not None) + (chat is not None) + (ids is not None) + asks_for_row != 1:
+        raise UsageError("give either a TEXT or --chat FILE, or --ids IDS, or --data FILE with --row N.")
     options = options_for([model], given)
     if given["data"] and not given["trainer"]:
         options = replace(options, trainer=None)
     hide_torch(options)
     opened = open_model(options.model[0], options)
-    if not asks_for_row:
+    if ids is not None:
+        show_decoded(opened, sys.stdin.read() if ids == "-" else ids)
+    elif not asks_for_row:
         _show_prompt_or_text(opened, text, chat, route, bool(given["endpoint"]))
     elif options.data or options.trainer:
         show_row(opened, row or 1)
@@ -80,10 +87,10 @@ def _show_prompt_or_text(
     if all(ids == encodings[0][1] for _, ids in encodings):
         show_ids(" and ".join(view.name for view, _ in encodings), *encodings[0])
     else:
-        for view, ids in encodings:
-            show_ids(view.name, view, ids)
-        at = common_length(*(ids for _, ids in encodings)) + 1
-        say(f"They differ from token {at} on. More: tokcheck explain files.views", "yellow")
+        (loaded, ids), (second, others) = encodings
+        show_ids(loaded.name, loaded, ids)
+        show_differences(second.name, second, others, ids)
+        say(f"They differ from token {common_length(ids, others) + 1} on. More: tokcheck explain files.views", "yellow")
     if served:
         _show_server(opened, text, asked, encodings)
 
@@ -106,7 +113,7 @@ def _show_server(model: "Model", text: str, chat: Chat | None, local: list[tuple
     for route, seen in answers.items():
         title, length = f"The server's {route} route", len(seen.prompt_ids or ()) or seen.prompt_count
         if seen.prompt_ids:
-            show_ids(title, model.tokenizer.view, seen.prompt_ids)
+            show_differences(title, model.tokenizer.view, seen.prompt_ids, local[0][1])
         else:
             say(
                 f"{title}: {count(length, 'token')}; it does not show their ids"

@@ -12,11 +12,14 @@ _INVISIBLE = re.compile(
     "\u205f-\u206f\u3000\u3164\ud800-\uf8ff\ufdd0-\ufdef\ufe00-\ufe0f\ufeff\uffa0\ufff0-\ufffb\ufffe\uffff"
     "\U000e0000-\U0010ffff]"
 )
+_WORKFLOW_COMMAND = re.compile(r"(\n[ \t]*):(?=:)")
 _RAW_BYTE = re.compile(r"\\udc([89a-f][0-9a-f])|(\\\\)")
 
 
 def printable(text: str) -> str:
-    """Escape what a terminal would hide or obey. Line breaks stay."""
+    """Escape what a terminal or a CI runner would hide or obey. Line breaks stay."""
+    if "::" in text:
+        text = _WORKFLOW_COMMAND.sub(r"\1\\u003a", text)
     return _INVISIBLE.sub(lambda match: json.dumps(match[0])[1:-1].replace("\x7f", "\\u007f"), text)
 
 

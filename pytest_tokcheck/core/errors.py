@@ -11,6 +11,10 @@ class Skip(Exception):
     """A check cannot run. The message says why, and how to turn it on."""
 
 
+class Inapplicable(Skip):
+    """The model has nothing for this check to judge, so there is nothing to turn on."""
+
+
 class Unusable(Exception):
     """The model's files cannot be had or read."""
 
@@ -33,3 +37,11 @@ def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     said = " ".join(line.strip() for line in lines[: 2 if lines and lines[0].endswith(":") else 1])
     return f"{type(error).__name__}: {said[:300]}" if said else type(error).__name__
+
+
+def backtracking_in(error: BaseException) -> Unusable | None:
+    """The tokenizers library panics when its regex engine gives up, wherever a text is encoded."""
+    if "retry-limit-in-" not in str(error):
+        return None
+    fix = "restore the pattern under pre_tokenizer or normalizer, or remove its nested repeats, such as (a+)+"
+    return Unusable("tokenizer.json", "has a pattern that backtracks without end, so encoding some texts crashes", fix)

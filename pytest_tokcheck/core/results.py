@@ -70,6 +70,7 @@ class Result:
     cases: int = 0
     seconds: float = 0.0
     findings: tuple[Finding, ...] = ()
+    applies: bool = True  # False for a skip where the model has nothing for the check to judge
 
     @property
     def failed(self) -> bool:

@@ -3,9 +3,28 @@
 import json
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from pytest_tokcheck.core.errors import UsageError
+
+
+@contextmanager
+def _open_draft(draft: Path) -> Iterator[BinaryIO]:
+    """Where the system allows, the file has no name until it is whole, so a killed process leaves nothing behind."""
+    with ExitStack() as stack:
+        try:
+            descriptors = os.open("/proc/self/fd", os.O_RDONLY)
+            stack.callback(os.close, descriptors)
+            unnamed = os.open(draft.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
+        except (AttributeError, OSError):
+            unnamed = None
+        yield stack.enter_context(draft.open("wb") if unnamed is None else os.fdopen(unnamed, "wb"))
+        if unnamed is not None:
+            draft.unlink(missing_ok=True)
+            os.link(str(unnamed), draft, src_dir_fd=descriptors)
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -13,7 +32,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        with draft.open("wb") as file:
+        with _open_draft(draft) as file:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())

@@ -9,7 +9,7 @@ from weakref import finalize
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.conversations.examples import user
-from pytest_tokcheck.core.errors import Skip, first_line
+from pytest_tokcheck.core.errors import Inapplicable, Skip, first_line
 from pytest_tokcheck.endpoints import connect
 from pytest_tokcheck.endpoints.protocol import Completion, Rejected, Request, ServerError
 from pytest_tokcheck.template.routes import Route
@@ -85,7 +85,7 @@ class Server:
     def ask(self, request: Request, repeat: int = 0) -> Completion:
         """Each `repeat` of a request is sent once."""
         if not self.endpoint.generates:
-            raise Skip("the server only renders prompts")
+            raise Inapplicable("the server only renders prompts")
         request = request if self.endpoint.can_force else replace(request, force=None)
         completion = self._once("complete", request, repeat)
         if isinstance(request.prompt, str) and request.limit > 1:

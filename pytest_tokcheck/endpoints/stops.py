@@ -7,7 +7,7 @@ from typing import Literal
 
 from pytest_tokcheck.checkpoint.replies import Reply
 from pytest_tokcheck.checkpoint.views import View
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Inapplicable, Skip
 from pytest_tokcheck.endpoints.protocol import Request
 from pytest_tokcheck.endpoints.session import Server
 
@@ -57,7 +57,7 @@ def _stops(view: View, text: str) -> Iterator[tuple[str, str, int]]:
 
 def try_stops(server: Server, view: View) -> list[StopTrial]:
     if not server.endpoint.takes_stops:
-        raise Skip("this server takes no stop strings in a request")
+        raise Inapplicable("this server takes no stop strings in a request")
     request, whole = reference(server)
     trials = []
     for place, stop, token_end in _stops(view, whole):

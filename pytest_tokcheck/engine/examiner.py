@@ -19,12 +19,12 @@ from pytest_tokcheck.config.options import Options
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.config.user_code import UserCode
 from pytest_tokcheck.core.display import printable
-from pytest_tokcheck.core.errors import Skip, Unusable, first_line
+from pytest_tokcheck.core.errors import Inapplicable, Skip, Unusable, backtracking_in, first_line
 from pytest_tokcheck.core.front import Front
 from pytest_tokcheck.core.results import LEVELS, Finding, Result, slug, worst
 from pytest_tokcheck.engine.advice import fitted
 from pytest_tokcheck.engine.needs import OUTSIDE_THE_FILES, require
-from pytest_tokcheck.engine.registry import Check, loading_check
+from pytest_tokcheck.engine.registry import Check, all_checks, loading_check
 from pytest_tokcheck.engine.run import Run
 
 UNREADABLE = "the model cannot be read: see "
@@ -81,15 +81,17 @@ class Examiner:
         except (Skip, Unusable) as skip:
             if not findings:
                 reason = str(skip) if isinstance(skip, Skip) else UNREADABLE + loading_check().id
-                return Result(check.id, "skip", printable(reason))
+                return Result(check.id, "skip", printable(reason), applies=not isinstance(skip, Inapplicable))
         except BaseException as error:
             if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # of Rust code
                 raise
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            reason = f"{first_line(error)} (at {Path(frame.filename).name}:{frame.lineno})"
-            return Result(check.id, "error", printable(reason), run.cases, findings=_distinct(check, findings))
+            if not (damage := backtracking_in(error)):
+                frame = traceback.extract_tb(error.__traceback__)[-1]
+                reason = f"{first_line(error)} (at {Path(frame.filename).name}:{frame.lineno})"
+                return Result(check.id, "error", printable(reason), run.cases, findings=_distinct(check, findings))
+            findings.append(_backtracking(damage, error))
         if not run.cases and not findings:
-            return Result(check.id, "skip", "the model has nothing that this check applies to")
+            return Result(check.id, "skip", "the model has nothing that this check applies to", applies=False)
         return Result(check.id, worst(findings), None, run.cases, findings=_distinct(check, findings))
 
     def _of_the_base(self, check: Check, model: Model, front: Front) -> set[tuple[str, str, str]]:
@@ -100,6 +102,20 @@ class Examiner:
         except (Skip, Unusable):
             return set()
         return {(f.key, f.summary, f.actual) for f in self._attempt(check, base, front).findings}
+
+
+def _backtracking(damage: Unusable, error: BaseException) -> Finding:
+    return Finding(
+        "fail",
+        f"{damage}.",
+        key="pattern-backtracks",
+        same_as=tuple(f"{check_id}/pattern-backtracks" for check_id in all_checks()),
+        actual=first_line(error),
+        labels=("", "", "error"),
+        cause="The regex engine gives up after too many retries, and the tokenizers library panics.",
+        fix=damage.fix,
+        file=damage.file,
+    )
 
 
 def _distinct(check: Check, findings: Iterable[Finding]) -> tuple[Finding, ...]:

@@ -8,7 +8,7 @@ from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.weights import has_weights
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.core.errors import Skip, Unusable
+from pytest_tokcheck.core.errors import Inapplicable, Skip, Unusable
 
 
 class Need(Enum):
@@ -51,6 +51,11 @@ def _skip_unless(met: object, reason: str) -> None:
         raise Skip(reason)
 
 
+def _require_generation(model: Model) -> None:
+    if model.kind == "encoder":
+        raise Inapplicable("the model does not generate text")
+
+
 def _has_rows(model: Model) -> bool:
     objects = model.source.objects
     return bool(model.options.data or model.options.trainer or (objects and objects.trainer))
@@ -58,7 +63,8 @@ def _has_rows(model: Model) -> bool:
 
 def _require_chats(model: Model) -> None:
     task = "is an encoder's" if model.chat.template and model.kind == "encoder" else model.chat.format.task
-    _skip_unless(not task, f"the template is not for chats: it {task}")
+    if task:
+        raise Inapplicable(f"the template is not for chats: it {task}")
     model.chat.template.need(Chat(examples.ONE_TURN), "a plain chat")
 
 
@@ -67,7 +73,7 @@ _REQUIREMENTS: dict[Need, Callable[[Model], object]] = {
     Need.DATA: lambda m: _skip_unless(_has_rows(m), "fine-tuning rows: pass --tokcheck-data FILE"),
     Need.ENDPOINT: lambda m: _skip_unless(m.options.endpoint, "a running server: pass --tokcheck-endpoint KIND=TARGET"),
     Need.BASE: lambda m: m.base,
-    Need.GENERATIVE: lambda m: _skip_unless(m.kind != "encoder", "the model does not generate text"),
+    Need.GENERATIVE: _require_generation,
     Need.TEMPLATE: lambda m: m.chat.template,
     Need.PLAIN_CHAT: lambda m: m.chat.template.need(Chat(examples.ONE_TURN), "a plain chat"),
     Need.CONVERSATIONS: _require_chats,

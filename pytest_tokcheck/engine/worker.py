@@ -22,6 +22,7 @@ from pytest_tokcheck.config.options import Options
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.core.front import Front
 from pytest_tokcheck.core.results import Result
+from pytest_tokcheck.core.scratch import remove_scratch_folders
 from pytest_tokcheck.engine.examiner import Examiner
 from pytest_tokcheck.engine.registry import all_checks, loading_check
 
@@ -52,11 +53,13 @@ class Worker:
         return answer
 
     def kill(self) -> None:
-        self._process.kill()
+        self._process.terminate()  # so that it removes its temporary folders
 
     def close(self) -> None:
         """Not while another thread is in `run`."""
         self.kill()
+        self._process.join(5)
+        self._process.kill()
         self._process.join()
         self._connection.close()
 
@@ -90,11 +93,13 @@ def _end_with_the_front() -> None:
     parent = multiprocessing.parent_process()
     assert parent
     parent.join()
+    remove_scratch_folders()
     os._exit(1)
 
 
 def _serve(connection: Connection, options: Options) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The front decides what an interrupt means.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # The user's process may ignore it.
     threading.Thread(target=_end_with_the_front, daemon=True).start()
     for stream in (1, 2):  # What a library prints is no part of the run's output.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)

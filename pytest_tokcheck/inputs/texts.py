@@ -63,6 +63,20 @@ RARE = (
     "a" * 130,
 )
 ALL = (*ORDINARY, *RARE)
+# Split patterns name these endings. Only inside a longer word does it show in which cases they match.
+CONTRACTIONS = tuple(
+    f"it'{end} I'{end.upper()} x'{word} O'{word.title()} O'{word.upper()} x'{word.title().swapcase()}"
+    for end, words in {
+        "s": "some shea",
+        "t": "the toole",
+        "re": "read reilly",
+        "ve": "very vega",
+        "m": "more malley",
+        "ll": "lloyd llama",
+        "d": "data donnell",
+    }.items()
+    for word in words.split()
+)
 
 
 def shortened(text: str, goes_wrong: Callable[[str], object]) -> str:

@@ -4,11 +4,11 @@ import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from pytest_tokcheck.checkpoint.views import BYTE_OF
 from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.core.scratch import scratch_folder
 from pytest_tokcheck.peers.peer import Peer
 from pytest_tokcheck.template.renderer import with_string_arguments
 
@@ -26,9 +26,9 @@ class MistralCommon(Peer):
         from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
         self.name, self.own = f"mistral-common ({path.name})", own
-        with TemporaryDirectory() as scratch:
+        with scratch_folder() as scratch:
             if path.suffix == ".json" and "tekken" not in path.name:  # It goes by the name.
-                path = Path(shutil.copyfile(path, Path(scratch) / "tekken.json"))
+                path = Path(shutil.copyfile(path, scratch / "tekken.json"))
             self._native = MistralTokenizer.from_file(str(path), mode=ValidationMode.test)
         self._text = text = self._native.instruct_tokenizer.tokenizer
         self.tokens = dict(enumerate(text.vocab()))

@@ -4,8 +4,6 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from importlib.util import find_spec
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -13,6 +11,7 @@ from pytest_tokcheck.checkpoint.generated import Generated
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.token_table import as_tiktoken
 from pytest_tokcheck.conversations import examples
+from pytest_tokcheck.core.scratch import scratch_folder
 from pytest_tokcheck.replies.message import Parsed
 
 
@@ -75,8 +74,8 @@ class Vllm(Parsers):
         """Its library would download the vocabulary, which the model has."""
         from vllm.entrypoints.openai.parser.harmony_utils import get_encoding
 
-        with TemporaryDirectory(prefix="tokcheck-") as scratch, patch.dict(os.environ, TIKTOKEN_ENCODINGS_BASE=scratch):
-            (Path(scratch) / "o200k_base.tiktoken").write_text(as_tiktoken(self._model.tokenizer.views[-1]))
+        with scratch_folder() as scratch, patch.dict(os.environ, TIKTOKEN_ENCODINGS_BASE=str(scratch)):
+            (scratch / "o200k_base.tiktoken").write_text(as_tiktoken(self._model.tokenizer.views[-1]))
             get_encoding()
 
     def parse(self, choice: Choice, reply: Generated, *, stream: bool) -> Parsed:

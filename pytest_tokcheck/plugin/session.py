@@ -142,7 +142,8 @@ class TokcheckSession:
                 session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        for title, text in sections(self._report) if self._report else ():
+        verbose = terminalreporter.verbosity > 0
+        for title, text in sections(self._report, verbose=verbose) if self._report else ():
             terminalreporter.write_sep("=", f"tokcheck: {title}")
             terminalreporter.write_line(text)
         for line in self._unwritten:

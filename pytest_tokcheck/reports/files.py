@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -12,21 +13,25 @@ from pytest_tokcheck.checkpoint.folder import SMALL_FILES
 from pytest_tokcheck.core.errors import Unusable, UsageError, first_line
 from pytest_tokcheck.core.results import OUTCOMES, Result
 from pytest_tokcheck.core.storage import read_user_file, write_atomically
+from pytest_tokcheck.reports.comparison import Comparison
 from pytest_tokcheck.reports.report import FORMAT, Origin, Report
 
 _LISTS = ("stale_acceptances", "whole_acceptances", "unused_baselines")
 
 
-def to_json(report: Report) -> str:
+def to_json(report: Report | Comparison) -> str:
     return json.dumps(report.to_dict(), indent=1) + "\n"
 
 
-def write_report(report: Report, path: Path) -> None:
-    from pytest_tokcheck.reports.html import to_html
+def write_report(report: Report | Comparison, path: Path) -> None:
+    from pytest_tokcheck.reports.comparison_markdown import comparison_to_markdown
+    from pytest_tokcheck.reports.html import comparison_to_html, to_html
     from pytest_tokcheck.reports.markdown import to_markdown
 
-    render = {".json": to_json, ".md": to_markdown, ".html": to_html}.get(path.suffix.lower())
-    if render is None:
+    forms: dict[str, Callable[[Any], str]] = {".json": to_json, ".md": to_markdown, ".html": to_html}
+    if isinstance(report, Comparison):
+        forms |= {".md": comparison_to_markdown, ".html": comparison_to_html}
+    if (render := forms.get(path.suffix.lower())) is None:
         raise UsageError(f"the report {path} must end in .json, .md or .html.")
     if path.exists() and any(map(path.match, SMALL_FILES)):
         raise UsageError(f"the report would overwrite {path}. Give it another name.")

@@ -6,10 +6,13 @@ import hashlib
 import re
 from dataclasses import dataclass
 from importlib.resources import files
+from typing import Any
 
 import jinja2
 
-from pytest_tokcheck.core.results import OUTCOMES, Finding
+from pytest_tokcheck.core.results import OUTCOMES
+from pytest_tokcheck.reports.comparison import VERDICTS, Comparison
+from pytest_tokcheck.reports.marks import marked
 from pytest_tokcheck.reports.report import Report
 from pytest_tokcheck.reports.text import tally
 
@@ -41,10 +44,10 @@ def chips(text: str) -> list[Chip]:
     return [*found, *([Chip("", rest)] if (rest := text[end:].strip(" |\n")) else [])]
 
 
-def aligned(finding: Finding) -> list[tuple[bool, list[Chip], list[Chip]]]:
+def aligned(expected: str, actual: str) -> list[tuple[bool, list[Chip], list[Chip]]]:
     """Columns of expected above actual tokens, each marked as changed or not. Empty unless both are tokens."""
-    old, new = chips(finding.expected), chips(finding.actual)
-    if not (old and new and all(finding.labels[1:])):
+    old, new = chips(expected), chips(actual)
+    if not (old and new):
         return []
     columns = []
     for kind, a, b, c, d in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
@@ -52,31 +55,30 @@ def aligned(finding: Finding) -> list[tuple[bool, list[Chip], list[Chip]]]:
     return columns
 
 
-def marked(text: str, other: str) -> list[tuple[bool, str]]:
-    """The parts of a text, each marked if the other text lacks it."""
-    ours, theirs = (re.findall(r"\w+|.", value, re.DOTALL) for value in (text, other))
-    matcher = difflib.SequenceMatcher(None, ours, theirs, autojunk=False)
-    if matcher.ratio() < 0.5:
-        return [(False, text)]
-    return [(kind != "equal", "".join(ours[a:b])) for kind, a, b, _, _ in matcher.get_opcodes() if a < b]
+def _render(name: str, **values: Any) -> str:
+    style, script = (files(__package__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("css", "js"))
+    loader = jinja2.FunctionLoader(lambda page: files(__package__).joinpath(page).read_text("utf-8"))
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.globals.update(chips=chips, aligned=aligned, marked=marked, tally=tally)
+    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return environment.get_template(name).render(style=style, script=script, script_hash=script_hash, **values)
 
 
 def to_html(report: Report) -> str:
-    page, style, script = (
-        files(__package__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
-    )
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     results = [(n, model, result) for n, (model, results) in enumerate(report.models.items()) for result in results]
-    return environment.from_string(page).render(
+    ranks: dict[str, int] = {}
+    for _, _, result in results:
+        ranks[result.id] = min(ranks.get(result.id, len(OUTCOMES)), OUTCOMES.index(result.outcome))
+    # A column for every check would push the failing ones off the screen.
+    eventful = [check for check in sorted(ranks, key=ranks.__getitem__) if ranks[check] < OUTCOMES.index("pass")]
+    return _render(
+        "page.html",
         report=report,
-        checks=list(dict.fromkeys(result.id for _, _, result in results)),
+        checks=eventful,
         results=sorted(results, key=lambda entry: OUTCOMES.index(entry[2].outcome)),
         outcomes=OUTCOMES,
-        style=style,
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        tally=tally,
-        chips=chips,
-        aligned=aligned,
-        marked=marked,
     )
+
+
+def comparison_to_html(comparison: Comparison) -> str:
+    return _render("page.comparison.html", comparison=comparison, verdicts=VERDICTS)

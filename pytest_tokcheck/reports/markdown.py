@@ -1,8 +1,8 @@
 """Markdown for a pull-request comment or a job summary: the verdict, then what changed, within GitHub's limit."""
 
 import re
-from collections.abc import Iterator
-from itertools import groupby, islice, zip_longest
+from collections.abc import Iterable, Iterator
+from itertools import groupby, islice
 
 from pytest_tokcheck.core.display import count, printable
 from pytest_tokcheck.core.results import Finding, Result
@@ -28,7 +28,10 @@ def code(text: str, *, in_table: bool = False) -> str:
 
 def prose(text: str, *, in_table: bool = False) -> str:
     """A sentence that may quote the model. Whatever is no plain word goes into a code span."""
-    groups = groupby(printable(text)[:2000].split(), lambda word: bool(_PLAIN_WORD.fullmatch(word)))
+    groups = groupby(
+        re.findall(r'"(?:[^"\\]|\\.)*"[.,;]?|\S+', printable(text)[:2000]),
+        lambda word: bool(_PLAIN_WORD.fullmatch(word)),
+    )
     parts = []
     for plain, words in groups:
         joined = " ".join(words)
@@ -38,8 +41,12 @@ def prose(text: str, *, in_table: bool = False) -> str:
 
 
 def to_markdown(report: Report) -> str:
-    text, left_out = _verdict(report), 0
-    for block in _blocks(report):
+    return within_limit(_verdict(report), _blocks(report))
+
+
+def within_limit(text: str, blocks: Iterable[str]) -> str:
+    left_out = 0
+    for block in blocks:
         if len((text + block).encode()) > MAX_BYTES - 200:
             left_out += 1
         else:
@@ -75,7 +82,7 @@ def _blocks(report: Report) -> Iterator[str]:
         findings = [finding for finding in result.open_findings if finding.level != "note"]
         broke = [f"The check itself broke: {code(result.reason or '')}\n"] if result.outcome == "error" else []
         yield heading + "\n".join(
-            [_differences(findings)] if _is_difference(result) else [*map(_finding, findings), *broke]
+            [_differences(findings)] if _is_difference(result) else [*map(finding_block, findings), *broke]
         )
     folded = {
         "Accepted": [
@@ -104,21 +111,14 @@ def _cell(text: str) -> str:
 
 
 def _differences(findings: list[Finding]) -> str:
-    """One table for all the changed sections of a snapshot. A change that many share stands once."""
-    sections: dict[tuple[str, str], list[str]] = {}
-    for finding in findings:
-        for pair in zip_longest(finding.expected.split("\n"), finding.actual.split("\n"), fillvalue=""):
-            sections.setdefault(pair, []).append(finding.input)
-    rows = [
-        f"| {_cell(titles[0])}{f' and {len(titles) - 1} more' if titles[1:] else ''} | {_cell(old)} | {_cell(new)} |"
-        for (old, new), titles in list(sections.items())[:_MOST_ROWS]
-    ]
-    rows += [f"| and {count(len(sections) - _MOST_ROWS, 'more change')} | | |"] if len(sections) > _MOST_ROWS else []
+    """One table for all the changes of a snapshot, with a row for each."""
+    rows = [f"| {_cell(f.input)} | {_cell(f.expected)} | {_cell(f.actual)} |" for f in findings[:_MOST_ROWS]]
+    rows += [f"| and {count(len(findings) - _MOST_ROWS, 'more change')} | | |"] if len(findings) > _MOST_ROWS else []
     table = "\n".join(["| Section | Recorded | Now |", "|---|---|---|", *rows])
     return f"{prose(findings[0].summary)}\n\n{table}\n\n**Fix:** {prose(findings[0].fix)}\n"
 
 
-def _finding(finding: Finding) -> str:
+def finding_block(finding: Finding) -> str:
     rows = [f"| {prose(label, in_table=True)} | {_cell(text)} |" for label, text in finding.evidence()]
     table = "\n".join(["| | |", "|---|---|", *rows, "", ""]) if rows else ""
     inherited = " The base model has this too." if finding.inherited else ""

@@ -14,7 +14,7 @@ FORMAT = 1
 _LIBRARIES = ("pytest-tokcheck", "transformers", "tokenizers", "jinja2", "torch")
 
 
-def _installed_versions() -> dict[str, str]:
+def installed_versions() -> dict[str, str]:
     versions = {}
     for library in _LIBRARIES:
         try:
@@ -42,7 +42,7 @@ class Report:
     models: dict[str, list[Result]]  # by the model as it was typed, in the order given
     profile: str = "standard"
     seed: int = 0
-    versions: dict[str, str] = field(default_factory=_installed_versions)
+    versions: dict[str, str] = field(default_factory=installed_versions)
     stale_acceptances: list[str] = field(default_factory=list)
     whole_acceptances: list[str] = field(default_factory=list)  # the checks that the settings accept as a whole
     unused_baselines: list[str] = field(default_factory=list)
@@ -67,7 +67,7 @@ class Report:
         ]
         names = ("versions", "profile", "seed", "stale_acceptances", "whole_acceptances", "unused_baselines")
         head = {"format": FORMAT, **({"incomplete": self.incomplete} if self.incomplete else {})}
-        plain: dict[str, Any] = _as_lists({**head, **{name: getattr(self, name) for name in names}, "models": models})
+        plain: dict[str, Any] = as_lists({**head, **{name: getattr(self, name) for name in names}, "models": models})
         return plain
 
     def write(self, path: str | os.PathLike[str]) -> None:
@@ -124,7 +124,7 @@ class Report:
             yield f'{key} {gone}, so its acceptance no longer applies: remove it from "accept" in the settings.'
 
 
-def _as_lists(value: Any) -> Any:
+def as_lists(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _as_lists(item) for key, item in value.items()}
-    return list(map(_as_lists, value)) if isinstance(value, list | tuple) else value
+        return {key: as_lists(item) for key, item in value.items()}
+    return list(map(as_lists, value)) if isinstance(value, list | tuple) else value

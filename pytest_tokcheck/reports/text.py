@@ -12,7 +12,9 @@ from pytest_tokcheck.engine.registry import all_checks
 from pytest_tokcheck.reports.report import Report
 
 _MOST_EXAMPLES = 4
-_MOST_SHAPES = 4
+_MOST_SHAPES = 2
+_MOST_NOTES = 4
+_MOST_WARNING_LINES = 22  # With more, the summary would not fit a screen.
 _WORDS: dict[Outcome, str] = {
     "fail": "failed",
     "error": "broke",
@@ -42,8 +44,8 @@ def failures(report: Report) -> str:
     return "\n\n".join(describe(model, result) for model, result in report.results() if result.failed)
 
 
-def summary(report: Report) -> str:
-    return "\n\n".join(f"== {title} ==\n{text}" for title, text in sections(report))
+def summary(report: Report, *, verbose: bool = False) -> str:
+    return "\n\n".join(f"== {title} ==\n{text}" for title, text in sections(report, verbose=verbose))
 
 
 def _findings(model: str, result: Result, alike: list[Finding]) -> str:
@@ -67,14 +69,15 @@ def _evidence(finding: Finding, indent: str) -> list[str]:
     ]
 
 
-def sections(report: Report) -> Iterator[tuple[str, str]]:
+def sections(report: Report, *, verbose: bool = False) -> Iterator[tuple[str, str]]:
     """The title and text of each part of the summary, which follows the failures."""
     parts = {
-        "warnings": "\n\n".join(describe(model, r) for model, r in report.results() if r.outcome == "warn"),
+        "warnings": _warnings(report, verbose),
         "accepted": "\n".join(_acceptances(report)),
         "to accept a finding, put its line under [accept] in the settings": "\n".join(_lines_to_paste(report)),
-        "how to use this model": "\n".join(line for m, results in report.models.items() for line in _notes(m, results)),
+        "how to use this model": "\n".join(_notes_of_all(report, verbose)),
         "not checked": "\n".join(skips(report)),
+        "does not apply": "\n".join(skips(report, applies=False)) if verbose else "",
         "verdict": "\n".join(
             [
                 *(f"{printable(model)}: {tally(results)}" for model, results in report.models.items()),
@@ -84,6 +87,25 @@ def sections(report: Report) -> Iterator[tuple[str, str]]:
         ),
     }
     return ((title, text) for title, text in parts.items() if text)
+
+
+def _warnings(report: Report, verbose: bool) -> str:
+    """Models that have the very same warning share its block."""
+    alike: dict[str, tuple[Result, list[str]]] = {}
+    for model, result in report.results():
+        if result.outcome == "warn":
+            alike.setdefault(describe("", result), (result, []))[1].append(model)
+    blocks = [(listing(models, len(models) if verbose else 3), result) for result, models in alike.values()]
+    whole = "\n\n".join(describe(*block) for block in blocks)
+    if verbose or whole.count("\n") < _MOST_WARNING_LINES:
+        return whole
+    brief = (
+        f"WARN {result.id}  {printable(models)}: {finding.summary}\n  Fix: {finding.fix}"
+        for models, result in blocks
+        for finding in result.open_findings
+        if finding.level == "warn"
+    )
+    return "\n".join([*dict.fromkeys(brief), "For the evidence and the cause of each, run again with -v."])
 
 
 def tally(results: list[Result]) -> str:
@@ -119,27 +141,42 @@ def _lines_to_paste(report: Report) -> Iterator[str]:
         yield f'"{key}" = "your reason"  # {textwrap.shorten(said, 72, placeholder=" ...")}'
 
 
-def _notes(model: str, results: list[Result]) -> Iterator[str]:
+def _notes_of_all(report: Report, verbose: bool) -> Iterator[str]:
+    alike: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for model, results in report.models.items():
+        alike[tuple(_notes(results, verbose))].append(printable(model))
+    for lines, models in alike.items():
+        yield from [listing(models, 3)] if lines and len(report.models) > 1 else []
+        yield from (f"{line} {models[0]}" if line.endswith("tokcheck formats") else line for line in lines)
+
+
+def _notes(results: list[Result], verbose: bool) -> Iterator[str]:
     notes = [(result.id, finding) for result in results for finding in result.findings if finding.level == "note"]
-    if notes:
-        yield printable(model)
     rows = {note.shape: (note.effect, note.fix) for _, note in notes if note.shape}
-    shown = sorted(rows.items(), key=lambda row: (row[1][0] != "drops", len(row[0])))[:_MOST_SHAPES]
-    yield from (f"- {shape[:1].upper()}{shape[1:]} ({effect}): {fix}" for shape, (effect, fix) in shown)
-    if rows:
-        yield f"  For every shape of request, run: tokcheck formats {printable(model)}"
-    for check_id, note in (entry for entry in notes if not entry[1].shape):
-        yield f"- {note.summary} ({check_id})"
-        yield from _evidence(note, "    ")
-        yield f"  {note.fix[:1].upper()}{note.fix[1:]}"
+    worst_first = sorted(rows.items(), key=lambda row: (row[1][0] != "drops", len(row[0])))
+    for shape, (effect, fix) in worst_first[: None if verbose else _MOST_SHAPES]:
+        yield f"- The chat template {effect}{' on' * (effect == 'crashes')} {shape}: {fix}."
+    others = shown = [entry for entry in notes if not entry[1].shape]
+    if not verbose:  # One of each check, and first those that show what goes wrong.
+        firsts = (next(group) for _, group in groupby(others, lambda entry: entry[0]))
+        shown = sorted(firsts, key=lambda entry: not entry[1].actual)[:_MOST_NOTES]
+    for check_id, note in shown:
+        advice = f"{note.fix[:1].upper()}{note.fix[1:]}."
+        if verbose:
+            yield from (f"- {note.summary} ({check_id})", *_evidence(note, "    "), f"  {advice}")
+        else:
+            yield f"- {note.summary} {advice}"
+    more = [f"-v shows {count(len(others) - len(shown), 'more note')}."] * (len(others) > len(shown))
+    if more or rows:
+        yield " ".join([*more, *["For every shape of request, run: tokcheck formats"] * bool(rows)])
 
 
-def skips(report: Report) -> Iterator[str]:
+def skips(report: Report, *, applies: bool = True) -> Iterator[str]:
     models_by_line: dict[str, list[str]] = defaultdict(list)
     for model, results in report.models.items():
         by_reason: dict[str | None, list[str]] = defaultdict(list)
         for result in results:
-            if result.outcome == "skip":
+            if result.outcome == "skip" and result.applies == applies:
                 by_reason[result.reason].append(result.id)
         for reason, ids in by_reason.items():
             suites = listing(dict.fromkeys(check_id.partition(".")[0] for check_id in ids), 11)

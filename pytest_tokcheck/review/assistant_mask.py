@@ -3,7 +3,6 @@
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations.chat import Chat
@@ -11,6 +10,7 @@ from pytest_tokcheck.core.display import common_length, excerpt
 from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.core.front import Front
 from pytest_tokcheck.core.json_text import set_value
+from pytest_tokcheck.core.scratch import scratch_folder
 from pytest_tokcheck.engine.needs import Cost, Need, require
 from pytest_tokcheck.engine.runner import Runner
 from pytest_tokcheck.review.repair import Plan
@@ -61,8 +61,8 @@ def _renders_otherwise(model: Model, source: str) -> str | None:
 
 
 def _masks_wrongly(model: Model, source: str) -> str | None:
-    with TemporaryDirectory(prefix="tokcheck-") as scratch:
-        (path := Path(scratch) / "chat_template.jinja").write_bytes(source.encode())
+    with scratch_folder() as scratch:
+        (path := scratch / "chat_template.jinja").write_bytes(source.encode())
         with closing(Runner(replace(model.options, template=path, accept={}, strict=False))) as runner:
             result = runner.run(model.source, "template.assistant-mask", Front())
     if result.findings:

@@ -48,7 +48,7 @@ def candidates(old: View, new: View) -> Iterator[Sequence[str]]:
         for step in steps(view.spec(stage))
     ]
     named = [str(text) for pattern in patterns if pattern for text in pattern.values()]
-    yield [*texts.ALL, *named, *(f"a{text}b" for text in named)]
+    yield [*texts.ALL, *texts.CONTRACTIONS, *named, *(f"a{text}b" for text in named)]
     yield [piece for piece in map(old.piece, range(old.size)) if _is_text(piece)]
     points = [chr(point) for point in range(0x110000) if not 0xD800 <= point <= 0xDFFF]
     yield [" ".join(points[start : start + 256]) for start in range(0, len(points), 256)]

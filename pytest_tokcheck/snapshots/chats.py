@@ -10,13 +10,15 @@ from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import quote
 from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.snapshots.document import Section, digest, digest_ids
+from pytest_tokcheck.snapshots.passages import cut_into_lines, fold
 from pytest_tokcheck.snapshots.texts import token_lines
 from pytest_tokcheck.snapshots.topic import BadInput, Topic, in_each_view
 from pytest_tokcheck.template.coverage import Coverage
 from pytest_tokcheck.template.sandbox import Refused, RenderError
 
 _UNREACHED = "text in branches that these chats do not take"
-_WITH_PIECES = ("one question", "a finished reply")
+ALL_IDS = "the ids of all these chats"
+_WITH_PIECES = "a second question"
 _MOST_TEXT = 110_000  # bytes of rendered text in a file; after that, a chat's text is a digest
 
 
@@ -50,14 +52,37 @@ def _inputs(model: Model) -> list[Section]:
     explored = model.chat.explored[0]
     return [
         *own,
-        *(_section(title, chat, title in _WITH_PIECES) for title, chat in explored.items()),
+        *(_section(title, chat, title == _WITH_PIECES) for title, chat in explored.items()),
+        Section(ALL_IDS),
         Section(_UNREACHED),
     ]
 
 
-def _ids(text: str, pieces: bool, view: View) -> list[str]:
-    ids = view.encode(text)
-    return token_lines(view, ids) if pieces else [f"{len(ids)} ids, digest {digest_ids(ids)}"]
+def _pieces(text: str, view: View) -> list[str]:
+    """A line ends where the text has a break or an added token, so a changed word shifts no other line."""
+    lines: list[list[int]] = [[]]
+    for token_id in view.encode(text):
+        is_break = view.piece(token_id).endswith("\n") or view.token(token_id) == "<0x0A>"
+        if lines[-1] and lines[-1][-1] in view.added and not is_break and len(lines[-1]) > 3:
+            lines.append([])
+        lines[-1].append(token_id)
+        lines += [[]] * is_break
+    return [view.show(ids) for ids in lines if ids]
+
+
+def _format_1_lines(text: str, pieces: bool, views: list[View]) -> tuple[list[str], list[str]]:
+    """Whole lines, and the ids of each chat."""
+
+    def ids_in(view: View) -> list[str]:
+        ids = view.encode(text)
+        return token_lines(view, ids) if pieces else [f"{len(ids)} ids, digest {digest_ids(ids)}"]
+
+    return re.findall(r"[^\n]*\n|[^\n]+", text), in_each_view(views, ids_in) if views else []
+
+
+def _all_ids(texts: list[str], views: list[View]) -> list[str]:
+    digests = dict.fromkeys(digest(map(digest_ids, view.encode_all(texts))) for view in views)
+    return [f"digest {' and '.join(digests)}"] if views else []
 
 
 def _observe(model: Model, sections: list[Section]) -> list[Section]:
@@ -66,23 +91,32 @@ def _observe(model: Model, sections: list[Section]) -> list[Section]:
         views = model.tokenizer.encoders
     except Skip:
         views = []
-    if model.files.gguf and views:
-        chats = (_chat_of(section) for section in sections if section.title != _UNREACHED)
-        views[0].expect([text for text in map(coverage.render, chats) if isinstance(text, str)])
-    observed, room = [], _MOST_TEXT
-    for section in sections:
-        if section.title == _UNREACHED:
+    is_format_1 = all(section.title != ALL_IDS for section in sections)
+    rendered = [None if s.title in (_UNREACHED, ALL_IDS) else coverage.render(_chat_of(s)) for s in sections]
+    texts = [text for text in rendered if isinstance(text, str)]
+    if views:
+        views[0].expect(texts)
+    observed, room, seen = [], _MOST_TEXT, set[str]()
+    for section, text in zip(sections, rendered, strict=True):
+        if section.title == ALL_IDS:
+            lines = _all_ids(texts, views)
+        elif text is None:
             # The net under the chats: a word that changes here is seen, though no chat shows it.
             lines = [quote(branch.literals) for branch in coverage.unreached() if branch.literals]
-        elif isinstance(text := coverage.render(_chat_of(section)), RenderError):
+        elif isinstance(text, RenderError):
             # A crash's message depends on the version of Python.
             lines = [f"refused: {quote(text.message)}" if isinstance(text, Refused) else "the template crashes"]
         else:
             pieces = "pieces" in section.inputs[-1]
-            lines = [quote(line) for line in re.findall(r"[^\n]*\n|[^\n]+", text)]
-            room -= 0 if pieces else sum(len(line.encode()) + 1 for line in lines)
-            lines = lines if room > 0 or pieces else [f"{len(text)} characters, digest {digest([text])}"]
-            lines += in_each_view(views, partial(_ids, text, pieces)) if views else []
+            if is_format_1:
+                cut, ids = _format_1_lines(text, pieces, views)
+            else:
+                cut = cut_into_lines(text, section.inputs)
+                ids = in_each_view(views, partial(_pieces, text)) if pieces and views else []
+            lines = list(map(quote, cut))
+            room -= 0 if pieces else sum(len(line.encode()) + 1 for line in lines if line not in seen)
+            seen.update(() if is_format_1 else lines)
+            lines = (lines if room > 0 or pieces else [f"{len(text)} characters, digest {digest([text])}"]) + ids
         observed.append(Section(section.title, section.inputs, lines))
     return observed
 
@@ -94,4 +128,5 @@ CHATS = Topic(
     _inputs,
     _observe,
     lambda model: list(_own_chats(model)),
+    fold,
 )

@@ -1,5 +1,6 @@
 """Snapshots that cover the whole tokenizer, as a digest for each block of ids, merges, code points and mixed text."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from itertools import filterfalse, product
@@ -9,6 +10,8 @@ from zlib import crc32
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.views import View, steps
 from pytest_tokcheck.core.display import piece, quote
+from pytest_tokcheck.inputs.texts import CONTRACTIONS
+from pytest_tokcheck.snapshots.checksums import checksum, located
 from pytest_tokcheck.snapshots.document import Section, digest, digest_ids
 from pytest_tokcheck.snapshots.topic import BadInput, Topic, has_tokenizer, in_each_view, only_input
 
@@ -16,6 +19,7 @@ _MOST_BLOCKS = 1100
 _is_surrogate = range(0xD800, 0xE000).__contains__
 _REWRITES = "strings that the normalizer or the decoder replaces"
 _MOST_REWRITES = 100
+_SUMMED_BLOCK = re.compile(r"(?:(\S+): )?ids (\d+)-(\d+) ([0-9a-f]{16})")
 # One of each class that split patterns tell apart, and the pieces that their special cases name.
 _MIX = (
     "a",
@@ -39,7 +43,6 @@ _MIX = (
     "\u0301",
     "\xa0",
 )
-_CONTRACTIONS = [f"it{end} I{end.upper()} x{end}n" for end in ("'s", "'t", "'re", "'ve", "'m", "'ll", "'d")]
 
 
 def _block_size(items: int) -> int:
@@ -56,10 +59,29 @@ def _size_in(section: Section) -> int:
     return size
 
 
-def _tokens(size: int, view: View) -> list[str]:
+def _tokens(size: int, summed: Callable[[list[str]], str], view: View) -> list[str]:
     tokens = [token or "" for token in view.tokens]
     starts = range(0, len(tokens), size)
-    return [f"ids {n}-{min(n + size, len(tokens)) - 1} {digest(tokens[n : n + size])}" for n in starts]
+    return [f"ids {n}-{min(n + size, len(tokens)) - 1} {summed(tokens[n : n + size])}" for n in starts]
+
+
+def _last_tokens(size: int, view: View) -> list[str]:
+    """A vocabulary grows at its end, so there each token has a line. special.snap has the added ones."""
+    last = next((n for n in reversed(range(view.size)) if n not in view.added and view.tokens[n] is not None), 0)
+    first = last // size * size
+    return [view.show([n]) for n in range(first, last + 1) if n not in view.added]
+
+
+def _changed_tokens(model: Model, went: list[str], came: list[str]) -> list[str]:
+    def sums(lines: list[str]) -> dict[tuple[str, str, str], str]:
+        return {(m[1], m[2], m[3]): m[4] for line in lines if (m := _SUMMED_BLOCK.fullmatch(line))}
+
+    recorded, found = sums(went), []
+    for name, first, last in (block for block in sums(came) if block in recorded):
+        view = next((each for each in model.tokenizer.views if each.name == name), model.tokenizer.view)
+        tokens = [token or "" for token in view.tokens[int(first) : int(last) + 1]]
+        found += [view.show([int(first) + n]) for n in located(tokens, recorded[name, first, last])]
+    return list(dict.fromkeys(found))
 
 
 def _decoding(size: int, view: View) -> list[str]:
@@ -85,7 +107,9 @@ def _observe_vocabulary(model: Model, sections: list[Section]) -> list[Section]:
     def lines(section: Section) -> list[str]:
         size = _size_in(section)
         observers: dict[str, Callable[[], list[str]]] = {
-            "tokens": lambda: in_each_view(model.tokenizer.views, partial(_tokens, size)),
+            "tokens": lambda: in_each_view(model.tokenizer.views, partial(_tokens, size, digest)),  # of format 1
+            "all tokens": lambda: in_each_view(model.tokenizer.views, partial(_tokens, size, checksum)),
+            "the last tokens": lambda: in_each_view(model.tokenizer.views, partial(_last_tokens, size)),
             "decoded tokens": lambda: in_each_view(model.tokenizer.views, partial(_decoding, size)),
             "merges or scores": lambda: _merges(model, size),
         }
@@ -98,7 +122,7 @@ def _observe_vocabulary(model: Model, sections: list[Section]) -> list[Section]:
 
 def _vocabulary_inputs(model: Model) -> list[Section]:
     size = _block_size(model.tokenizer.view.size)
-    sizes = {"tokens": size, "decoded tokens": size, "merges or scores": size * 2}
+    sizes = {"the last tokens": 64, "all tokens": size, "decoded tokens": size, "merges or scores": size * 2}
     return [Section(title, [{"block": block}]) for title, block in sizes.items()]
 
 
@@ -163,11 +187,13 @@ def _encoding_inputs(model: Model) -> list[Section]:
     return [
         Section("mixes of letters, digits, spaces and signs", [{"parts": list(_MIX), "length": 3}]),
         Section(_REWRITES),
-        Section("contractions", [{"parts": _CONTRACTIONS, "length": 1}]),
+        Section("contractions", [{"parts": list(CONTRACTIONS), "length": 1}]),
         Section("code points of planes 0 and 1", [{"first": 0, "last": 0x1FFFF, "block": 128}]),
         Section("code points of plane 14", [{"first": 0xE0000, "last": 0xE01FF, "block": 128}]),
     ]
 
 
-VOCABULARY = Topic("vocabulary", "The vocabulary", has_tokenizer, _vocabulary_inputs, _observe_vocabulary)
+VOCABULARY = Topic(
+    "vocabulary", "The vocabulary", has_tokenizer, _vocabulary_inputs, _observe_vocabulary, explain=_changed_tokens
+)
 ENCODING = Topic("encoding", "The encoding of some characters", has_tokenizer, _encoding_inputs, _observe_encoding)

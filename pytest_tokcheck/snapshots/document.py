@@ -12,7 +12,8 @@ from typing import Any
 from pytest_tokcheck.core.display import count, quote
 from pytest_tokcheck.core.errors import Unusable
 
-FORMAT = 2  # Format 1 has no last line that counts the sections.
+FORMAT = 2  # Format 1 has no passages, and no last line that counts the sections.
+PASSAGE, INDENT = "@ ", "    "
 RECORD_AGAIN = "restore the file from version control, or record it again with --snapshot-update"
 
 
@@ -63,6 +64,28 @@ def parse(text: str, file: str) -> list[Section]:
     if lines[-1] != _last_line(sections):
         problem = f"has {count(len(sections), 'section')}, and its last line says {quote(lines[-1])}"
         raise Unusable(file, problem, RECORD_AGAIN, len(lines) + 1)
+    return _unfolded(sections, file)
+
+
+def _unfolded(sections: list[Section], file: str) -> list[Section]:
+    """`@ name:` defines a passage by the indented lines below it, and `@ name` stands for those lines."""
+    passages: dict[str, list[str]] = {}
+    for section in sections:
+        lines: list[str] = []
+        passage: list[str] = []
+        for line in section.lines:
+            if line.startswith(INDENT):
+                passage.append(line.removeprefix(INDENT))
+                lines.append(passage[-1])
+            elif not line.startswith(PASSAGE):
+                lines.append(line)
+            elif line.endswith(":"):
+                passage = passages[line.removesuffix(":")] = []
+            elif line in passages:
+                lines += passages[line]
+            else:
+                raise Unusable(file, f"names a passage that it lacks: {line}", RECORD_AGAIN, section.line)
+        section.lines = lines
     return sections
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.views import View
-from pytest_tokcheck.snapshots.document import Section
+from pytest_tokcheck.checkpoint.views import LOADED, RAW, View
+from pytest_tokcheck.snapshots.document import Section, changed_lines
 
 
 class BadInput(Exception):
@@ -22,6 +22,9 @@ class Topic:
     observe: Callable[[Model, list[Section]], list[Section]]
     # The titles that the settings ask for, which a baseline ought to have.
     wanted: Callable[[Model], list[str]] = lambda _: []
+    fold: Callable[[list[Section]], list[Section]] = lambda sections: sections  # for writing the file
+    # What more can be said of a section's changed lines, from those that were recorded and those of now.
+    explain: Callable[[Model, list[str], list[str]], list[str]] = lambda *_: []
 
 
 def has_tokenizer(model: Model) -> object:
@@ -40,6 +43,24 @@ def in_each_view(views: Sequence[View], lines_of: Callable[[View], list[str]]) -
             if view is views[0] or line not in shared
         ]
     return lines
+
+
+def changed_in_views(old: list[str], new: list[str]) -> tuple[list[str], list[str]]:
+    """The lines that went and came. Where the views have parted or met, the one that is as it was is left out."""
+
+    def of_view(lines: list[str], name: str, other: str) -> list[str]:
+        return [line.removeprefix(f"{name}: ") for line in lines if not line.startswith(f"{other}: ")]
+
+    if not any(line.startswith((f"{LOADED}: ", f"{RAW}: ")) for line in (*old, *new)):
+        return changed_lines(old, new)
+    changes = {}
+    for name, other in ((LOADED, RAW), (RAW, LOADED)):
+        before, after = (dict.fromkeys(of_view(lines, name, other)) for lines in (old, new))
+        changes[name] = [line for line in before if line not in after], [line for line in after if line not in before]
+    if changes[LOADED] == changes[RAW]:
+        return changes[RAW] if any(changes[RAW]) else changed_lines(old, new)
+    went, came = ([f"{name}: {line}" for name, sides in changes.items() for line in sides[n]] for n in (0, 1))
+    return went, came
 
 
 def only_input(section: Section, **types: type) -> dict[str, Any]:

@@ -87,10 +87,28 @@ FIXED = {
 
 _THOUGHTFUL_CALL = {**_THOUGHT, **c.CALLED[1]}
 _THOUGHTFUL_ROUND = (*c.ONE_TURN, _THOUGHTFUL_CALL, c.TOOL_ROUND[-1])
+_SPACED = c.reasoned(f"\n {c.SECOND_ANSWER} \n", f"\n {c.THOUGHT} \n")
+_AGENT_LOOP = (
+    _SYSTEM,
+    *_THOUGHTFUL_ROUND,
+    {**_THOUGHT, **c.calling(c.FERRY_CALL, c.call("ferry_times", {"jetty": "Hillarys"}, 3), content="One moment.")},
+    c.result_of(c.FERRY_CALL, c.FERRY_RESULT),
+    c.result_of(c.call("ferry_times", {}, 3), '{"error": "No crossing today"}'),
+)
+_NEXT_TASK = (_THOUGHT, _FOLLOW_UP, {**_THOUGHT, **c.calling(c.call("tide_table", {"harbour": "Albany"}, 4))})
 # These seldom take a new branch. They tell apart the halves of a condition such as `a and b`.
 COMBINED = {
     "reasoning before a tool result": Chat(_THOUGHTFUL_ROUND, tools=_ONE_TOOL),
     "reasoning in a round of calls, then a question": Chat((*_THOUGHTFUL_ROUND, _THOUGHT, _FOLLOW_UP), tools=_ONE_TOOL),
+    "an agent loop, in its second round": Chat(_AGENT_LOOP, tools=c.TOOLS),
+    "an agent loop, finished": Chat((*_AGENT_LOOP, _THOUGHT), add_generation_prompt=False, tools=c.TOOLS),
+    "an agent loop, on its next task": Chat(
+        (*_AGENT_LOOP, *_NEXT_TASK, c.result_of(c.call("tide_table", {}, 4), f" {c.TIDE_RESULT}\n")), tools=c.TOOLS
+    ),
+    "whitespace around think tags": Chat(
+        (*c.ONE_TURN, c.assistant(f"\n<think>\n\n {c.THOUGHT} \n\n</think>\n\n {c.ANSWER} \n"), _FOLLOW_UP, _SPACED),
+        add_generation_prompt=False,
+    ),
     "a picture that has only a type": Chat([c.user([{"type": "image"}, *c.parts(c.QUESTION)])]),
 }
 

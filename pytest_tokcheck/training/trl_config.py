@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from copy import deepcopy
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from pytest_tokcheck.backends.extras import need
@@ -14,6 +13,7 @@ from pytest_tokcheck.backends.loader import quiet
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.config.data import Data, TrainerConfig
 from pytest_tokcheck.core.errors import Skip, first_line
+from pytest_tokcheck.core.scratch import scratch_folder
 from pytest_tokcheck.training.columns import BadRow
 
 # Those that decide the batches. The others need a GPU, write files, or reach out.
@@ -29,17 +29,17 @@ _BUILDERS = {".parquet": "parquet", ".arrow": "arrow", ".csv": "csv", ".tsv": "c
 def trainer_of(config: TrainerConfig, model: Model) -> Iterator[tuple[Any, int | None]]:
     """The trainer, and the number of rows that it was given. Raises BadRow if TRL refuses them."""
     need("trl", "trl")
-    with TemporaryDirectory(prefix="tokcheck-") as scratch:
+    with scratch_folder() as scratch:
         with quiet(), redirect_stderr(io.StringIO()):  # progress bars
             try:
-                rows = _rows(config, model.options.data, scratch)
+                rows = _rows(config, model.options.data, str(scratch))
                 is_preference = "chosen" in next(iter(rows))
             except Skip:
                 raise
             except Exception as error:
                 raise BadRow(f"the datasets library cannot load them ({_deepest(error)})") from None
             try:
-                trainer = _build(config, model, rows, is_preference, scratch)
+                trainer = _build(config, model, rows, is_preference, str(scratch))
             except Exception as error:
                 raise BadRow(f"TRL refuses them with these settings ({_deepest(error)})") from None
         yield trainer, getattr(rows, "num_rows", None)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Inapplicable, Skip
 from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
@@ -82,7 +82,7 @@ def preference(model: Model, run: Run) -> Iterator[Finding]:
     """
     audit = usable(model, run)
     if not audit.pairs:
-        raise Skip("no row has a chosen and a rejected side")
+        raise Inapplicable("no row has a chosen and a rejected side")
     meanings: Meanings = {
         "other-prompt": (
             "fail",

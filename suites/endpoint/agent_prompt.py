@@ -10,7 +10,7 @@ from pytest_tokcheck.checkpoint.views import contrast_ids
 from pytest_tokcheck.conversations import examples as e
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import common_length, count, listing, quote
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Inapplicable, Skip
 from pytest_tokcheck.core.results import Finding, Level
 from pytest_tokcheck.endpoints.protocol import Completion, Rejected
 from pytest_tokcheck.endpoints.session import Server
@@ -81,7 +81,7 @@ def agent_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     Fix: give the server the model's own template.
     """
     if not server.endpoint.has_chat:
-        raise Skip("the server has no chat route")
+        raise Inapplicable("the server has no chat route")
     if not server.inspect(_PLAIN).prompt_length:
         raise Skip("the server shows neither the prompt's ids nor their count")
     takes_tools, found = True, list[Finding]()

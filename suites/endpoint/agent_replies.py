@@ -8,7 +8,7 @@ from dataclasses import replace
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Inapplicable, Skip
 from pytest_tokcheck.core.results import Finding, Level
 from pytest_tokcheck.endpoints.protocol import Completion, Rejected, Request
 from pytest_tokcheck.endpoints.session import Server, asking
@@ -40,7 +40,9 @@ def tool_calls(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     Fix: start the server with the parser that `tokcheck formats` names.
     """
     if "tools" not in model.chat.format.features or not server.endpoint.has_chat:
-        raise Skip("the template takes no tools" if server.endpoint.has_chat else "the server has no chat route")
+        raise Inapplicable(
+            "the template takes no tools" if server.endpoint.has_chat else "the server has no chat route"
+        )
     request, advice = Request(_ASKING, _LIMIT), server.endpoint.advice.tools
     try:
         whole = server.ask(request)
@@ -83,7 +85,9 @@ def reasoning(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     Fix: start the server with the reasoning parser that `tokcheck formats` names.
     """
     if not model.chat.reply_form.reasoning_closer or not server.endpoint.has_chat:
-        raise Skip("the template has no reasoning" if server.endpoint.has_chat else "the server has no chat route")
+        raise Inapplicable(
+            "the template has no reasoning" if server.endpoint.has_chat else "the server has no chat route"
+        )
     request = Request(asking(SHORT_QUESTIONS[2]), _LIMIT)
     whole = server.ask(request)
     if not (whole.parsed.reasoning or _right(model, server, request, whole).reasoning):

@@ -11,7 +11,7 @@ from pytest_tokcheck.checkpoint.views import RAW, View, contrast_ids
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import common_length, count, excerpt
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Inapplicable, Skip
 from pytest_tokcheck.core.results import Finding, Level
 from pytest_tokcheck.endpoints.protocol import Advice, Completion, Rejected, Stalled
 from pytest_tokcheck.endpoints.session import Server, asking
@@ -109,7 +109,7 @@ def chat_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
         summary, fix = "The server has no chat template that it can use.", server.endpoint.advice.template
         yield Finding("fail", summary, key="no-template", actual=run.one(error), cause=cause, fix=fix)
     elif not server.endpoint.has_chat:
-        raise Skip("the server has no chat route")
+        raise Inapplicable("the server has no chat route")
     else:
         yield from _compare(model, run, server, raw=False)
 
@@ -127,7 +127,7 @@ def raw_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     Fix: send the prompt without its BOS, or use the chat route.
     """
     if not server.endpoint.has_raw:
-        raise Skip("the server has no raw route")
+        raise Inapplicable("the server has no raw route")
     return _compare(model, run, server, raw=True)
 
 

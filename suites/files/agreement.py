@@ -9,7 +9,7 @@ from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.token_flags import describe_edits, flag_edits
 from pytest_tokcheck.checkpoint.views import FLAGS, RAW
 from pytest_tokcheck.core.display import common_length, contrast, count, listing, quote
-from pytest_tokcheck.core.errors import Skip, Unusable
+from pytest_tokcheck.core.errors import Inapplicable, Unusable
 from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.engine.needs import Cost, Need
 from pytest_tokcheck.engine.registry import check
@@ -184,7 +184,7 @@ def template_copies(model: Model, run: Run) -> Iterator[Finding]:
     """
     winner = model.chat.template
     if len(model.files.templates) < 2:
-        raise Skip("the template has one copy")
+        raise Inapplicable("the template has one copy")
     for copy in model.files.templates[1:]:
         other = Template(copy, model.tokenizer.special_tokens, model.options.template_arguments)
         titles = (

@@ -2,14 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 
 from pytest_tokcheck.checkpoint.config import GENERATION, TOKENIZER_CONFIG, Field
 from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.tensors import ADAPTER_FILE
 from pytest_tokcheck.checkpoint.turns import is_control
 from pytest_tokcheck.core.display import count, listing, quote
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Inapplicable
 from pytest_tokcheck.core.results import Edit, Finding
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
@@ -21,7 +19,9 @@ _NO_LIMIT = 10**9  # transformers stores a huge number for "none"
 
 def _id_fields(model: Model) -> list[Field]:
     if model.config.has_ids_of_its_own:
-        raise Skip("the configs' ids are those of a CTC head or an audio codec, and the model reads none as text")
+        raise Inapplicable(
+            "the configs' ids are those of a CTC head or an audio codec, and the model reads none as text"
+        )
     return [field for file in (GENERATION, "config.json") for field in model.config.fields(file, *_ID_KEYS)]
 
 
@@ -118,18 +118,7 @@ def embeddings(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: resize the embeddings and train the new rows, or use a token that the model already has.
     """
-    if model.files.is_adapter and ADAPTER_FILE in model.files.folder:
-        raise Skip("an adapter may bring rows of its own: see generate.adapter")
-    table, id_fields = None, _id_fields(model)
-    with suppress(Skip):
-        table = model.weights.tensors.embeddings
-    declared = model.config.number("vocab_size")
-    if table:
-        rows, source = table.shape[0], f"{table.name} in {table.file}"
-    elif declared:
-        rows, source = declared.value, str(declared)
-    else:
-        raise Skip("neither weights nor config.json give the size of the embedding table")
+    (rows, source), id_fields = model.embedding_rows, _id_fields(model)
     view = max(model.tokenizer.views, key=lambda view: view.size)
     beyond = sorted({n for n in run.batch(view.vocabulary).values() if n >= rows})
     if not beyond:
@@ -143,7 +132,9 @@ def embeddings(model: Model, run: Run) -> Iterator[Finding]:
         if (n := model.tokenizer.special_id(role)) is not None
     }
     uses |= dict.fromkeys(model.chat.control_ids, "the template")
-    used = [] if own_code and not table else [n for n in beyond if n in uses]  # Its code may keep a second table.
+    used = (
+        [] if own_code and source.endswith("config.json") else [n for n in beyond if n in uses]
+    )  # Its code may keep a second table.
     first = (used or beyond)[0]
     yield Finding(
         "fail" if used else "warn",
@@ -172,7 +163,7 @@ def max_length(model: Model, run: Run) -> Iterator[Finding]:
     context = model.config.number("max_position_embeddings", "n_positions")
     limit = model.config.read(TOKENIZER_CONFIG).get("model_max_length")
     if context is None or not isinstance(limit, int | float):
-        raise Skip("the configs do not give both model_max_length and the model's context")
+        raise Inapplicable("the configs do not give both model_max_length and the model's context")
     run.one(limit)
     if limit * 4 <= context.value and model.kind != "encoder":
         problem, harm = "far below", "With truncation on, prompts that the model could read are cut."

@@ -8,7 +8,7 @@ from pytest_tokcheck.checkpoint.embedder import Embedder
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.views import RAW, View
 from pytest_tokcheck.core.display import quote
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Inapplicable
 from pytest_tokcheck.core.results import Edit, Finding, Level
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
@@ -21,7 +21,7 @@ _ENDS = (("bos", "cls", "before"), ("eos", "lasttoken", "after"))
 
 def _embedder(model: Model) -> Embedder:
     if not model.files.embedder:
-        raise Skip("the model is no embedder of sentence-transformers")
+        raise Inapplicable("the model is no embedder of sentence-transformers")
     return model.files.embedder
 
 

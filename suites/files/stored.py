@@ -1,8 +1,6 @@
 """What a trainer or a newer library leaves in the files when it saves them."""
 
 from collections.abc import Iterator
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from pytest_tokcheck.backends.loader import has_tokenizer_class, quiet, transformers_version
 from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG
@@ -11,8 +9,9 @@ from pytest_tokcheck.checkpoint.loading import open_loaded, open_raw
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.views import RAW, LoadedView, contrast_ids
 from pytest_tokcheck.core.display import excerpt, quote
-from pytest_tokcheck.core.errors import Skip, first_line
+from pytest_tokcheck.core.errors import Inapplicable, Skip, first_line
 from pytest_tokcheck.core.results import Edit, Finding
+from pytest_tokcheck.core.scratch import scratch_folder
 from pytest_tokcheck.engine.needs import Cost, Need
 from pytest_tokcheck.engine.registry import check
 from pytest_tokcheck.engine.run import Run
@@ -34,7 +33,7 @@ def stored_limits(model: Model, run: Run) -> Iterator[Finding]:
     """
     raw = model.tokenizer.raw
     if raw is None:
-        raise Skip(f"the folder has no {RAW}")
+        raise Inapplicable(f"the folder has no {RAW}")
     run.batch((raw.truncation, raw.padding))
     if raw.truncation:
         limit = raw.truncation["max_length"]
@@ -84,7 +83,7 @@ def portable(model: Model, run: Run) -> Iterator[Finding]:
     `additional_special_tokens`.
     """
     if model.files.gguf or not model.config.has(TOKENIZER_CONFIG):
-        raise Skip(f"the folder has no {TOKENIZER_CONFIG}")
+        raise Inapplicable(f"the folder has no {TOKENIZER_CONFIG}")
     config = model.config.read(TOKENIZER_CONFIG)
     if (name := run.one(config.get("tokenizer_class"))) in _ONLY_IN_VERSION_5:
         edit = Edit(TOKENIZER_CONFIG, ("tokenizer_class",), "PreTrainedTokenizerFast")
@@ -151,16 +150,16 @@ def reload(model: Model, run: Run) -> Iterator[Finding]:
     """
     loaded, raw = model.tokenizer.loaded, model.tokenizer.raw
     if raw is None or loaded.backend is None:
-        raise Skip(f"the folder has no {RAW}")
+        raise Inapplicable(f"the folder has no {RAW}")
     if model.source.objects:
         yield from _lost_in_saving(model, run)
         return
     try:
-        with TemporaryDirectory(prefix="tokcheck-") as scratch, quiet():
+        with scratch_folder() as scratch, quiet():
             loaded.tokenizer.save_pretrained(scratch)
-            saved = open_raw(Folder(Path(scratch), [RAW]))
-    except OSError as error:
-        raise Skip(f"a scratch folder cannot be written: {error.strerror}") from None
+            saved = open_raw(Folder(scratch, [RAW]))
+    except Skip:
+        raise
     except Exception as error:
         cause = f"save_pretrained, or reading what it wrote, raises {first_line(error)}"
         yield Finding(

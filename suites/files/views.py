@@ -11,7 +11,7 @@ from pytest_tokcheck.checkpoint.views import LOADED, RAW, LoadedView, View, cont
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import contrast, excerpt, quote
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Inapplicable
 from pytest_tokcheck.core.results import Edit, Finding
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
@@ -35,7 +35,7 @@ def views(model: Model, run: Run) -> Iterator[Finding]:
     """
     loaded, raw = model.tokenizer.loaded, model.tokenizer.raw
     if raw is None:
-        raise Skip(f"the folder has no {RAW}")
+        raise Inapplicable(f"the folder has no {RAW}")
 
     def differs(text: str) -> bool:
         # Text that only the file loses is a fault of the file, which tokens.round-trip reports.

@@ -12,7 +12,7 @@ from pytest_tokcheck.checkpoint.turns import control_ids
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import listing, quote
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Inapplicable, Skip
 from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
@@ -79,11 +79,11 @@ def tied_head(model: Model, run: Run) -> Iterator[Finding]:
     Fix: set `tie_word_embeddings` to what the weights have.
     """
     if model.files.is_adapter:
-        raise Skip("an adapter has no config of its own")
+        raise Inapplicable("an adapter has no config of its own")
     tensors, flags = model.weights.tensors, model.config.fields("config.json", "tie_word_embeddings")
     embeddings, head = tensors.embeddings, tensors.head
     if embeddings is None or len({field.value for field in flags}) != 1:
-        raise Skip("config.json does not say plainly whether the head is tied")
+        raise Inapplicable("config.json does not say plainly whether the head is tied")
     flag = run.one(flags[0])
     if flag.value and head and head.shape == embeddings.shape:
         ids = [*model.stops.end_of_turn_ids, *model.chat.control_ids, *sample_ids(head.shape[0])]
@@ -167,7 +167,7 @@ def adapter(model: Model, run: Run) -> Iterator[Finding]:
     Fix: train with `modules_to_save=["embed_tokens", "lm_head"]`, or with `trainable_token_indices`.
     """
     if not model.files.is_adapter:
-        raise Skip("the model is no adapter")
+        raise Inapplicable("the model is no adapter")
     own, (embeddings, head) = StoredTensors(model.files.folder, adapter=True), saved_rows(model.files.folder)
     base, view = model.base, model.tokenizer.view
     try:

@@ -9,7 +9,7 @@ from pytest_tokcheck.checkpoint.turns import Ending, control_ids, is_control
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import excerpt, listing, quote
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Inapplicable
 from pytest_tokcheck.core.results import Edit, Finding, Level, slug
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
@@ -37,7 +37,7 @@ def turn_end(model: Model, run: Run) -> Iterator[Finding]:
     Fix: add the terminator's id to `eos_token_id` in generation_config.json.
     """
     if model.kind == "seq2seq":
-        raise Skip("an encoder-decoder model's reply is no part of its chat")
+        raise Inapplicable("an encoder-decoder model's reply is no part of its chat")
     endings = {"reply": model.chat.ending, "tool call": model.chat.turns.tool_call()}
     stops = model.stops
     missing: dict[int, tuple[str, Ending]] = {}

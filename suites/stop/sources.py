@@ -7,7 +7,7 @@ from pytest_tokcheck.checkpoint.config import GENERATION, TOKENIZER_CONFIG
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.turns import is_control
 from pytest_tokcheck.core.display import listing, quote
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Inapplicable, Skip
 from pytest_tokcheck.core.results import Edit, Finding, short_digest
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
@@ -59,7 +59,7 @@ def sources(model: Model, run: Run) -> Iterator[Finding]:
             )
         return
     if model.files.gguf:
-        raise Skip("a GGUF file has one list of stop ids")
+        raise Inapplicable("a GGUF file has one list of stop ids")
     lacking = {}
     if eos != terminator:
         has = "not set" if eos is None else view.name_of(eos)
@@ -154,7 +154,7 @@ def suppressed(model: Model, run: Run) -> Iterator[Finding]:
     Fix: remove the setting.
     """
     if not model.config.has(GENERATION):
-        raise Skip(f"the folder has no {GENERATION}")
+        raise Inapplicable(f"the folder has no {GENERATION}")
     ends = set(model.stops.end_of_turn_ids or model.stops.ids)
     run.one(model.config.read(GENERATION))
     for field in model.config.fields(GENERATION, "suppress_tokens", "min_new_tokens", "min_length"):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations.leaves import THINK_TAG
 from pytest_tokcheck.core.display import count
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Inapplicable
 from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
@@ -87,7 +87,7 @@ def thinking(model: Model, run: Run) -> Iterator[Finding]:
     Fix: write the reasoning once, between one opening and one closing tag.
     """
     if model.chat.format.features.isdisjoint(("reasoning", "reasoning tags")):
-        raise Skip("the template has neither reasoning tags nor a field for reasoning")
+        raise Inapplicable("the template has neither reasoning tags nor a field for reasoning")
     return findings(model, run, _reasoning_arrives, _is_one_block)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.core.display import excerpt
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Inapplicable
 from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
@@ -30,7 +30,7 @@ def assistant_mask(model: Model, run: Run) -> Iterator[Finding]:
     Fix: move `{% endgeneration %}` behind the end-of-turn token.
     """
     if not any(program.has_generation_blocks for program in model.chat.template.syntax.programs):
-        raise Skip("the template has no generation blocks")
+        raise Inapplicable("the template has no generation blocks")
     return findings(model, run, _covers_the_replies)
 
 

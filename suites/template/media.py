@@ -7,7 +7,7 @@ from pytest_tokcheck.checkpoint.media import media_fields
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.turns import control_ids, is_control
 from pytest_tokcheck.core.display import count, listing, quote
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Inapplicable
 from pytest_tokcheck.core.results import Finding, Level
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
@@ -34,7 +34,7 @@ def media(model: Model, run: Run) -> Iterator[Finding]:
     """
     survey = model.chat.media_survey
     if survey.features.isdisjoint(MEDIA) and not model.chat.media:
-        raise Skip("the model takes only text")
+        raise Inapplicable("the model takes only text")
     return findings_in(survey, run, _each_gets_its_placeholder, _numbers_differ)
 
 
@@ -113,7 +113,7 @@ def media_ids(model: Model, run: Run) -> Iterator[Finding]:
     """
     view, fields = model.tokenizer.view, media_fields(model.config)
     if not fields:
-        raise Skip("config.json names no token for images, audio or video")
+        raise Inapplicable("config.json names no token for images, audio or video")
     stale = False
     for field in run.each(fields):
         right = model.tokenizer.special_id(re.sub("_(id|index)$", "", field.path[-1]))

@@ -8,7 +8,7 @@ from pytest_tokcheck.conversations.grammar import Recipe
 from pytest_tokcheck.conversations.leaves import REASONING_FIELDS
 from pytest_tokcheck.conversations.recipes import offering_tools
 from pytest_tokcheck.core.display import contrast
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Inapplicable
 from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
@@ -32,7 +32,7 @@ def null_content(model: Model, run: Run) -> Iterator[Finding]:
     Fix: write `message.content or ''`.
     """
     if model.chat.format.features.isdisjoint(("calls", "reasoning")):
-        raise Skip("the template writes neither tool calls nor reasoning")
+        raise Inapplicable("the template writes neither tool calls nor reasoning")
     found = list(findings(model, run, *GENERAL_LAWS, about="null"))
     yield from found
     read = model.chat.template.syntax.words

@@ -9,7 +9,7 @@ from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.round_trip import blame, classify, is_harmed
 from pytest_tokcheck.checkpoint.views import RAW, View
 from pytest_tokcheck.core.display import count, quote, ranges, runs
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Inapplicable, Skip
 from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.engine.needs import Cost, Need
 from pytest_tokcheck.engine.registry import check
@@ -57,7 +57,7 @@ def code_points(model: Model, run: Run) -> Iterator[Finding]:
     Fix: remove the step that changes them. A missing byte token needs a new vocabulary, so filter the input.
     """
     if not model.tokenizer.view.covers_bytes:
-        raise Skip("the tokenizer is lossy by design")
+        raise Inapplicable("the tokenizer is lossy by design")
     if any(is_harmed(view, text) for view in model.tokenizer.views for text in texts.ORDINARY):
         raise Skip("ordinary text is lost already: see tokens.round-trip and files.views")
     characters = run.batch(_code_points(run.options.profile))

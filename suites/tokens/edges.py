@@ -10,7 +10,7 @@ from pytest_tokcheck.checkpoint.views import RAW, steps
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import quote
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Inapplicable
 from pytest_tokcheck.core.results import Edit, Finding
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
@@ -104,7 +104,7 @@ def missing_bos(model: Model, run: Run) -> Iterator[Finding]:
     Fix: start the template with `{{ bos_token }}`, or make the flag and the post-processor agree.
     """
     if model.kind not in ("causal", "unknown"):
-        raise Skip("only a causal model starts with BOS")
+        raise Inapplicable("only a causal model starts with BOS")
     flag, bos = model.config.read(TOKENIZER_CONFIG).get("add_bos_token"), model.tokenizer.special_id("bos_token")
     view = run.one(model.tokenizer.views[-1])
     start = view.wrapping[0]
@@ -170,7 +170,7 @@ def extra_eos(model: Model, run: Run) -> Iterator[Finding]:
     Fix: turn `add_eos_token` off, and take EOS out of the post-processor.
     """
     if model.kind != "causal":
-        raise Skip("only a causal model continues its prompt")
+        raise Inapplicable("only a causal model continues its prompt")
     ends = {*model.stops.ids, *model.stops.end_of_turn_ids, model.tokenizer.special_id("eos_token")}
     flag = model.config.read(TOKENIZER_CONFIG).get("add_eos_token") is True
     edit = Edit(TOKENIZER_CONFIG, ("add_eos_token",), False)

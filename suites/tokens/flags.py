@@ -13,7 +13,7 @@ from pytest_tokcheck.checkpoint.views import View
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import contrast, listing, quote
-from pytest_tokcheck.core.errors import Skip, Unusable
+from pytest_tokcheck.core.errors import Inapplicable, Skip, Unusable
 from pytest_tokcheck.core.results import Finding, Level
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
@@ -200,10 +200,10 @@ def pad(model: Model, run: Run) -> Iterator[Finding]:
     Fix: use a token that nothing else uses as `pad_token`.
     """
     if model.kind != "causal":
-        raise Skip("only a causal model is trained on padded text with its terminator")
+        raise Inapplicable("only a causal model is trained on padded text with its terminator")
     view, pad_id = model.tokenizer.view, model.tokenizer.special_id("pad_token")
     if pad_id is None:
-        raise Skip("the tokenizer has no pad token")
+        raise Inapplicable("the tokenizer has no pad token")
     run.one(pad_id)
     if pad_id in (*model.chat.control_ids, *model.stops.end_of_turn_ids) and pad_id == model.tokenizer.special_id(
         "eos_token"

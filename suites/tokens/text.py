@@ -10,7 +10,7 @@ from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.round_trip import RoundTrip, blame, is_harmed, round_trip_of
 from pytest_tokcheck.checkpoint.views import RAW, View, contrast_ids
 from pytest_tokcheck.core.display import contrast, excerpt, quote
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Inapplicable, Skip
 from pytest_tokcheck.core.results import Edit, Finding, Level
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
@@ -35,7 +35,7 @@ def round_trip(model: Model, run: Run) -> Iterator[Finding]:
     from pytest_tokcheck.inputs import search
 
     if model.config.has_ids_of_its_own:
-        raise Skip("a CTC head's decoding merges repeated letters, and an audio model writes no text")
+        raise Inapplicable("a CTC head's decoding merges repeated letters, and an audio model writes no text")
     # The file comes first. What only the loader loses is the loader's fault, which files.views reports.
     for view in reversed(model.tokenizer.views):
         harmed = partial(is_harmed, view)
@@ -109,7 +109,7 @@ def clean_up(model: Model, run: Run) -> Iterator[Finding]:
     Fix: set `clean_up_tokenization_spaces` to false in tokenizer_config.json.
     """
     if model.kind not in ("causal", "unknown"):
-        raise Skip("only a causal model writes code and tables")
+        raise Inapplicable("only a causal model writes code and tables")
     tokenizer, text = model.tokenizer.loaded.tokenizer, run.one("x != y")
     if model.config.read(TOKENIZER_CONFIG).get("clean_up_tokenization_spaces") and not is_harmed(
         model.tokenizer.view, text

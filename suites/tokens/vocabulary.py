@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.views import MAX_IDS, RAW, View
 from pytest_tokcheck.core.display import count, listing, quote, ranges
-from pytest_tokcheck.core.errors import Skip, first_line
+from pytest_tokcheck.core.errors import Inapplicable, first_line
 from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
@@ -123,10 +123,10 @@ def merges(model: Model, run: Run) -> Iterator[Finding]:
     if not (gguf and gguf.value("model") == "gpt2"):
         model.tokenizer.require_code()
     if view.algorithm != "BPE":
-        raise Skip("the tokenizer is no BPE")
+        raise Inapplicable("the tokenizer is no BPE")
     bpe = view.backend.model
     if bpe.continuing_subword_prefix or bpe.end_of_word_suffix:
-        raise Skip("its tokens carry a prefix or a suffix")
+        raise Inapplicable("its tokens carry a prefix or a suffix")
     words = [(n, t) for n, t in enumerate(view.tokens) if t and len(t) > 2 and t[1:].isascii() and t[1:].isalpha()]
     words = [(n, word) for n, word in words if n not in view.added]
     words = words[:: len(words) // run.options.by_profile(2000, 8000, 10**9) + 1]

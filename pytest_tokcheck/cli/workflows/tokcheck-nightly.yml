@@ -42,7 +42,7 @@ jobs:
         run: |
           tokcheck report "$RUNNER_TEMP/tokcheck.json" >> "$GITHUB_STEP_SUMMARY"
           tokcheck report "$RUNNER_TEMP/tokcheck.json" --annotations --output "$RUNNER_TEMP/tokcheck.html"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: tokcheck-nightly

@@ -1,0 +1,86 @@
+"""Compare two versions of a model: their behaviour, and what the checks find in each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from pytest_tokcheck.config.options import Options
+from pytest_tokcheck.config.sources import Source
+from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.core.display import listing, printable
+from pytest_tokcheck.core.errors import Unusable
+from pytest_tokcheck.core.front import Front
+from pytest_tokcheck.core.results import LEVELS, Finding, Result
+from pytest_tokcheck.engine.needs import Need
+from pytest_tokcheck.engine.registry import all_checks
+from pytest_tokcheck.engine.runner import Runner
+from pytest_tokcheck.reports.comparison import ModelComparison
+from pytest_tokcheck.review.changes import compare
+from pytest_tokcheck.review.chat_changes import ChatChanges
+
+# A git revision has no weights, and only one side can be served.
+_LEFT_OUT = {Need.WEIGHTS, Need.TENSORS, Need.ENDPOINT, Need.DATA, Need.USER_CODE, Need.SNAPSHOTS}
+
+
+@dataclass(frozen=True)
+class Version:
+    source: Source
+    options: Options
+    is_recorded: bool = False  # whether the snapshots of the working tree are meant to be of it
+
+
+class _Side:
+    def __init__(self, version: Version) -> None:
+        self.source, self.is_recorded = version.source, version.is_recorded
+        self.runner = Runner(replace(version.options, model=(self.source,), generate="never", strict=False))
+        self.model = self.runner.model(self.source)
+        self.problem = None
+        try:
+            self.model.require_intact()
+        except Unusable as error:
+            said = str(error.as_usage_error()).removeprefix(f"{self.source.label}: ")
+            self.problem = said if said.startswith(self.source.label) else f"{self.source.label}: {said}"
+            if error.file == "The folder":
+                self.problem = f"{self.source.label}: {error}. For a model in a subfolder, write FOLDER@REVISION FOLDER"
+        self.results = {c.id: self.run(c.id) for c in all_checks().values() if not c.needs & _LEFT_OUT}
+
+    def run(self, check_id: str) -> Result:
+        return self.runner.run(self.source, check_id, Front())
+
+    def findings(self, *, with_accepted: bool) -> dict[str, Finding]:
+        found = (f for r in self.results.values() for f in (r.findings if with_accepted else r.open_findings))
+        return {f.key: f for f in sorted(found, key=lambda f: LEVELS.index(f.level)) if f.level != "note"}
+
+
+def review(old: Version, new: Version, requests: Sequence[Chat] = ()) -> ModelComparison:
+    before, after = _Side(old), _Side(new)
+    known, now = before.findings(with_accepted=True), after.findings(with_accepted=False)
+    ran = {check_id for check_id, result in after.results.items() if result.outcome not in ("skip", "error")}
+    gone = known.keys() - after.findings(with_accepted=True).keys()
+    problem = after.problem or before.problem
+    result = ModelComparison(
+        printable(old.source.label),
+        printable(new.source.label),
+        new_findings=[finding for key, finding in now.items() if key not in known],
+        fixed_findings=[finding for key, finding in known.items() if key in gone and key.partition("/")[0] in ran],
+        old_failures=sum(finding.level == "fail" for key, finding in now.items() if key in known),
+        old_warnings=sum(finding.level == "warn" for key, finding in now.items() if key in known),
+        problem=problem and printable(f"{problem.rstrip('.')}."),
+    )
+    if broken := [check_id for check_id, each in after.results.items() if each.outcome == "error"]:
+        result.remarks.append(f"These checks broke, and say nothing about the change: {listing(broken)}.")
+    if not problem:
+        chats = ChatChanges(before.model, after.model, requests)
+        result.changes = compare(before.model, after.model, chats)
+        result.remarks += [chats.of_the_requests()] if requests else []
+        result.remarks += _of_the_snapshots(after)
+    return result
+
+
+def _of_the_snapshots(side: _Side) -> list[str]:
+    options = side.runner.options
+    if not side.is_recorded or not options.snapshot_folder(side.source).is_dir():
+        return []
+    checks = (c.id for c in all_checks().values() if c.needs & _LEFT_OUT == {Need.SNAPSHOTS})
+    if any(side.run(check_id).failed for check_id in checks):
+        return ["The snapshots do not match: if the change is meant, run pytest --snapshot-update and commit them."]
+    return []
