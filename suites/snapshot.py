@@ -211,7 +211,7 @@ def _compare(topic: Topic, model: Model, run: Run) -> Iterator[Finding]:
         return
     yield from _changes(topic, model, file, changed, len(recorded))
     if not changed:
-        run.front.confirm(path, text)
+        run.matched.append((path, text))
     if unrecorded := [title for title in topic.wanted(model) if title not in {section.title for section in recorded}]:
         yield Finding(
             "warn",

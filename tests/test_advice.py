@@ -55,7 +55,7 @@ def wrongs(model):
         "the end is hidden": raw.decode([2]) == "",
         "the end is one id": raw.encode(f"word{model.terminator}", add_special_tokens=False).ids.count(2) == 1,
         "the prompt stays open": 2 not in tokenizer.encode("Hi"),
-        "both give the same ids": all(raw.encode(text).ids == tokenizer.encode(text) for text in (LONG, "Hi")),
+        "both give the same ids": all(raw.encode(text).ids == tokenizer.encode(text) for text in (LONG, *["Hi"] * 200)),
         "long texts are kept": len(tokenizer.encode(LONG, truncation=True)) > 512,
         "text comes back": tokenizer.decode(tokenizer.encode("a quick x"), skip_special_tokens=True) == "a quick x",
         "it starts with BOS": prompt[0] == 1,

@@ -82,6 +82,11 @@ class Model:
         value: _T = self._derived[derive]
         return value
 
+    def take_over(self, twin: "Model") -> None:
+        """Keep what a model with the same fingerprint has loaded and rendered, and let its weights go."""
+        self.tokenizer, self.chat = twin.tokenizer, twin.chat
+        twin.close()
+
     def close(self) -> None:
         if "weights" in vars(self):
             self.weights.close()

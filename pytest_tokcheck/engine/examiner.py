@@ -11,9 +11,11 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from pytest_tokcheck.backends.hub import HubRepo
 from pytest_tokcheck.checkpoint.files import Files
+from pytest_tokcheck.checkpoint.fingerprint import fingerprint
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.config.options import Options
 from pytest_tokcheck.config.sources import Source
@@ -30,6 +32,11 @@ from pytest_tokcheck.engine.run import Run
 UNREADABLE = "the model cannot be read: see "
 
 
+class Answer(NamedTuple):
+    result: Result
+    matched: list[tuple[Path, str]]  # the snapshots that the check found unchanged
+
+
 class Examiner:
     """Holds one model at a time."""
 
@@ -43,8 +50,12 @@ class Examiner:
 
     def model(self, source: Source, repo: HubRepo | None = None) -> Model:
         if self._model is None or self._model.source != source:
-            self.release()
-            self._model = Model(source, self.options, Files(source, self.options, repo))
+            model = Model(source, self.options, Files(source, self.options, repo))
+            if self._model and model.once(fingerprint) and model.once(fingerprint) == self._model.once(fingerprint):
+                model.take_over(self._model)
+            else:
+                self.release()
+            self._model = model
         return self._model
 
     def release(self) -> None:
@@ -56,19 +67,22 @@ class Examiner:
             with suppress(AttributeError, OSError, TypeError):
                 ctypes.CDLL(None).malloc_trim(0)
 
-    def examine(self, source: Source, check: Check, front: Front) -> Result:
+    def examine(self, source: Source, check: Check, front: Front) -> Answer:
         model, started = self.model(source), time.perf_counter()
-        result = self._attempt(check, model, front)
+        run = self._run(front)
+        result = self._attempt(check, model, run)
         inherited = self._of_the_base(check, model, front) if result.outcome in ("fail", "warn") else set()
         findings = tuple(
             replace(f, line=f.line or model.files.line_at_fault(f), inherited=(f.key, f.summary, f.actual) in inherited)
             for f in result.findings
         )
-        return replace(result, findings=findings, seconds=round(time.perf_counter() - started, 3))
+        return Answer(replace(result, findings=findings, seconds=round(time.perf_counter() - started, 3)), run.matched)
 
-    def _attempt(self, check: Check, model: Model, front: Front) -> Result:
+    def _run(self, front: Front) -> Run:
+        return Run(self.options, front, lambda: self.user_code)
+
+    def _attempt(self, check: Check, model: Model, run: Run) -> Result:
         """No exception leaves here: its traceback would keep the model in memory."""
-        run = Run(self.options, front, lambda: self.user_code)
         findings: list[Finding] = []
         try:
             with warnings.catch_warnings():
@@ -101,7 +115,7 @@ class Examiner:
             base = model.base
         except (Skip, Unusable):
             return set()
-        return {(f.key, f.summary, f.actual) for f in self._attempt(check, base, front).findings}
+        return {(f.key, f.summary, f.actual) for f in self._attempt(check, base, self._run(front)).findings}
 
 
 def _backtracking(damage: Unusable, error: BaseException) -> Finding:

@@ -1,6 +1,7 @@
 """What one running check is given besides its model."""
 
 from collections.abc import Callable, Iterable, Iterator, Sized
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from pytest_tokcheck.config.options import Options
@@ -24,6 +25,7 @@ class Run:
         self.front = front
         self._user_code = user_code
         self._cases = 0
+        self.matched: list[tuple[Path, str]] = []  # the snapshots that the check found unchanged
 
     @property
     def cases(self) -> int:

@@ -16,6 +16,7 @@ from pytest_tokcheck.core.results import Finding, Result
 from pytest_tokcheck.engine.examiner import UNREADABLE, Examiner
 from pytest_tokcheck.engine.registry import Check, all_checks, loading_check
 from pytest_tokcheck.engine.scheduler import Scheduler
+from pytest_tokcheck.engine.sharing import SharedAnswers
 from pytest_tokcheck.engine.verdicts import judge
 
 REQUIRED = ".required"
@@ -25,7 +26,8 @@ class Runner:
     def __init__(self, options: Options) -> None:
         self.options = options
         self._examiner = Examiner(options)
-        self._scheduler = Scheduler(self._examiner)
+        self._shared = SharedAnswers()
+        self._scheduler = Scheduler(self._examiner, self._shared)
         self._source: Source | None = None
         self._found: dict[str, Result] = {}  # of that model, as its checks gave them
         self._judged: dict[str, Result] = {}
@@ -98,9 +100,15 @@ class Runner:
         self._examiner.release()
 
     def _examine(self, source: Source, check: Check, front: Front) -> Result:
-        result = self._scheduler.result_of(source, check, front) or self._examiner.examine(source, check, front)
-        self._found[check.id] = result
-        return result
+        model = self.model(source)
+        answer = self._shared.recall(model, check)
+        if answer is None:
+            answer = self._scheduler.answer_to(source, check) or self._examiner.examine(source, check, front)
+            self._shared.keep(model, check, answer)
+        for path, text in answer.matched:
+            front.confirm(path, text)
+        self._found[check.id] = answer.result
+        return answer.result
 
     def _required(self, source: Source, check_id: str, front: Front) -> Result:
         suite = check_id.removesuffix(REQUIRED)

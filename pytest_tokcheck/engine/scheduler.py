@@ -1,8 +1,7 @@
-"""Put two cores to work on each model.
+"""Put the cores to work on each model.
 
-One side takes the checks from the first on, and the other from the last back, until they meet. Neighbours share most of
-what they compute, so little is done twice. Both sides are workers, unless the front has to load the model anyway. What
-a worker leaves undone, the front runs.
+The checks stand in a row in which neighbours share most of what they compute. Each worker starts at a place of its own,
+and takes the nearest check that is left, so little is done twice. What a worker leaves undone, the front runs.
 """
 
 import multiprocessing
@@ -13,15 +12,19 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from pytest_tokcheck.backends.hub import HubRepo
+from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.views import RAW
 from pytest_tokcheck.config.sources import Source
-from pytest_tokcheck.core.front import Front
-from pytest_tokcheck.core.results import Result
-from pytest_tokcheck.engine.examiner import Examiner
+from pytest_tokcheck.core.errors import Unusable
+from pytest_tokcheck.engine.examiner import Answer, Examiner
 from pytest_tokcheck.engine.needs import Cost, Need, met_only_in_front
 from pytest_tokcheck.engine.registry import Check
-from pytest_tokcheck.engine.worker import Answer, Worker
+from pytest_tokcheck.engine.sharing import SharedAnswers
+from pytest_tokcheck.engine.worker import Worker
 
 _WORTH_IT = 20  # checks
+# Each worker loads the tokenizer, so for the largest ones more than two would cost too much memory.
+_LARGE_TOKENIZER = 20 * 2**20  # bytes
 # These are built once in each process, so one worker takes all the checks that need them.
 _SHARED = (Need.VOCABULARY, Need.OTHER_FORMS, Need.RANDOM_INPUTS)
 _RENDERED = {Need.CONVERSATIONS, Need.SURVEY}
@@ -40,9 +43,10 @@ class _Board:
     def __init__(self, source: Source, repo: HubRepo | None, checks: list[Check], *, front_works: bool) -> None:
         self.source = source
         self._repo = repo
-        self._waiting = [check.id for check in checks]
+        self._places = {check.id: n for n, check in enumerate(checks)}
+        self._waiting = list(self._places)
         self._rendering = {check.id for check in checks if check.needs & _RENDERED}
-        self._renderer: int | None = None  # the end of the worker that has rendered the conversations
+        self._renderer: int | None = None  # the start of the worker that has rendered the conversations
         self._front_works = front_works
         self._running: set[str] = set()
         self._answers: dict[str, Answer] = {}
@@ -50,17 +54,17 @@ class _Board:
         self._at_work = 0
         self._changed = threading.Condition()
 
-    def employ(self, worker: Worker, end: int, *, dismiss: bool) -> None:
-        """`end` is the index of the check that it takes next. `dismiss`: no other model follows."""
+    def employ(self, worker: Worker, start: int, *, dismiss: bool) -> None:
+        """`start` is its place in the row. `dismiss`: no other model follows."""
         with self._changed:
             self._at_work += 1
-        self._threads.append(threading.Thread(target=self._feed, args=(worker, end, dismiss), daemon=True))
+        self._threads.append(threading.Thread(target=self._feed, args=(worker, start, dismiss), daemon=True))
         self._threads[-1].start()
 
-    def _feed(self, worker: Worker, end: int, dismiss: bool) -> None:
+    def _feed(self, worker: Worker, start: int, dismiss: bool) -> None:
         check_id = None
         try:
-            while (check_id := self._take(end)) and (answer := worker.run(self.source, self._repo, check_id)):
+            while (check_id := self._take(start)) and (answer := worker.run(self.source, self._repo, check_id)):
                 with self._changed:
                     self._answers[check_id] = answer
                     self._running.remove(check_id)
@@ -73,14 +77,14 @@ class _Board:
                 self._at_work -= 1
                 self._changed.notify_all()
 
-    def _take(self, end: int) -> str | None:
+    def _take(self, start: int) -> str | None:
         with self._changed:
-            free = [each for each in self._waiting if each not in self._rendering or self._renderer in (None, end)]
+            free = [each for each in self._waiting if each not in self._rendering or self._renderer in (None, start)]
             if not free:
                 return None
-            self._running.add(check_id := free[end])
+            self._running.add(check_id := min(free, key=lambda each: abs(self._places[each] - start)))
             self._waiting.remove(check_id)
-            self._renderer = end if check_id in self._rendering else self._renderer
+            self._renderer = start if check_id in self._rendering else self._renderer
             return check_id
 
     def claim(self, check_id: str) -> Answer | None:
@@ -104,8 +108,9 @@ class _Board:
 
 
 class Scheduler:
-    def __init__(self, examiner: Examiner) -> None:
+    def __init__(self, examiner: Examiner, shared: SharedAnswers) -> None:
         self._examiner = examiner
+        self._shared = shared
         self._planned: dict[Source, list[Check]] = {}
         self._front_loads = False
         self._board: _Board | None = None
@@ -118,17 +123,11 @@ class Scheduler:
             self._planned, self._front_loads = dict(selected), front_loads
             self._begin(next(iter(selected)))
 
-    def result_of(self, source: Source, check: Check, front: Front) -> Result | None:
+    def answer_to(self, source: Source, check: Check) -> Answer | None:
         """None if the front is to run the check."""
         if source in self._planned:
             self._begin(source)
-        answer = self._board.claim(check.id) if self._board and self._board.source == source else None
-        if answer is None:
-            return None
-        result, matched = answer
-        for path, text in matched:
-            front.confirm(path, text)
-        return result
+        return self._board.claim(check.id) if self._board and self._board.source == source else None
 
     def close(self) -> None:
         for worker in self._workers:
@@ -142,19 +141,33 @@ class Scheduler:
         if self._board:
             self._board.finish()
         model, selected = self._examiner.model(source), self._planned.pop(source)
+        selected = [check for check in selected if not self._shared.recall(model, check)]
         kept = met_only_in_front(model)
         shared = [check for check in selected if not check.needs & kept]
-        if len(shared) < _WORTH_IT:
-            return
         front_works = self._front_loads or shared != selected
+        self._workers = [worker for worker in self._workers if worker.is_alive]
+        # For a few checks, a worker is worth it only if it is there, and spares the front the loading.
+        if len(shared) < _WORTH_IT and (front_works or not self._workers):
+            return
         # A front that works has imported torch already.
         ordered = [c for c in shared if Need.TORCH not in c.needs] if front_works else sorted(shared, key=_place)
         self._board = _Board(source, model.files.repo, ordered, front_works=front_works)
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        ends = (0, -1)[front_works:cores]
-        self._workers = [worker for worker in self._workers if worker.is_alive]
+        starts = _starts(ordered, model)[front_works : _cores() if len(shared) >= _WORTH_IT else 1]
         with suppress(OSError):
-            while len(self._workers) < len(ends):
+            while len(self._workers) < len(starts):
                 self._workers.append(Worker(self._examiner.options))
-        for worker, end in zip(self._workers, ends, strict=False):
-            self._board.employ(worker, end, dismiss=not self._planned)
+        for worker, start in zip(self._workers, starts, strict=False):
+            self._board.employ(worker, start, dismiss=not self._planned)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _starts(row: list[Check], model: Model) -> list[int]:
+    """Both ends, then where the conversations begin, and where the random inputs do."""
+    with suppress(Unusable, OSError):
+        if (model.files.folder.root / RAW).stat().st_size > _LARGE_TOKENIZER:
+            return [0, len(row)]
+    inner = (next((n for n, c in enumerate(row) if c.needs & needs), 0) for needs in (_RENDERED, {Need.RANDOM_INPUTS}))
+    return list(dict.fromkeys((0, len(row), *inner)))

@@ -13,7 +13,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 from types import ModuleType
 
 from pytest_tokcheck.backends.hub import HubRepo
@@ -21,12 +20,10 @@ from pytest_tokcheck.backends.loader import quiet
 from pytest_tokcheck.config.options import Options
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.core.front import Front
-from pytest_tokcheck.core.results import Result
 from pytest_tokcheck.core.scratch import remove_scratch_folders
-from pytest_tokcheck.engine.examiner import Examiner
+from pytest_tokcheck.engine.examiner import Answer, Examiner
 from pytest_tokcheck.engine.registry import all_checks, loading_check
 
-Answer = tuple[Result, list[tuple[Path, str]]]  # with the snapshots that the check confirmed
 # Nothing is imported from the current folder, which the user may not trust. Idle threads of numpy and torch spin.
 _ENVIRONMENT = {"PYTHONSAFEPATH": "1", "OMP_NUM_THREADS": "1"}
 
@@ -81,14 +78,6 @@ def _apart_from_the_user() -> Iterator[None]:
         os.environ.update(earlier)
 
 
-class _Recorder(Front):
-    def __init__(self) -> None:
-        self.matched: list[tuple[Path, str]] = []
-
-    def confirm(self, path: Path, text: str) -> None:
-        self.matched.append((path, text))
-
-
 def _end_with_the_front() -> None:
     parent = multiprocessing.parent_process()
     assert parent
@@ -120,5 +109,5 @@ def _serve(connection: Connection, options: Options) -> None:
                 if not check.loads:  # No other check's time should include the loading.
                     examiner.examine(source, loading_check(), Front())
             gc.freeze()
-            loaded, front = source, _Recorder()
-            connection.send((examiner.examine(source, check, front), front.matched))
+            loaded = source
+            connection.send(examiner.examine(source, check, Front()))

@@ -4,6 +4,7 @@ The template is kept whole, and its output is split at the marks of a reply. So 
 """
 
 import json
+import re
 from collections.abc import Iterator
 
 from pytest_tokcheck.conversations import examples as e
@@ -37,29 +38,32 @@ def with_generation_blocks(source: str, form: Format) -> Iterator[str]:
     header = form.reply_header.rstrip(" ") or form.user_end.strip(" ")
     if not header.strip():
         return
+    # Where the template writes a token by its name, so do the blocks: a trainer may change the tokenizer's EOS.
+    tokens = form.template.tokens.items()
+    named = {text: name for name, text in tokens if text and text not in source and re.search(rf"\b{name}\b", source)}
+
+    def literal(text: str) -> str:
+        parts = re.split(f"({'|'.join(map(re.escape, named))})", text) if named else [text]
+        return " ~ ".join(named.get(part) or json.dumps(part, ensure_ascii=False) for part in parts if part)
+
+    def step(text: str, replacement: str) -> str:
+        return f"    | replace({literal(text)}, {replacement})"
+
     prefill = form.prompt_tail.partition(header)[2]
     resumes, results = _after_a_result(form)
-    opening = [_step(opener, f"{_literal(opener)} ~ reply_opens") for opener in (header, *resumes)]
+    opening = [step(opener, f"{literal(opener)} ~ reply_opens") for opener in (header, *resumes)]
     if prefill.strip():
-        opening.append(f"    | replace(reply_opens ~ {_literal(prefill)}, {_literal(prefill)} ~ reply_opens)")
+        opening.append(f"    | replace(reply_opens ~ {literal(prefill)}, {literal(prefill)} ~ reply_opens)")
     first, offer = _before_a_first_reply(form) if not form.reply_header.strip() else ([], [])
-    opening += [_step(tag, f"{_literal(tag)} ~ reply_opens") for tag in first]
+    opening += [step(tag, f"{literal(tag)} ~ reply_opens") for tag in first]
     for ends in _ends(form, results):
         # What follows a header or a tool result may be no reply, but another turn.
         others = [text for text in (*_other_openers(form, ends), *results[: len(resumes)], *offer) if text not in ends]
         # Where replies have no header of their own, one may follow another.
         again = " ~ reply_opens" * (not form.reply_header.strip())
-        steps = [*opening, *(_step(end, f"{_literal(end)} ~ reply_ends{again}") for end in ends)]
-        steps += [_step(text, f"reply_ends ~ {_literal(text)}") for text in dict.fromkeys(others)]
+        steps = [*opening, *(step(end, f"{literal(end)} ~ reply_ends{again}") for end in ends)]
+        steps += [step(text, f"reply_ends ~ {literal(text)}") for text in dict.fromkeys(others)]
         yield _HEAD + source.removesuffix("\n") + _TAIL.replace("REPLACEMENTS", "\n".join(steps))
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _step(text: str, replacement: str) -> str:
-    return f"    | replace({_literal(text)}, {replacement})"
 
 
 def _after_a_result(form: Format) -> tuple[list[str], list[str]]:
