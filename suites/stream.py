@@ -170,7 +170,13 @@ def _judge(
             # Decoding each token alone both loses spaces and breaks characters.
             by_harm.setdefault("alone" if found.streamed == alone else _diagnose(found)[0], (text, found))
     for text, found in by_harm.values():
-        yield _finding(model, name, level, (text is not _LONG and miss(texts.shortened(text, miss))) or found)
+        yield _finding(model, name, level, found if text is _LONG else _shortest(text, found, miss))
+
+
+def _shortest(text: str, found: _Miss, miss: Callable[[str], _Miss | None]) -> _Miss:
+    """A shorter text must go wrong in the same way, or the finding would name another cause."""
+    harm = _diagnose(found)
+    return miss(texts.shortened(text, lambda short: (each := miss(short)) and _diagnose(each) == harm)) or found
 
 
 def _finding(model: Model, name: str, level: Level, found: _Miss) -> Finding:
