@@ -42,7 +42,7 @@ def make_rows(tokenizer: Any, kind: str) -> list[dict[str, list[int]]]:
         end = tokenizer.encode("<|im_end|>", split_special_tokens=kind == "marker as text")
         reply = [*tokenizer.encode(answer), *end]
         labels = list(reply)
-        if kind == "terminator masked":
+        if kind == "end-of-turn token masked":
             labels[-1] = -100
         rows.append({"input_ids": prompt + reply, "labels": [-100] * len(prompt) + labels})
     return rows
@@ -77,7 +77,7 @@ def replies_that_end(model: Any, tokenizer: Any) -> int:
 
 def main() -> int:
     tokenizer, wrong = AutoTokenizer.from_pretrained(BASE, padding_side="left"), 0
-    for kind in ("sound", "marker as text", "terminator masked"):
+    for kind in ("sound", "marker as text", "end-of-turn token masked"):
         with TemporaryDirectory() as scratch:
             rows, folder = make_rows(tokenizer, kind), Path(scratch)
             (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -37,7 +37,7 @@ def _comparable(model: Model) -> Model:
         and _overlap(model.tokenizer.view, base.tokenizer.view) < 0.5
     ):
         raise Skip(
-            f"the card names {base.source.label}, which has another vocabulary: to compare, pass --tokcheck-base"
+            f"the card names {base.source.label}, which has a different vocabulary: to compare, pass --tokcheck-base"
         )
     return base
 
@@ -50,7 +50,7 @@ def _overlap(view: View, other: View) -> float:
 def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
     """Each id that the model shares with its base names the same token.
 
-    The weights know ids, not tokens. New tokens at the end, and new names for unused markers, are fine.
+    The weights know ids, not tokens. New tokens at the end, and new names for unused special tokens, are fine.
 
     Example: a token is inserted in the middle, and every later one moves to its neighbour's row.
 
@@ -61,7 +61,7 @@ def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
         run.batch(theirs.vocabulary)
         ours = view.vocabulary
         changed = sorted((n, token) for token, n in theirs.vocabulary.items() if ours.get(token) != n)
-        # A marker that only gets another name keeps its row.
+        # A special token that only gets another name keeps its row.
         changed = [
             (n, token) for n, token in changed if n not in theirs.added or token in ours or view.token(n) is None
         ]
@@ -85,7 +85,7 @@ def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
             actual=view.show([token_id]) + (f"; the base's token is now {ours[token]}" if token in ours else ""),
             labels=("input", "base", "this model"),
             cause=f"The vocabulary in {view.name} was renumbered or lost tokens, "
-            f"so the weights read other tokens than were sent.",
+            f"so the weights read different tokens than were sent.",
             fix=_RESTORE,
             file=RAW,
         )
@@ -155,7 +155,7 @@ def _other_ids(view: View, theirs: View, text: str, harmful: bool) -> Iterator[F
     why = "it uses an added token that the base lacks" if is_new else _changed_part(view, theirs)
     yield Finding(
         "fail" if harmful else "warn",
-        f"{'Ordinary' if harmful else 'Some'} text {'decodes otherwise' if same_ids else 'gets other ids'} "
+        f"{'Ordinary' if harmful else 'Some'} text {'decodes otherwise' if same_ids else 'gets different ids'} "
         "than in the base.",
         key=f"{'ordinary' if harmful else 'rare'} text {'decoding' if same_ids else 'ids'}",
         input=excerpt(text),
@@ -163,7 +163,7 @@ def _other_ids(view: View, theirs: View, text: str, harmful: bool) -> Iterator[F
         actual=actual,
         labels=("input", "base", "this model"),
         cause=f"In {view.name}, {why}.",
-        fix="make sure that the new token's rows were trained" if is_new else _restoring(view, theirs),
+        fix="make sure that the new token's embedding rows were trained" if is_new else _restoring(view, theirs),
         file=RAW,
     )
 
@@ -208,7 +208,7 @@ def _wrapping(model: Model, base: Model) -> Iterator[Finding]:
             retrained = model.chat.exists and (not base.chat.exists or model.chat.sample_text != base.chat.sample_text)
             yield Finding(
                 "warn" if retrained else "fail",
-                "Encoding adds other special tokens than in the base.",
+                "Encoding adds different special tokens than in the base.",
                 key="special-tokens-of-new-format" if retrained else "special-tokens",
                 same_as=("tokens.extra-eos/encoding", "tokens.double-bos/post"),
                 input=quote("Hello"),
@@ -302,7 +302,8 @@ def _lost_flags(model: Model, base: Model, run: Run) -> Iterator[Finding]:
     for each in model.tokenizer.views:
         special = [t for t in base.tokenizer.view.added.values() if t.special and each.id_of(t.text) == t.id]
         plain = [t for t in run.each(special) if t.id not in each.added or not each.added[t.id].special]
-        # A fine-tune may put a reserved token to use as a visible tag. The base's own markers must stay as they were.
+        # A fine-tune may put a reserved token to use as a visible tag. The base's own special tokens must stay as they
+        # were.
         if names_lost := [
             t.text
             for t in plain
@@ -320,7 +321,7 @@ def _lost_flags(model: Model, base: Model, run: Run) -> Iterator[Finding]:
                 expected='""',
                 actual=quote(each.decode(each.encode(names_lost[0]), hide_special=True)),
                 labels=("input", "the base shows", "this model shows"),
-                cause=f"The special flag was lost in {each.name}, so the marker leaks into decoded text.",
+                cause=f"The special flag was lost in {each.name}, so the special token leaks into decoded text.",
                 fix=describe_edits(edits),
                 file=edits[0].file if edits else RAW,
                 edits=edits,
@@ -335,7 +336,7 @@ def chat_format(model: Model, run: Run) -> Iterator[Finding]:
     A new format is right if the model was trained on it, and wrong if a tool put it there. The finding shows the
     difference, for you to judge.
 
-    Example: a quantized upload carries an older template, without the default system message.
+    Example: a quantized upload carries an older template, without the default system prompt.
 
     Fix: copy the base's template, or accept this check with the reason.
     """

@@ -98,6 +98,7 @@ def _finding(fault: Fault) -> Finding:
     instead = instead or next(
         (s.instead for s in fault.shapes if s.name in (*breach.kind.split("-"), breach.needs)), ""
     )
+    advice = instead if fault.level == "note" and instead else f"in {template}, {breach.fix}"
     at = len(trial.text) if breach.at is None else breach.at
     return Finding(
         fault.level,
@@ -111,11 +112,7 @@ def _finding(fault: Fault) -> Finding:
         actual=breach.actual or excerpt(trial.text, at, 160),
         labels=("chat", "expected", "error" if trial.error else "prompt"),
         cause=f"In {where}: {breach.harm}{_routes(fault, servers)}",
-        fix=instead
-        if fault.level == "note" and instead
-        else breach.fix
-        if fault.level == "note" and not breach.effect
-        else f"in {template}, {breach.fix}",
+        fix=breach.fix if fault.level == "note" and not breach.effect else advice,
         file=template.file,
         line=template.line_in_file(trial.chat, fault.line),
         shape=(phrase or _subject(fault)) if breach.effect else None,

@@ -24,10 +24,10 @@ _CAUSES = {
     "raises": "It must give a message for whatever the model can write.",
     "changes the type of an argument": 'Only the tool\'s schema tells 7 from "7", and false from "False".',
     "leaves reasoning in the content": "The prompt may open the reasoning, so a reply may hold only its end.",
-    "leaves markup in the content": "Tags, and the end-of-turn token, are no part of what the user is to read.",
+    "leaves markup in the content": "Tags, and the end-of-turn token, are not part of what the user is to read.",
     "leaves a tool call in the content": "It does not know this form of call, or hides its special tokens.",
     "makes up a tool call": "Text that only looks like a call is content.",
-    "reorders arguments": "The next prompt then holds other ids than the model wrote, so a prefix cache misses.",
+    "reorders arguments": "The next prompt then holds different ids than the model wrote, so a prefix cache misses.",
     "gives a call no id": "A client cannot tell which call a result belongs to.",
     "returns": "OpenAI's clients expect a message, or deltas, in which each call has its arguments as a JSON string.",
     _REFUSES: "The template does not show how to read them, so the reference parser refuses them too.",
@@ -35,7 +35,7 @@ _CAUSES = {
 }
 # These are choices that some clients can live with.
 _ONLY_WARN = ("loses the reasoning", "reorders arguments", "raises on a reply that the token limit cut")
-_NO_STRING, _NO_INDEX = "returns arguments that are no JSON string", "returns a streamed call without its index"
+_NO_STRING, _NO_INDEX = "returns arguments that are not a JSON string", "returns a streamed call without its index"
 
 
 class _Misshapen(Exception):

@@ -32,7 +32,7 @@ _WHOSE_IDS = "whose ids these are"
 def texts(model: Model, run: Run) -> Iterator[Finding]:
     """Fixed texts, and your own, have the ids that were recorded.
 
-    Other ids are another input to the model, even when they decode to the same text.
+    Different ids are another input to the model, even when they decode to the same text.
 
     Example: a library upgrade splits the two spaces of "a  12" into two tokens.
 
@@ -60,7 +60,7 @@ def streams(model: Model, run: Run) -> Iterator[Finding]:
 
     A change to the decoder, or to which tokens are special, shows here.
 
-    Example: the terminator loses its special flag, and becomes the last chunk of every reply.
+    Example: the end-of-turn token loses its special flag, and becomes the last chunk of every reply.
 
     Fix: undo the change, or record it with `--snapshot-update`.
     """
@@ -277,7 +277,7 @@ def _changes(
     topic: Topic, model: Model, file: str, changed: list[tuple[Section, Section]], total: int
 ) -> Iterator[Finding]:
     """A change that several sections share stands once."""
-    changed = [pair for pair in changed if pair[0].title != ALL_IDS] or changed  # Other text has other ids.
+    changed = [pair for pair in changed if pair[0].title != ALL_IDS] or changed  # Other text has different ids.
     alike: dict[tuple[tuple[str, ...], ...], list[Section]] = {}
     for old, new in changed:
         alike.setdefault(tuple(map(tuple, changed_in_views(old.lines, new.lines))), []).append(old)

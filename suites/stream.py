@@ -40,7 +40,7 @@ def per_token(model: Model, run: Run) -> Iterator[Finding]:
         if joined != whole:
             yield Finding(
                 "note",
-                f"Decoding each token alone {'breaks characters' if UNFINISHED in joined else 'loses spaces'}.",
+                f"Detokenizing each token alone {'breaks characters' if UNFINISHED in joined else 'loses spaces'}.",
                 key="breaks-characters" if UNFINISHED in joined else "loses-spaces",
                 input=quote(text),
                 expected=quote(whole),
@@ -192,7 +192,8 @@ def _finding(model: Model, name: str, level: Level, found: _Miss) -> Finding:
         labels=("ids", "reply", "streamed"),
         cause=cause
         if level == "fail"
-        else f"It does not suit this decoder ({', '.join(model.tokenizer.view.step_types('decoder'))}).",
+        else f"It cannot detokenize correctly with this decoder "
+        f"({', '.join(model.tokenizer.view.step_types('decoder'))}).",
         fix=_USE_REFERENCE
         if level == "fail"
         else f"{_USE_REFERENCE}; if the decoder rewrites text across tokens, remove that step",

@@ -53,7 +53,7 @@ def wrongs(model):
     rights = {
         "the reply": reply[-1:] == [2] and raw.decode(reply[:-1]).strip() == "Fine now",
         "the end is hidden": raw.decode([2]) == "",
-        "the end is one id": raw.encode(f"word{model.terminator}", add_special_tokens=False).ids.count(2) == 1,
+        "the end is one id": raw.encode(f"word{model.end_of_turn}", add_special_tokens=False).ids.count(2) == 1,
         "the prompt stays open": 2 not in tokenizer.encode("Hi"),
         "both give the same ids": all(raw.encode(text).ids == tokenizer.encode(text) for text in (LONG, *["Hi"] * 200)),
         "long texts are kept": len(tokenizer.encode(LONG, truncation=True)) > 512,
@@ -64,18 +64,18 @@ def wrongs(model):
 
 
 FOLLOWED = (
-    "terminator_is_no_stop_id",
+    "end_of_turn_is_no_stop_id",
     "empty_generation_config",
     "only_config_json_and_it_lacks_it",
     "stop_id_as_text",
-    "terminator_suppressed",
+    "end_of_turn_suppressed",
     "least_length",
     "stored_truncation",
     "stored_padding",
     "dropout",
     "training_length_saved",
     "class_of_another_family",
-    "terminator_not_special",
+    "end_of_turn_not_special",
     "single_word",
     "post_processor_appends_eos",
     "eos_as_bos",

@@ -140,7 +140,7 @@ def test_each_call_reads_the_users_code_anew(make, tmp_path):
     [
         (".", {"profil": "quick"}, 'Did you mean "profile"'),
         (".", {"profile": "fast"}, "profile must be one of"),
-        (".", {"select": "stop and"}, "is no expression"),
+        (".", {"select": "stop and"}, "is not an expression"),
         (".", {"select": "absent"}, "matches no check"),
         (".", {"weights": object()}, "weights go with a tokenizer in memory"),
         ("./absent", {}, "does not exist"),

@@ -35,7 +35,7 @@ def test_the_blocks_cover_the_replies_and_change_no_id(make, family):
     tokenizer = AutoTokenizer.from_pretrained(model.path)
     row = masked_row(tokenizer, CHAT)
     assert row["input_ids"] == before
-    replies = [reply.strip() for reply in covered(tokenizer, row).split(model.terminator)]
+    replies = [reply.strip() for reply in covered(tokenizer, row).split(model.end_of_turn)]
     assert replies == [e.ANSWER, e.SECOND_ANSWER, ""]
     assert "has {% generation %} blocks" in run_command(model.path, "fix", ".", "--assistant-mask").output
 

@@ -34,7 +34,7 @@ def test_check_runs_nothing_that_the_folder_brings(make):
         (["show", "."], "either a TEXT or --chat"),
         (["report", "absent.json"], "absent.json cannot be read"),
         (["diff", ".@HEAD", "."], "no git repository"),
-        (["fix", "org/model"], "is no folder"),
+        (["fix", "org/model"], "is not a folder"),
     ],
 )
 def test_usage_errors(tmp_path, arguments, message):

@@ -119,7 +119,7 @@ def test_sound_rows_of_every_form_do_not_fail(make, family):
     assert {result.cases for check, result in results.items() if check != "data.preference"} == {len(rows)}
 
 
-def test_sound_rows_for_markers_that_strip_and_results_as_json(make):
+def test_sound_rows_for_role_tokens_that_strip_and_results_as_json(make):
     model = make("mistral").set_flags("[INST]", rstrip=True).set_flags("</s>", rstrip=True)
     model.change_template("content + 'CLOSE'", "(content | tojson if message.role == 'tool' else content) + 'CLOSE'")
     tool_round = [*examples.CALLED, examples.result_of(examples.TIDE_CALL, '{"depth":\n3}'), CHAT[1]]
@@ -131,19 +131,19 @@ def test_one_bad_row_among_many_is_found(make):
     model = make("smollm")
     text = rendered(model)
     rows = [{"text": text}] * 20_000
-    rows[17_776] = {"text": text.rpartition(model.terminator)[0]}
+    rows[17_776] = {"text": text.rpartition(model.end_of_turn)[0]}
     finding = run_check(model, "data.terminator", **write_rows(model, rows)).findings[0]
     assert (finding.summary[:17], finding.input) == ("1 of 20,000 rows ", "row 17777 (line 17777)")
 
 
-def test_transformers_collator_masks_the_terminator_when_it_is_the_pad(make):
+def test_transformers_collator_masks_the_end_of_turn_when_it_is_the_pad(make):
     model = make("stock-smollm")
     (risk,) = run_check(model, "data.terminator", **write_rows(model, [{"messages": CHAT}])).findings
     assert (risk.level, "DataCollatorForLanguageModeling" in risk.cause) == ("warn", True)
 
     collate = DataCollatorForLanguageModeling(AutoTokenizer.from_pretrained(model.path), mlm=False)
     batch = {key: value[0].tolist() for key, value in collate([{"input_ids": ids_of(model, rendered(model))}]).items()}
-    assert "mask the terminator" in text_of(run_check(model, "data.terminator", **write_rows(model, [batch])))
+    assert "mask the end-of-turn token" in text_of(run_check(model, "data.terminator", **write_rows(model, [batch])))
 
 
 def rows_in(label, folder):

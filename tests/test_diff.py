@@ -61,7 +61,7 @@ def test_the_most_harmful_change_comes_first(make):
     words = [
         "2 tokens renumbered",
         "stop ids",
-        "chats render otherwise",
+        "chats render differently",
         "flags of 1 added token",
         "1 token added",
         "token count",

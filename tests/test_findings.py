@@ -77,7 +77,7 @@ def truncate(chunks, stops):
     [
         (lambda m: m.edit("generation_config.json", eos_token_id=500), "files.config-ids", "stop.turn-end"),
         (lambda m: m.edit("generation_config.json", eos_token_id=0), "stop.turn-end", "base.lost"),
-        (lambda m: m.set_flags(m.terminator, special=False), "tokens.special-flags", "base.lost"),
+        (lambda m: m.set_flags(m.end_of_turn, special=False), "tokens.special-flags", "base.lost"),
         (lambda m: m.remove("chat_template.jinja"), "template.renders", "base.lost"),
     ],
 )

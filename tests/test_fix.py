@@ -36,7 +36,7 @@ def test_many_faults_are_mended_at_once(make):
         files.class_of_version_5,
     ):
         put_in(model)
-    for put_in in (tokens.dropout, tokens.terminator_not_special, tokens.post_processor_appends_eos):
+    for put_in in (tokens.dropout, tokens.end_of_turn_not_special, tokens.post_processor_appends_eos):
         put_in(model)
     plan_for(model).write()
     assert not problems(run_checks(model, profile="quick"))
@@ -65,7 +65,7 @@ def test_the_patch_applies_and_write_keeps_links_and_originals(make, tmp_path):
     assert (tmp_path / "copy/generation_config.json").read_bytes() == (
         model.path / "generation_config.json"
     ).read_bytes()
-    # The other class would give a prompt other ids.
+    # The other class would give a prompt different ids.
     assert "Not patched: on a copy, the edit changes the ids that AutoTokenizer gives" in run.output
     assert "GPT2Tokenizer" in (model.path / "tokenizer_config.json").read_text()
 

@@ -163,7 +163,7 @@ def test_an_embedder_in_a_subfolder(make):
     assert [check for check, result in results.items() if result.failed] == ["files.embedder-limits"]
 
 
-def test_a_reply_in_markers_of_its_own_with_a_header_that_is_always_written(make):
+def test_a_reply_in_role_tokens_of_its_own_with_a_header_that_is_always_written(make):
     model = make("smollm")
     model.add_token("<|reply|>"), model.add_token("<|/reply|>")
     template = """{% for m in messages %}<|im_start|>{{ m.role }}

@@ -21,7 +21,7 @@ def code(tmp_path):
 @pytest.mark.parametrize("family", [pytest.param("stock-mistral", marks=pytest.mark.slow), "stock-smollm"])
 def test_the_reference_functions_pass(make, code, family):
     results = run_checks(make(family), "*.user-code", code=code(REFERENCE), profile="nightly")
-    assert [result.outcome for result in results.values()] == ["pass"] * 3, problems(results)
+    assert [result.outcome for result in results.values()] == ["pass"] * 3 + ["skip"], problems(results)
 
 
 def test_1_the_vendor_folder_gets_a_note_with_both_id_lists(make):
@@ -63,7 +63,7 @@ def test_2_per_token_decoding_in_the_users_code(make, code):
 
 
 @pytest.mark.parametrize("in_folder", [True, False])
-def test_3_an_end_marker_that_is_no_token(make, tmp_path, in_folder):
+def test_3_an_end_role_token_that_is_no_token(make, tmp_path, in_folder):
     model = make("mixtral")
     template = (model.path if in_folder else tmp_path) / "chat_template.jinja"
     template.write_text(CHATML)
@@ -91,7 +91,7 @@ def test_3_a_real_token_mends_it(make):
     assert not problems(run_checks(model, "stop.*"), ["fail", "warn", "error"])
 
 
-def test_3_a_truncate_that_leaks_a_part_of_the_marker(make, code):
+def test_3_a_truncate_that_leaks_a_part_of_the_role_token(make, code):
     source = """def truncate(chunks, stops):
     seen = ""
     for chunk in chunks:
@@ -104,14 +104,14 @@ def test_3_a_truncate_that_leaks_a_part_of_the_marker(make, code):
     assert "leaks a part of the stop string" in text_of(result)
 
 
-def test_4_stop_ids_that_lack_the_terminator(make):
+def test_4_stop_ids_that_lack_the_end_of_turn(make):
     model = make("stock-smollm")
     assert run_check(model, "stop.turn-end").outcome == "pass"
     (finding,) = run_check(model.edit("generation_config.json", eos_token_id=0), "stop.turn-end").findings
     assert (finding.level, finding.fix) == ("fail", 'in generation_config.json, set "eos_token_id": [0, 2]')
 
 
-def test_5_a_tokenizer_that_spells_the_marker_out(make):
+def test_5_a_tokenizer_that_spells_the_role_token_out(make):
     model = make("mixtral")
     assert run_check(model, "tokens.markers").outcome == "pass"
     prepend = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
@@ -122,7 +122,7 @@ def test_5_a_tokenizer_that_spells_the_marker_out(make):
     assert '"normalized": false' in text_of(result)
 
 
-def test_5_weights_that_spell_the_marker_out(make):
+def test_5_weights_that_spell_the_role_token_out(make):
     model = make("mistral")
     healthy = run_checks(script_weights(model, ids_of(model, "Hello there"), then=2), "generate.*")
     assert not problems(healthy, ["fail", "warn", "error"])

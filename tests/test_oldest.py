@@ -36,6 +36,6 @@ def test_record_break_and_fail_through_pytest(make, family):
     ]
 
 
-def test_a_marker_that_is_no_token(make):
+def test_a_role_token_that_is_no_token(make):
     results = run_checks(make("mixtral").write("chat_template.jinja", CHATML), "stop.*")
     assert [check for check, result in results.items() if result.failed] == ["stop.plain-text"]

@@ -132,11 +132,12 @@ def keras():
 def test_keras_hub(make):
     smollm = make("stock-smollm")
     results = run_checks(smollm, "parity.*", against=[f"keras:{smollm}"])
-    assert "KerasHub gives other ids for line breaks, tabs and runs of spaces." in findings(results, "fail")
+    assert "KerasHub gives different ids for line breaks, tabs and runs of spaces." in findings(results, "fail")
     assert "KerasHub stands alone" in text_of(results["parity.ids"])
     assert results["parity.markers"].outcome == results["parity.ends"].outcome == "pass"
 
-    # Incident 4: a preset that was made from the base model knows neither the chat markers nor their terminator.
+    # Incident 4: a preset that was made from the base model knows neither the chat special tokens nor their end-of-turn
+    # token.
     preset = make("stock-smollm", "preset").edit("config.json", bos_token_id=0, eos_token_id=0)
     preset.edit("tokenizer.json", lambda data: data.update(added_tokens=data["added_tokens"][:1]))
     preset.edit("tokenizer_config.json", bos_token="<|endoftext|>", eos_token="<|endoftext|>", added_tokens_decoder={})

@@ -137,7 +137,7 @@ def test_a_required_suite_that_ran_nothing_fails(repo):
     [
         (["--tokcheck-model=./absent"], "./absent does not exist"),
         (["--tokcheck-model=.", "--tokcheck-profile=fast"], "one of quick, standard, nightly, not 'fast'"),
-        (["--tokcheck-model=.", "--tokcheck-code=absent.py"], "there is no file"),
+        (["--tokcheck-model=.", "--tokcheck-code=absent.py"], "there is not a file"),
         (["--tokcheck-model=a/m", "--tokcheck-model=a/m@v2"], "would both record under snapshots/a--m"),
     ],
 )

@@ -54,7 +54,7 @@ def test_ollama_loses_the_default_system_message(scripted, tmp_path, kind):
     with servers.ollama(write_gguf(scripted.path, tmp_path / "m.gguf")) as url:
         results = run_checks(scripted, "endpoint.*", endpoint=f"{kind}={url}")
     assert [check for check, result in results.items() if result.failed] == ["endpoint.chat-prompt"], problems(results)
-    assert "loses the default system message" in text_of(results["endpoint.chat-prompt"])
+    assert "loses the default system prompt" in text_of(results["endpoint.chat-prompt"])
 
 
 @pytest.mark.slow

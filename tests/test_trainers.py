@@ -34,7 +34,7 @@ PAIRS = [{"prompt": CHAT[:n], "chosen": CHAT[1:2], "rejected": CHAT[3:]} for n i
 @pytest.fixture(params=["smollm", "mistral"])
 def model(make, request):
     model = healthy_weights(make(request.param))
-    return model.edit("tokenizer_config.json", pad_token=model.terminator)
+    return model.edit("tokenizer_config.json", pad_token=model.end_of_turn)
 
 
 def sft(model, rows, **settings):

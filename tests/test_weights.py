@@ -97,7 +97,7 @@ def test_a_huge_sharded_model_is_judged_without_being_read(make):
     )
     results = run_checks(model, "generate.*", generate="always", device="cpu", require=["generate"])
     assert [check for check, result in results.items() if result.failed] == ["generate.rows", "generate.required"]
-    assert "no trained row for <|im_end|>." in text_of(results["generate.rows"])
+    assert "no trained embedding row for <|im_end|>." in text_of(results["generate.rows"])
     assert "do not fit on cpu" in results["generate.stops"].reason
 
 

@@ -81,4 +81,4 @@ def test_diff_shows_the_chats_that_another_class_changes(corpus, tmp_path):
     old = corpus / "wild" / "ft-phi3-meter-lora"
     config = shutil.copytree(old, tmp_path / "new") / "tokenizer_config.json"
     config.write_text(config.read_text().replace('"LlamaTokenizer"', '"PreTrainedTokenizerFast"'))
-    assert "chats get other ids from AutoTokenizer" in run_command(tmp_path, "diff", old, "new").output
+    assert "chats get different ids from AutoTokenizer" in run_command(tmp_path, "diff", old, "new").output

@@ -69,7 +69,7 @@ def test_the_whole_path(repo, tmp_path):
     assert (tmp_path / "runner" / "tokcheck.html").exists()
 
     run = run_command(repo.path, "diff", ".@HEAD", ".")
-    assert (run.status, "chats render otherwise" in run.output) == (1, True)
+    assert (run.status, "chats render differently" in run.output) == (1, True)
 
     repo.remove("test_unrelated.py")
     assert run_pytest(repo.path, "--snapshot-update", "-k", "snapshot").status == 0

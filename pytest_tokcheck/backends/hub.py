@@ -149,12 +149,12 @@ def _explain(label: str, error: Exception) -> NotFound:
     if isinstance(error, errors.HFValidationError) or _status(error) in (401, 403, 404):
         return NotFound(
             label,
-            "is no folder, and the Hub has no such model for you",
+            "is not a folder, and the Hub has no such model for you",
             "check the spelling; for a private or gated model, set HF_TOKEN or run: hf auth login",
         )
     return NotFound(
         label,
-        f"is no folder, is not in the cache, and cannot be fetched ({first_line(error)[:120]})",
+        f"is not a folder, is not in the cache, and cannot be fetched ({first_line(error)[:120]})",
         "check the connection and HF_HUB_OFFLINE, or give a folder",
     )
 

@@ -63,7 +63,7 @@ def _vocabulary(model: Model, file: str) -> list[tuple[Any, Any]]:
         pieces = read_pieces(folder.root / file)
     except Exception as error:
         raise Unusable(
-            file, f"is no SentencePiece model ({first_line(error)[:80]})", "restore it, or delete it"
+            file, f"is not a SentencePiece model ({first_line(error)[:80]})", "restore it, or delete it"
         ) from None
     # Models from fairseq, such as XLM-R, shift every id of their SentencePiece file by design.
     middle = len(pieces) // 2

@@ -93,7 +93,7 @@ class Config:
 
     @lazy
     def own_generation(self) -> str | None:
-        """For a sentence: the code that may pass other ids to generate() than the configs hold. It is read, not run."""
+        """For a sentence: the code that may pass stop ids of its own to generate(). It is read, not run."""
         config, folder = self.read("config.json"), self._of_weights
         if source := modeling_source(str(config.get("model_type"))):
             for name in map(str, config.get("architectures") or ()):

@@ -25,7 +25,7 @@ def sample_ids(rows: int) -> list[int]:
 
 
 def untrained_rows(model: Model, ids: Sequence[int], *, near_mean: bool = False) -> Iterator[UntrainedRow]:
-    """The head counts only for a terminator: the model need not write the other markers.
+    """The head counts only for an end-of-turn token: the model need not write the other special tokens.
 
     A trained row can lie near the mean too, so that sign serves only to explain a fault that was seen otherwise.
     """

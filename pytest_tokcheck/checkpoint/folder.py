@@ -139,7 +139,7 @@ def _inside(repo: HubRepo, source: Source) -> HubRepo:
     if not source.inside:
         return repo
     if not any(f"{name}/".startswith(f"{source.inside}/") for name in repo.names):
-        raise NotFound(source.label, f"is no folder, and {repo.id} has no {source.inside}", "check the spelling")
+        raise NotFound(source.label, f"is not a folder, and {repo.id} has no {source.inside}", "check the spelling")
     folder = source.inside.rpartition("/")[0] if _is_gguf(source.inside) else source.inside
     return repo.subfolder(folder) if folder else repo
 

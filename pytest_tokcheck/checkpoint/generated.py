@@ -53,12 +53,12 @@ def _ids(model: Model, written: Written) -> tuple[list[int], list[int]]:
     ids = whole[len(prompt_ids) :] if whole[: len(prompt_ids)] == prompt_ids else view.encode(written.text)
     if not written.end:  # It stops on the next role's token.
         ending = model.chat.turns.tool_call() if written.reply.calls else model.chat.ending
-        ids += [ending.terminator] if ending and ending.kind == "next-role" and ending.terminator is not None else []
+        ids += [ending.end_of_turn] if ending and ending.kind == "next-role" and ending.end_of_turn is not None else []
     return prompt_ids, ids
 
 
 def in_smallest_tokens(view: View, reply: Generated) -> list[int] | None:
-    """The same text with a token for each character, but for the markers: a model may split it anywhere."""
+    """The same text with a token for each character, but for the special tokens: a model may split it anywhere."""
 
     def parts(token_id: int) -> Iterator[int | None]:
         token = view.token(token_id) or ""

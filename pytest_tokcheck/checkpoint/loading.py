@@ -96,7 +96,7 @@ def _open_versioned(folder: Folder, name: str) -> Any:
         flags = {"special": True, "normalized": False}
         added = {n: {"content": text, **flags} for n, text in control_pieces(folder.root / name).items()}
     except RuntimeError as error:
-        raise Unusable(name, f"is no SentencePiece model ({first_line(error)[:80]})", "download it again") from None
+        raise Unusable(name, f"is not a SentencePiece model ({first_line(error)[:80]})", "download it again") from None
     with scratch_folder() as scratch:
         shutil.copyfile(folder.root / name, scratch / "tokenizer.model")
         config = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "add_bos_token": True}

@@ -68,7 +68,7 @@ class Replies:
         return Reply(self.view, self.prompts[0], self.view.encode(text))
 
     def variants(self, text: str, *, unusual: bool) -> Iterator[Reply]:
-        """The text alone, and with its terminator. Unusual: around a hidden token or a stray byte, and cut short."""
+        """The text with and without its end-of-turn token. Unusual: around a hidden token or stray byte, and cut."""
         ids = self.view.encode(text)
         for prompt in self.prompts if ids else ():
             yield Reply(self.view, prompt, ids)

@@ -34,9 +34,11 @@ class Stops:
         """The template's end-of-turn token, or EOS for a model without a template."""
         chat = self._chat
         with suppress(Skip):
-            end = chat.ending.terminator
+            end = chat.ending.end_of_turn
             # An opener that every turn has cannot be what ends one: that template has lost its end-of-turn token.
-            opens_turns = chat.ending.kind == "next-role" and end in chat.turns.prompt_markers and end not in self.ids
+            opens_turns = (
+                chat.ending.kind == "next-role" and end in chat.turns.prompt_role_tokens and end not in self.ids
+            )
             if end is not None and not opens_turns:
                 return [end]
         return [self._eos] if self._eos is not None and (not chat.exists or self._eos in chat.control_ids) else []

@@ -17,7 +17,7 @@ from pytest_tokcheck.core.display import common_length
 from pytest_tokcheck.core.errors import Inapplicable, Skip
 from pytest_tokcheck.template.markup import between
 
-_CONTINUATION = 12  # tokens: enough to spell a marker out
+_CONTINUATION = 12  # tokens: enough to spell a special token out
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def _run(model: Model, progress: Callable[[str], None]) -> Trial:
 
 
 def _prompt_and_answer(model: Model, exchange: Exchange) -> tuple[list[int], list[int]] | None:
-    """The prompt's ids, and those of the text as far as the place where the terminator belongs.
+    """The prompt's ids, and those of the text as far as the place where the end-of-turn token belongs.
 
     For a causal model that text includes the prompt. None if the model has no such chat.
     """

@@ -10,30 +10,30 @@ from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import common_length
 from pytest_tokcheck.core.errors import Inapplicable, Skip
 from pytest_tokcheck.template.format import Format
-from pytest_tokcheck.template.markup import MARKER_SHAPE, between
+from pytest_tokcheck.template.markup import SPECIAL_TOKEN_SHAPE, between
 
 
 def is_control(view: View, token_id: int) -> bool:
     text = view.piece(token_id)
-    return bool(text.strip()) and (token_id in view.added or MARKER_SHAPE.fullmatch(text) is not None)
+    return bool(text.strip()) and (token_id in view.added or SPECIAL_TOKEN_SHAPE.fullmatch(text) is not None)
 
 
 @dataclass(frozen=True)
 class Ending:
     """What the template writes after a reply.
 
-    token: a marker of the vocabulary closes it. text: plain text does. next-role: nothing does, but the next turn
-    opens with a marker. none: nothing does.
+    token: a special token of the vocabulary closes it. text: plain text does. next-role: nothing does, but the next
+    turn opens with a special token. none: nothing does.
     """
 
     kind: Literal["token", "text", "next-role", "none"]
     text: str  # from the reply's last character to the next turn
-    markers: tuple[int, ...] = ()  # those in `text`; generation ends if any of them is a stop id
-    terminator: int | None = None  # the one that ought to be
-    spelling: str = ""  # of the terminator
+    role_tokens: tuple[int, ...] = ()  # those in `text`; generation ends if any of them is a stop id
+    end_of_turn: int | None = None  # the one that ought to be
+    spelling: str = ""  # of the end-of-turn token
 
 
-def markers_in(view: View, text: str) -> list[tuple[int, int]]:
+def role_tokens_in(view: View, text: str) -> list[tuple[int, int]]:
     """The position and id of each added token whose text stands in `text`, whether or not it encodes as one."""
     found = [
         (match.start(), -len(token.text), token.id)
@@ -50,9 +50,9 @@ def markers_in(view: View, text: str) -> list[tuple[int, int]]:
 
 
 def control_ids(view: View, text: str) -> list[int]:
-    """The markers in a text. Some vocabularies hold theirs as ordinary entries, which encode as one id all the same."""
-    found = dict(markers_in(view, text))
-    for match in MARKER_SHAPE.finditer(text):
+    """The special tokens in a text. Some vocabularies hold theirs as ordinary entries, which are still one id."""
+    found = dict(role_tokens_in(view, text))
+    for match in SPECIAL_TOKEN_SHAPE.finditer(text):
         token_id = view.id_of(match[0])
         if token_id is not None and token_id in view.encode(text):
             found.setdefault(match.start(), token_id)
@@ -71,8 +71,8 @@ class Turns:
         closed = (
             between(template.attempt(Chat(examples.ONE_TURN, add_generation_prompt=False)), examples.QUESTION) or ""
         )
-        self.prompt_markers = control_ids(view, self._prompt_tail)
-        self.user_markers = control_ids(view, closed)[:1]
+        self.prompt_role_tokens = control_ids(view, self._prompt_tail)
+        self.user_role_tokens = control_ids(view, closed)[:1]
 
     def reply(self) -> Ending:
         last = between(self._template.attempt(Chat(examples.ANSWERED, add_generation_prompt=False)), examples.ANSWER)
@@ -93,61 +93,66 @@ class Turns:
         if last is None:
             return None
         last = self._without_header(last)
-        markers = control_ids(self._view, last)
+        role_tokens = control_ids(self._view, last)
         reply = self.reply()
         if reply.kind == "next-role" and earlier is not None:
-            markers = control_ids(self._view, earlier)
+            role_tokens = control_ids(self._view, earlier)
             opening = control_ids(self._view, earlier[common_length(last, earlier) :])
-            return self._marked("next-role", earlier, markers, opening[0]) if opening else None
+            return self._marked("next-role", earlier, role_tokens, opening[0]) if opening else None
         if reply.kind != "token":
             return None
-        if not markers:
+        if not role_tokens:
             return Ending("none", last)
-        return self._marked("token", last, markers, reply.terminator if reply.terminator in markers else markers[-1])
+        return self._marked(
+            "token", last, role_tokens, reply.end_of_turn if reply.end_of_turn in role_tokens else role_tokens[-1]
+        )
 
     def _ending(self, last: str | None, earlier: str | None) -> Ending:
         closing = self._without_header(last) if last is not None else ""
         if last is None and earlier is not None:
             closing = earlier
         elif earlier is not None:
-            # Phi-3 appends EOS after the last turn's terminator, so what both places share is the closing. gpt-oss
+            # Phi-3 appends EOS after the last turn's end-of-turn token, so what both places share is the closing.
+            # gpt-oss
             # shares nothing: there, the last turn shows what the model writes.
             shared = self._shared(closing, earlier)
             if self._closes_turns(shared):
                 closing = shared
-        markers = control_ids(self._view, closing)
-        if markers:
-            closes_user = [marker for marker in markers if marker in self.user_markers]
-            special = [marker for marker in markers if self._is_special(marker)]
-            shape = MARKER_SHAPE.match(closing.lstrip())
+        role_tokens = control_ids(self._view, closing)
+        if role_tokens:
+            closes_user = [role_token for role_token in role_tokens if role_token in self.user_role_tokens]
+            special = [role_token for role_token in role_tokens if self._is_special(role_token)]
+            shape = SPECIAL_TOKEN_SHAPE.match(closing.lstrip())
             plain_first = shape and not control_ids(self._view, shape[0]) and shape[0] in self._prompt_tail
             if not plain_first or closing.lstrip()[len(shape[0] if shape else "") :].startswith(
-                self._view.piece(markers[0])
+                self._view.piece(role_tokens[0])
             ):
-                return self._marked("token", closing, markers, (closes_user or special or markers)[-1])
+                return self._marked("token", closing, role_tokens, (closes_user or special or role_tokens)[-1])
         if closing.strip():
-            shape = MARKER_SHAPE.search(closing)
+            shape = SPECIAL_TOKEN_SHAPE.search(closing)
             return Ending("text", closing, spelling=shape[0] if shape else closing.strip().partition("\n")[0])
-        opening = markers_in(self._view, (earlier or "").lstrip())
+        opening = role_tokens_in(self._view, (earlier or "").lstrip())
         if earlier and opening and opening[0][0] == 0:
             return self._marked("next-role", earlier, [opening[0][1]], opening[0][1])
         return Ending("none", earlier or "")
 
-    def _marked(self, kind: Literal["token", "next-role"], text: str, markers: list[int], chosen: int) -> Ending:
-        return Ending(kind, text, tuple(markers), chosen, self._view.piece(chosen))
+    def _marked(self, kind: Literal["token", "next-role"], text: str, role_tokens: list[int], chosen: int) -> Ending:
+        return Ending(kind, text, tuple(role_tokens), chosen, self._view.piece(chosen))
 
     def _is_special(self, token_id: int) -> bool:
         return token_id in self._view.added and self._view.added[token_id].special
 
     def _closes_turns(self, shared: str) -> bool:
-        markers = control_ids(self._view, shared)
-        shape = MARKER_SHAPE.search(shared)
-        return any(marker in self.user_markers for marker in markers) or bool(shape and shape[0] in self._prompt_tail)
+        role_tokens = control_ids(self._view, shared)
+        shape = SPECIAL_TOKEN_SHAPE.search(shared)
+        return any(role_token in self.user_role_tokens for role_token in role_tokens) or bool(
+            shape and shape[0] in self._prompt_tail
+        )
 
     def _shared(self, first: str, second: str) -> str:
-        """The common beginning, without the half of a marker."""
+        """The common beginning, without the half of a special token."""
         length = common_length(first, second)
-        for match in MARKER_SHAPE.finditer(first):
+        for match in SPECIAL_TOKEN_SHAPE.finditer(first):
             if match.start() < length < match.end():
                 length = match.start()
         return first[:length]

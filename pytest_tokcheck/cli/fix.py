@@ -44,7 +44,7 @@ def fix(folder: str, write: bool, assistant_mask: bool, **given: Any) -> int:
             f"{folder} is a file, and only a folder's configs are edited. For advice: tokcheck check {folder}"
         )
     if path is None or not path.is_dir():
-        raise UsageError(f"{folder} is no folder. For a Hub model, first run: hf download {folder} --local-dir DIR")
+        raise UsageError(f"{folder} is not a folder. For a Hub model, first run: hf download {folder} --local-dir DIR")
     if write and re.search(r"/models--[^/]+/snapshots/", path.resolve().as_posix()):
         raise UsageError(f"{folder} is in the Hub cache, which other programs trust. Copy it first, with: cp -rL")
     hide_torch(options)

@@ -46,7 +46,7 @@ def data_at(label: str, place: Place) -> Data:
     # A mistyped path is not sent to the Hub where its shape gives it away.
     if (hub := _HUB.fullmatch(label)) and not _ROW_FILE.search(label) and not os.path.isdir(path.parent):  # noqa: PTH112
         return Data(label, (), hub["repo"], hub["config"] or None, hub["split"] or "train")
-    raise UsageError(f"{place.name}: there is no file {str(path)[:300]}.")
+    raise UsageError(f"{place.name}: there is not a file {str(path)[:300]}.")
 
 
 def _among(paths: list[Path], folder: Path | None, name: str, place: Place) -> Data:

@@ -82,6 +82,6 @@ def name_sources(given: Iterable[Source], names: Mapping[str, str], home: Path) 
         if other is not source:
             raise UsageError(
                 f"{other.label} and {label} would both record under snapshots/{source.name}. "
-                f'Name one otherwise in the settings: names = {{ "{label}" = "{source.name}-2" }}'
+                f'Give one another name in the settings: names = {{ "{label}" = "{source.name}-2" }}'
             )
     return tuple(sources.values())

@@ -48,7 +48,7 @@ def base(label: str, place: Place) -> Source | str:
 
 def existing_file(value: str, place: Place) -> Path:
     if not os.path.isfile(path := locate(value, place.folder)):  # noqa: PTH113  Path.is_file raises on a long name.
-        raise UsageError(f"{place.name}: there is no file {str(path)[:300]}.")
+        raise UsageError(f"{place.name}: there is not a file {str(path)[:300]}.")
     return path
 
 
@@ -65,7 +65,7 @@ def other_form(value: str, place: Place) -> Path | str:
     if preset != value:
         return str(path) if path.is_dir() else preset
     if not path.exists():
-        raise UsageError(f"{place.name}: there is no file or folder {path}.")
+        raise UsageError(f"{place.name}: there is not a file or folder {path}.")
     return path
 
 

@@ -55,7 +55,7 @@ class Runner:
         try:
             evaluate = keyword_expression(expression) if expression and expression.strip() else lambda _: True
         except ValueError as error:
-            raise UsageError(f"the selection {expression!r} is no expression: {error}.") from None
+            raise UsageError(f"the selection {expression!r} is not an expression: {error}.") from None
 
         def matches(*names: str) -> bool:
             return evaluate(lambda word: any(word.lower() in name.lower() for name in ("tokcheck", *names)))

@@ -90,7 +90,7 @@ def _serve(connection: Connection, options: Options) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The front decides what an interrupt means.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # The user's process may ignore it.
     threading.Thread(target=_end_with_the_front, daemon=True).start()
-    for stream in (1, 2):  # What a library prints is no part of the run's output.
+    for stream in (1, 2):  # What a library prints is not part of the run's output.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     gc.set_threshold(1_000_000)
     sys.modules["torch"] = None  # type: ignore[assignment]

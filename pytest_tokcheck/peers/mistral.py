@@ -18,7 +18,7 @@ _CHAR_OF = {byte: char for char, byte in BYTE_OF.items()}
 class MistralCommon(Peer):
     """Only for tekken files and `*.model.vN`: it takes a file named just tokenizer.model for version 1."""
 
-    reads_markers = False
+    reads_role_tokens = False
     has_chats = True
 
     def __init__(self, path: Path, *, own: bool) -> None:

@@ -11,8 +11,8 @@ class Peer:
     name: str
     # One of the folder's own copies of its vocabulary, whose differences only warn. An export's fail.
     own = False
-    # Whether markers in a text should become ids. SentencePiece and mistral-common never do that, by design.
-    reads_markers = True
+    # Whether special tokens in a text should become ids. SentencePiece and mistral-common never do that, by design.
+    reads_role_tokens = True
     # Another, smaller model. It is given ids, so its own template, BOS rule and stop ids may differ.
     is_draft = False
     encodes: str | None = None  # else, why it cannot

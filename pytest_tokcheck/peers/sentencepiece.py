@@ -7,7 +7,7 @@ from pytest_tokcheck.peers.peer import Peer
 
 
 class SentencePiece(Peer):
-    reads_markers = False
+    reads_role_tokens = False
 
     def __init__(self, path: Path, *, own: bool) -> None:
         from sentencepiece import SentencePieceProcessor

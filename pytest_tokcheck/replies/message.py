@@ -85,7 +85,7 @@ def difference(right: Parsed, got: Parsed) -> str | None:
         if ours.name != theirs.name:
             return "changes the name of a tool"
         if not isinstance(theirs.arguments, dict):
-            return "gives arguments that are no JSON object"
+            return "gives arguments that are not a JSON object"
         if _typed(ours.arguments) != _typed(theirs.arguments):
             only_types = _untyped(ours.arguments) == _untyped(theirs.arguments)
             return "changes the type of an argument" if only_types else "changes the arguments of a call"

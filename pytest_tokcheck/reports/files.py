@@ -63,7 +63,7 @@ def read_report(path: Path) -> Report:
     except Unusable as error:
         raise error.as_usage_error() from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise UsageError(f"{path} is no JSON report of pytest-tokcheck ({first_line(error)}).") from None
+        raise UsageError(f"{path} is not a JSON report of pytest-tokcheck ({first_line(error)}).") from None
 
 
 def merge(reports: Sequence[Report]) -> Report:

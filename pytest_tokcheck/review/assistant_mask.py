@@ -56,7 +56,7 @@ def _renders_otherwise(model: Model, source: str) -> str | None:
         before, after = _outcome(old, trial.given), _outcome(new, trial.given)
         if before != after:
             near = excerpt(after, common_length(before or "", after)) if after else "an error"
-            return f"with the blocks, a chat would render otherwise: {trial.given} gives {near}"
+            return f"with the blocks, a chat would render differently: {trial.given} gives {near}"
     return None
 
 

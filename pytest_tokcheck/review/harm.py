@@ -7,7 +7,7 @@ from pytest_tokcheck.backends.loader import config_errors
 from pytest_tokcheck.checkpoint.config import GENERATION
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.round_trip import classify
-from pytest_tokcheck.checkpoint.turns import markers_in
+from pytest_tokcheck.checkpoint.turns import role_tokens_in
 from pytest_tokcheck.checkpoint.views import RAW, View, contrast_ids
 from pytest_tokcheck.core.display import contrast, excerpt
 from pytest_tokcheck.core.errors import Skip, Unusable
@@ -21,14 +21,14 @@ class _Encoding:
     ids: list[int]
     decoded: str
     is_lost: bool = field(compare=False)
-    splits_a_marker: bool = field(compare=False)
+    splits_a_role_token: bool = field(compare=False)
 
 
 def _encoding(view: View, text: str) -> _Encoding:
     ids = view.encode(text)
-    decoded, markers = view.decode(ids), [n for _, n in markers_in(view, text) if view.added[n].special]
-    is_lost = not markers and classify(view, text, decoded) == "lost"
-    return _Encoding(ids, decoded, is_lost, any(ids.count(n) < markers.count(n) for n in markers))
+    decoded, role_tokens = view.decode(ids), [n for _, n in role_tokens_in(view, text) if view.added[n].special]
+    is_lost = not role_tokens and classify(view, text, decoded) == "lost"
+    return _Encoding(ids, decoded, is_lost, any(ids.count(n) < role_tokens.count(n) for n in role_tokens))
 
 
 class Behaviour:
@@ -69,7 +69,7 @@ def harm_of(before: Behaviour, after: Behaviour, *, mends_a_failure: bool) -> st
         for name, old in olds.items():
             new = news.get(name) or _encoding(new_view, "")
             as_another_view = new in [each[name] for each in before.encodings] and not new.is_lost
-            is_mended = (old.is_lost or old.splits_a_marker) and not (new.is_lost or new.splits_a_marker)
+            is_mended = (old.is_lost or old.splits_a_role_token) and not (new.is_lost or new.splits_a_role_token)
             if new == old or (
                 (as_another_view or is_mended) and (mends_a_failure or old_view.name == RAW != before.views[0].name)
             ):

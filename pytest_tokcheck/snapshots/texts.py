@@ -31,10 +31,10 @@ def _text_of(section: Section) -> str:
 
 
 def _text_inputs(model: Model) -> list[Section]:
-    markers = dict.fromkeys(
+    role_tokens = dict.fromkeys(
         [*sorted(model.tokenizer.special_tokens.values()), *map(model.tokenizer.view.piece, model.chat.control_ids)]
     )
-    around = [f"there.{marker} a {marker}\n{marker}{marker}b" for marker in markers]
+    around = [f"there.{role_token} a {role_token}\n{role_token}{role_token}b" for role_token in role_tokens]
     return [Section(quote(text)) for text in dict.fromkeys([*model.options.texts, *texts.ALL, *around])]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pytest_tokcheck.core.display import common_length
 
 # Text that is meant as a special token, whether or not the vocabulary has it.
-MARKER_SHAPE = re.compile(r"<[|｜][^\s<>]{1,40}[|｜]>|</?[^\W\d][\w▁|-]{0,40}>|\[/?[A-Z][A-Z_]{1,30}\]")
+SPECIAL_TOKEN_SHAPE = re.compile(r"<[|｜][^\s<>]{1,40}[|｜]>|</?[^\W\d][\w▁|-]{0,40}>|\[/?[A-Z][A-Z_]{1,30}\]")
 # Those, and any other tag: <|turn>, <seed:eos>, <function=name>, <invoke name="x">.
 TAG = re.compile(
     r"""<[/|｜]?[^\W\d][^\s<>"=]{0,48}(?:(?:=| \w+=)[^<>\n]{0,80})?>|<[|｜]/\w+[|｜]>|\[/?[A-Z][A-Z_]{1,30}\]"""

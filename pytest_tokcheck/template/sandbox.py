@@ -162,8 +162,8 @@ class _Generation(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        marker = nodes.Call(nodes.Name("generation_block", "load"), [], [], None, None)
-        return nodes.CallBlock(marker, [], [], body).set_lineno(line)
+        role_token = nodes.Call(nodes.Name("generation_block", "load"), [], [], None, None)
+        return nodes.CallBlock(role_token, [], [], body).set_lineno(line)
 
 
 class _Instrumenter(NodeTransformer):

@@ -14,7 +14,7 @@ from pytest_tokcheck.template.markup import PYTHON_PARTS
 from pytest_tokcheck.training.columns import KNOWN_COLUMNS, Cells
 from pytest_tokcheck.training.forms import Trouble
 from pytest_tokcheck.training.id_rows import squeezed
-from pytest_tokcheck.training.norms import END_MARKER, Norms
+from pytest_tokcheck.training.norms import END_OF_TURN_TEXT, Norms
 
 _CONTENT_COLUMN = re.compile(r"reason|think|thought|cot\b|rationale|system|context|document|passage|function|tool")
 _MEDIA_COLUMNS = {"image": "image", "images": "image", "audio": "audio", "audios": "audio", "videos": "video"}
@@ -26,7 +26,7 @@ class ChatRules:
         self._view = view = model.tokenizer.view
         self._media = model.chat.media
         self._placeholders = model.chat.format.placeholders if norms.is_chat else {}
-        self._markers = frozenset(model.chat.control_ids)
+        self._role_tokens = frozenset(model.chat.control_ids)
         quoted = re.findall(r"""['"](\w+)['"]""", str(model.chat.template.sources)) if norms.is_chat else ()
         self._roles = {"system", "user", "assistant", "tool", "developer", *quoted}
         self._special = {*(t.text for t in view.added.values() if t.special), *map(view.piece, norms.ends)} - {""}
@@ -38,7 +38,7 @@ class ChatRules:
         norms = self._norms
         yield from self.judge_content(chat, text)
         if chat.messages[-1]["role"] == "assistant":
-            if norms.closes_last_reply and norms.ends and self._markers.isdisjoint(ids[-12:]):
+            if norms.closes_last_reply and norms.ends and self._role_tokens.isdisjoint(ids[-12:]):
                 yield "template-end", norms.show_end(ids)
         elif not any(message["role"] == "assistant" for message in chat.messages):
             yield "no-reply", str(chat)
@@ -85,9 +85,9 @@ class ChatRules:
             yield "python-value", excerpt(text, text.index(PYTHON_PARTS))
         elif content.strip() not in text and not _is_written(THINK_TAG.split(content)[-1].strip(), text):
             yield "dropped", f"{message['role']}: {excerpt(content)}"
-        if marker := self._control_text(content):
-            yield "control-text", excerpt(content, content.index(marker))
-        elif is_reply and content.rstrip().endswith(">") and (found := END_MARKER.search(content)):
+        if role_token := self._control_text(content):
+            yield "control-text", excerpt(content, content.index(role_token))
+        elif is_reply and content.rstrip().endswith(">") and (found := END_OF_TURN_TEXT.search(content)):
             yield "as-text", f"{excerpt(content, len(content))} ends in {self._view.show(self._view.encode(found[1]))}"
         if calls := message.get("tool_calls"):
             yield from _of_calls(calls, text)

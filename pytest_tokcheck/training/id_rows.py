@@ -7,7 +7,7 @@ from pytest_tokcheck.training.encoding import Encoded
 from pytest_tokcheck.training.forms import IGNORED, Ids, Trouble
 from pytest_tokcheck.training.labels import judge_mask, masked_end, repeats_the_end, with_mask
 from pytest_tokcheck.training.layout import Layout
-from pytest_tokcheck.training.norms import END_MARKER, Norms
+from pytest_tokcheck.training.norms import END_OF_TURN_TEXT, Norms
 
 
 def judge_ids(norms: Norms, layout: Layout | None, row: Ids, encoded: Encoded, *, is_whole: bool) -> Iterator[Trouble]:
@@ -63,7 +63,7 @@ def is_cut(norms: Norms, row: Ids, ids: list[int]) -> bool:
 
 
 def squeezed(text: str) -> str:
-    """Decoded ids lack the whitespace that markers strip, and SentencePiece adds some, so they are compared without."""
+    """Whitespace is not compared, since special tokens strip some and SentencePiece adds some."""
     return "".join(text.split())
 
 
@@ -77,7 +77,7 @@ def _unfinished(norms: Norms, row: Ids, ids: list[int], text: str) -> Trouble | 
         return "cut" if cut else "format", excerpt(text)
     if reply is None:
         return None
-    if END_MARKER.search(text) and norms.separators.isdisjoint(ids[-1:]) and packed.endswith(reply):
+    if END_OF_TURN_TEXT.search(text) and norms.separators.isdisjoint(ids[-1:]) and packed.endswith(reply):
         return "as-text", norms.show_end(ids)
     if row.attention_mask and not row.attention_mask[-1] and norms.pad in norms.ends and packed.endswith(reply):
         return "end-is-padding", norms.show_end(ids)

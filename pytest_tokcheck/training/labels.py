@@ -20,7 +20,7 @@ def with_mask(view: View, ids: list[int], labels: list[int], at: int, width: int
 
 
 def masked_end(norms: Norms, ids: list[int], labels: list[int]) -> int | None:
-    """In text without turns: where an end token has no label, though the token before it has."""
+    """In text without turns: where an end-of-turn token has no label, though the token before it has."""
     ends = (at for at in range(1, len(ids)) if ids[at] in norms.ends and labels[at] == IGNORED != labels[at - 1])
     return next((at for at in ends if not repeats_the_end(norms, ids, at)), None)
 

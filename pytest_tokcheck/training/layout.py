@@ -154,7 +154,7 @@ class Layout:
 
 
 def _loosely(text: str) -> re.Pattern[str]:
-    """Markers strip whitespace, and SentencePiece adds some."""
+    """Special tokens strip whitespace, and SentencePiece adds some."""
     return re.compile(r"\s*".join(map(re.escape, "".join(text.split()))) or "(?!)")
 
 

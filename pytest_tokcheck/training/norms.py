@@ -11,12 +11,12 @@ from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import common_length, excerpt
-from pytest_tokcheck.template.markup import MARKER_SHAPE
+from pytest_tokcheck.template.markup import SPECIAL_TOKEN_SHAPE
 from pytest_tokcheck.training.forms import Trouble
 
 TRL_LENGTH = 1024  # SFTConfig.max_length by default
-# A reply that ends in any family's end marker has it as text, unless the vocabulary has it too.
-END_MARKER = re.compile(r"(</s>|<eos>|<[|｜]?(?:im_end|eot_id|eom_id|end|end[_▁]?of[_▁]?\w+)[|｜]?>)\s*\Z")
+# A reply that ends in any family's end-of-turn token has it as text, unless the vocabulary has it too.
+END_OF_TURN_TEXT = re.compile(r"(</s>|<eos>|<[|｜]?(?:im_end|eot_id|eom_id|end|end[_▁]?of[_▁]?\w+)[|｜]?>)\s*\Z")
 
 
 class Norms:
@@ -47,7 +47,7 @@ class Norms:
         prompt, chat_format = model.chat.template.need(Chat(examples.ONE_TURN), "a plain chat"), model.chat.format
         self.header = chat_format.reply_header or chat_format.user_end.strip(" ")
         after = chat_format.before_question
-        closer = MARKER_SHAPE.search(after) if ending.kind in ("token", "text") else None
+        closer = SPECIAL_TOKEN_SHAPE.search(after) if ending.kind in ("token", "text") else None
         self.next_turn = after[closer.end() :].strip() if closer else ""
         self.end_texts += [text for text in (ending.spelling, closer and closer[0]) if text]
         calls = (tag for tag in chat_format.inner_blocks if "call" in tag.lower() and "result" not in tag.lower())
@@ -80,7 +80,7 @@ class Norms:
             yield "double-bos", self.view.show_near(ids, width=4)
 
     def of_inner_bos(self, ids: list[int]) -> Iterator[Trouble]:
-        """Behind an end token, a BOS starts another chat or turn."""
+        """Behind an end-of-turn token, a BOS starts another chat or turn."""
         for bos in self.bos or self.adds_bos:
             for at in range(2, len(ids)) if ids.count(bos) > 1 and bos not in (self.pad, self.eos) else ():
                 before = (
@@ -99,13 +99,13 @@ class Norms:
 
     def spelled_end(self, text: str, ids: list[int]) -> Trouble | None:
         for end in self.ends:
-            marker = self.view.piece(end)
-            if text.count(marker) > ids.count(end):
-                return "as-text", f"{excerpt(text, text.rindex(marker), 60)} ends in {self.show_end(ids)}"
+            role_token = self.view.piece(end)
+            if text.count(role_token) > ids.count(end):
+                return "as-text", f"{excerpt(text, text.rindex(role_token), 60)} ends in {self.show_end(ids)}"
         return None
 
     def open_reply(self, text: str, header: str, next_turn: str, *, last: bool) -> str | None:
-        """The first reply without a terminator. `last`: whether the last reply needs one too."""
+        """The first reply without an end-of-turn token. `last`: whether the last reply needs one too."""
         if not self.closes_last_reply or not header:
             return None
         _, *replies = text.split(header)

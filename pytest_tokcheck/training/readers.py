@@ -55,7 +55,7 @@ def _hub_rows(data: Data) -> Iterator[Row]:
         rows = datasets.load_dataset(data.repo, data.config, split=data.split, streaming=True)
         yield from (Row(None, value) for value in (rows.decode(False) if rows.features else rows))
     except Exception as error:
-        raise Skip(f"{data.name} is no file, and cannot be read from the Hub: {first_line(error)[:200]}") from None
+        raise Skip(f"{data.name} is not a file, and cannot be read from the Hub: {first_line(error)[:200]}") from None
 
 
 class RowFile:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pytest_tokcheck.core.display import excerpt
 from pytest_tokcheck.training.forms import Text, Trouble
 from pytest_tokcheck.training.layout import Layout
-from pytest_tokcheck.training.norms import END_MARKER, Norms
+from pytest_tokcheck.training.norms import END_OF_TURN_TEXT, Norms
 
 
 def judge_text(norms: Norms, layout: Layout | None, row: Text, ids: list[int]) -> Iterator[Trouble]:
@@ -37,7 +37,7 @@ def _of_its_end(norms: Norms, text: str, ids: list[int], is_pair: bool, formatte
     elif (is_pair or not norms.is_chat) and not text.rstrip().endswith(tuple(norms.end_texts)):
         is_other = formatted and norms.closes_last_reply and norms.eos not in norms.end_of_turn_ids
         kind = "no-eos" if not is_pair else "trainer-other-end" if is_other else "trainer-ends"
-        yield "as-text" if END_MARKER.search(text) else kind, end
+        yield "as-text" if END_OF_TURN_TEXT.search(text) else kind, end
     elif eos and text.rstrip().endswith(eos):
         if text.rstrip().removesuffix(eos).rstrip().endswith(eos):
             yield "end-twice", end

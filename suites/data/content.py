@@ -27,9 +27,9 @@ def content(model: Model, run: Run) -> Iterator[Finding]:
     meanings: Meanings = {
         "control-text": (
             "warn",
-            "hold control text in a message",
-            "It is encoded as the control id, in the middle of a turn.",
-            "remove the markers from the content: the template writes them",
+            "hold a special token's text in a message",
+            "It is encoded as the special token's id, in the middle of a turn.",
+            "remove the special tokens from the content: the template writes them",
         ),
         "string-arguments": (
             "warn",

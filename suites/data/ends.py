@@ -14,15 +14,15 @@ from .meanings import Meanings, findings, usable
 
 
 @check("data.terminator", Need.DATA, Need.GENERATIVE, Need.TOKENIZER)
-def terminator(model: Model, run: Run) -> Iterator[Finding]:
+def end_of_turn(model: Model, run: Run) -> Iterator[Finding]:
     """Each reply ends in a stop id, which keeps its label.
 
     A model learns to stop only from that one token. What is the fault of the model or of a collator, such as a pad
-    token that is also the terminator, is at most a warning.
+    token that is also the end-of-turn token, is at most a warning.
 
     Example: the rows were encoded so that "</s>" is three ordinary tokens, and the fine-tune writes it as text.
 
-    Fix: end each reply in the terminator's id, and mask padding by position, not by id.
+    Fix: end each reply in the end-of-turn token's id, and mask padding by position, not by id.
     """
     audit = usable(model, run)
     norms = audit.norms
@@ -33,21 +33,21 @@ def terminator(model: Model, run: Run) -> Iterator[Finding]:
     meanings: Meanings = {
         "as-text": (
             "fail",
-            "hold the end marker as text",
+            "hold the end-of-turn token as text",
             "It is spelled in ordinary tokens, so the model learns to write it as text and go on.",
-            f"end each reply in the one id of {end}, and take other end markers out of the content",
+            f"end each reply in the one id of {end}, and take other end-of-turn tokens out of the content",
         ),
         "no-end": (
             "fail",
-            "have a reply with no terminator",
+            "have a reply with no end-of-turn token",
             f"No {end} follows the reply, so the model does not learn to stop.",
             f"end each reply in {end}",
         ),
         "masked": (
             "fail",
-            "mask the terminator out of the labels",
+            "mask the end-of-turn token out of the labels",
             f"{end} has the label -100, so the model does not learn to stop. "
-            f"Masking every pad id does that when pad is the terminator.",
+            f"Masking every pad id does that when pad is the end-of-turn token.",
             "mask padding by position (attention_mask), or use another pad token",
         ),
         "labels-stop": (
@@ -66,7 +66,7 @@ def terminator(model: Model, run: Run) -> Iterator[Finding]:
         ),
         "end-twice": (
             "warn",
-            "are trained on a doubled end token",
+            "are trained on a doubled end-of-turn token",
             "The text had one, and a second was appended.",
             "append EOS only to a text that does not end in it, after stripping whitespace",
         ),
@@ -85,7 +85,7 @@ def terminator(model: Model, run: Run) -> Iterator[Finding]:
         "no-reply": (
             "fail",
             "have no assistant message",
-            "There is no reply and no terminator to learn from.",
+            "There is no reply and no end-of-turn token to learn from.",
             'give each row a reply, with the role "assistant"',
         ),
         "no-eos": (
@@ -96,14 +96,14 @@ def terminator(model: Model, run: Run) -> Iterator[Finding]:
         ),
         "template-end": (
             "warn",
-            "are rendered without a terminator",
+            "are rendered without an end-of-turn token",
             "The template does not close the last reply.",
             "see the stop suite",
         ),
         "trainer-ends": (
             "note" if eos_stops else "warn",
-            "leave the terminator to the trainer",
-            f"{appends}{'' if eos_stops else ', which is no stop id'}. transformers' Trainer appends nothing.",
+            "leave the end-of-turn token to the trainer",
+            f"{appends}{'' if eos_stops else ', which is not a stop id'}. transformers' Trainer appends nothing.",
             f"unless your trainer appends it, as TRL does, end each completion in {end}",
         ),
     }
@@ -116,9 +116,9 @@ def terminator(model: Model, run: Run) -> Iterator[Finding]:
     ):
         yield Finding(
             "warn",
-            f"The pad token is the terminator, {norms.view.name_of(pad)}, and the rows have no labels yet.",
+            f"The pad token is the end-of-turn token, {norms.view.name_of(pad)}, and the rows have no labels yet.",
             key="pad-is-end-of-turn",
-            actual="the label -100 on every terminator",
+            actual="the label -100 on every end-of-turn token",
             labels=("", "", "a collator that masks by id gives"),
             cause="transformers' DataCollatorForLanguageModeling masks every pad id. "
             "TRL's collator masks by position, and is safe.",
@@ -129,7 +129,7 @@ def terminator(model: Model, run: Run) -> Iterator[Finding]:
 
 @check("data.length", Need.DATA, Need.GENERATIVE, Need.TOKENIZER)
 def length(model: Model, run: Run) -> Iterator[Finding]:
-    """After truncation, each row keeps a label and its terminator.
+    """After truncation, each row keeps a label and its end-of-turn token.
 
     The length is the trainer's `max_length`, the `max-length` setting, or else the model's own limit.
 
@@ -146,12 +146,12 @@ def length(model: Model, run: Run) -> Iterator[Finding]:
         "too-long": (
             "warn",
             f"are longer than {audit.norms.limit or 0:,} tokens",
-            "Truncation cuts off the end of the reply, and its terminator.",
+            "Truncation cuts off the end of the reply, and its end-of-turn token.",
             fix,
         ),
         "cut": (
             "fail" if all_are_cut else "warn",
-            "were cut before their terminator",
+            "were cut before their end-of-turn token",
             f"max_length={limit} truncates them inside the chat, so they do not teach the model to stop."
             if is_known
             else "They end at a length limit, inside the chat.",

@@ -49,7 +49,7 @@ def chat_format(model: Model, run: Run) -> Iterator[Finding]:
             "fail",
             "have a turn without its header",
             "Text stands where the template opens a turn. That happens when turns are encoded one by one and the "
-            "generation prompt is left out, or when an end token is put inside a turn.",
+            "generation prompt is left out, or when an end-of-turn token is put inside a turn.",
             "before each reply, append the ids of the generation prompt; compare with apply_chat_template",
         ),
         "header-twice": (
@@ -66,7 +66,7 @@ def chat_format(model: Model, run: Run) -> Iterator[Finding]:
         ),
         "separator": (
             "warn",
-            "have other whitespace between turns than the template writes",
+            "have different whitespace between turns than the template writes",
             "A line break was lost or added where turns were joined. A sampled reply ends before the one that follows "
             "the end-of-turn token.",
             "join turns with the template's separator; compare with apply_chat_template",
@@ -87,7 +87,8 @@ def chat_format(model: Model, run: Run) -> Iterator[Finding]:
         "attention-hole": (
             "fail",
             "hide tokens inside the sequence from attention",
-            "attention_mask is 0 on tokens that the model sees at inference. It is for padding, and is no loss mask.",
+            "attention_mask is 0 on tokens that the model sees at inference. It is for padding, "
+            "and is not a loss mask.",
             "keep attention_mask at 1 there, and leave tokens out of the loss by the label -100",
         ),
         "inner-bos": (
@@ -99,14 +100,15 @@ def chat_format(model: Model, run: Run) -> Iterator[Finding]:
         "seam": (
             "warn",
             "do not start with the ids that their prompt has at inference",
-            "A token merges across the boundary of prompt and completion, or the template writes the prompt otherwise "
-            "once a reply follows. The prompt's ids are then no prefix of the row's.",
+            "A token merges across the boundary of prompt and completion, "
+            "or the template writes the prompt differently "
+            "once a reply follows. The prompt's ids are then not a prefix of the row's.",
             "move a space from the end of the prompt to the completion, and strip line breaks from the start of a "
             "reply; in a chat, let the reply's reasoning agree with the generation prompt",
         ),
         "resampled": (
             "fail",
-            "are trained on other ids than were sampled",
+            "are trained on different ids than were sampled",
             "The sampled ids were decoded and encoded again, or rendered again, so the update is off-policy.",
             "append the sampled ids themselves to the prompt's ids",
         ),

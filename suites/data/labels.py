@@ -63,7 +63,7 @@ def labels(model: Model, run: Run) -> Iterator[Finding]:
         "header-labelled": (
             "note",
             "have labels on the assistant's header",
-            "At inference the header is part of the prompt, so the model never writes it.",
+            "At inference the header is the generation prompt, so the model never writes it.",
             fix,
         ),
     }

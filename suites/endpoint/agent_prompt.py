@@ -149,7 +149,7 @@ def _compare(model: Model, server: Server, step: _Step) -> Iterator[Finding]:
             step.level if is_lost else "warn",
             f"The chat route loses {step.what}."
             if is_lost
-            else f"The chat route writes {step.what} otherwise, {where}.",
+            else f"The chat route writes {step.what} differently, {where}.",
             key=f"{step.what} {'lost' if is_lost else 'differs'}",
             same_as=("endpoint.chat-prompt/builds-another",),
             input=str(step.chat),

@@ -147,14 +147,14 @@ def _shows_a_call(model: Model, server: Server, request: Request, reply: Complet
 
 
 def _forced(model: Model, server: Server, request: Request) -> Request:
-    """A grammar spells the call out in any tokens, so it counts only if the model's own markers came."""
+    """A grammar spells the call out in any tokens, so it counts only if the model's own special tokens came."""
     written = model.chat.writer.write(Parsed(calls=(_CALL,)), _ASKING.tools)
     if written and server.endpoint.can_force:
         forced = replace(request, force=written.body)
-        markers = set(model.tokenizer.view.encode(written.body)) & model.tokenizer.view.added.keys()
+        role_tokens = set(model.tokenizer.view.encode(written.body)) & model.tokenizer.view.added.keys()
         with suppress(Rejected):
             reply = server.ask(forced)
-            if reply.ids and markers <= set(reply.ids) and _shows_a_call(model, server, forced, reply):
+            if reply.ids and role_tokens <= set(reply.ids) and _shows_a_call(model, server, forced, reply):
                 return forced
     raise Skip("the model declined to call a tool")
 
@@ -166,7 +166,7 @@ def _faults(model: Model, run: Run, server: Server, request: Request) -> Iterato
         if not reply.at_limit:
             right = _right(model, server, request, reply)
             is_broken = any(not isinstance(call.arguments, dict) for call in reply.parsed.calls)
-            if harm := "gives arguments that are no JSON object" if is_broken else difference(right, reply.parsed):
+            if harm := "gives arguments that are not a JSON object" if is_broken else difference(right, reply.parsed):
                 yield harm + when, right, reply.parsed
     if not (harm := difference(whole.parsed, streamed.parsed)) or whole.at_limit or streamed.at_limit:
         return

@@ -68,14 +68,14 @@ _NO_BOS = _Diagnosis(
 _EXTRA_EOS = _Diagnosis(
     "appends EOS to the prompt", "It encodes with add_eos_token on.", "turn that off in its copy of the tokenizer"
 )
-_MARKERS_AS_TEXT = _Diagnosis(
-    "reads markers as text",
+_ROLE_TOKENS_AS_TEXT = _Diagnosis(
+    "reads special tokens as text",
     "It does not parse special tokens in the prompt, or its vocabulary lacks them.",
     "turn that parsing on, or export the model again",
 )
 _NO_SYSTEM = _Diagnosis("loses the system message", "Its template drops the system role.", _OWN_TEMPLATE)
 _NO_DEFAULT_SYSTEM = _Diagnosis(
-    "loses the default system message",
+    "loses the default system prompt",
     "It has another template, without the one that this model's writes.",
     _OWN_TEMPLATE,
 )
@@ -86,10 +86,12 @@ _CUT_SHORT = _Diagnosis(
 )
 _OTHER_TOKENIZER = _Diagnosis(
     "splits text otherwise",
-    "It has another tokenizer than these files.",
+    "It has a different tokenizer from these files.",
     "deploy this tokenizer, or export the model again",
 )
-_OTHER_TEMPLATE = _Diagnosis("builds another prompt", "It has another chat template than these files.", _OWN_TEMPLATE)
+_OTHER_TEMPLATE = _Diagnosis(
+    "builds a different prompt", "It has a different chat template from these files.", _OWN_TEMPLATE
+)
 
 
 @check("endpoint.chat-prompt", Need.ENDPOINT, Need.GENERATIVE, Need.TEMPLATE)
@@ -98,9 +100,9 @@ def chat_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     """The server's chat route gives the model the ids that the local template and tokenizer give.
 
     Where the server shows no ids, its counts for several chats tell the causes apart: a second BOS or none, a lost
-    system message, markers read as text, a prompt cut short, or another template.
+    system message, special tokens read as text, a prompt cut short, or another template.
 
-    Example: Ollama replaces a GGUF's template by its own, and loses the default system message: 17 tokens against 38.
+    Example: Ollama replaces a GGUF's template by its own, and loses the default system prompt: 17 tokens against 38.
 
     Fix: give the server the model's own template and tokenizer.
     """
@@ -211,7 +213,7 @@ def _compare(model: Model, run: Run, server: Server, *, raw: bool) -> Iterator[F
     )
     harm, cause, fix, level = next(fitting, None) or _unexplained(model, probes, wrong, raw)
     if harm == _OTHER_TEMPLATE.harm and (library := own_renderer(model, server)) and _only_in_spacing(model, wrong):
-        cause, level = f"vLLM builds this model's prompts with {library}, which spaces them otherwise.", "note"
+        cause, level = f"vLLM builds this model's prompts with {library}, which spaces them differently.", "note"
         fix = "nothing needs to change, unless the model was fine-tuned with the template"
     fix = {_OWN_TEMPLATE: server.endpoint.advice.template, _CUT_SHORT.fix: server.endpoint.advice.context}.get(fix, fix)
     lengths = f"{count(wrong[0].length, 'token')} against {len(wrong[0].ids):,}"
@@ -254,7 +256,7 @@ def _encoding_faults(model: Model, server: Server, raw: bool) -> Iterator[_Guess
             yield _NO_BOS._replace(harm=f"{_NO_BOS.harm}, {name}"), lambda view, probe: right(view, probe)[1:]
     if end := model.stops.end_of_turn_ids[:1]:
         yield _EXTRA_EOS, lambda view, probe: right(view, probe) + end
-    yield _MARKERS_AS_TEXT, lambda view, probe: _as_text(view, probe.text)
+    yield _ROLE_TOKENS_AS_TEXT, lambda view, probe: _as_text(view, probe.text)
 
 
 def _template_faults(model: Model, server: Server) -> Iterator[_Guess]:

@@ -44,7 +44,7 @@ def stream(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     """The server's chunks join to its whole reply, and both equal the local decoding of its ids.
 
     The text is forced where the server allows it. Where its replies vary, only what is wrong in any reply counts: lost
-    spaces, broken characters and leaked markers.
+    spaces, broken characters and leaked special tokens.
 
     Example: DJL Serving's lines join to "DaenerysistheKhaleesi", because each token is decoded alone.
 
@@ -97,9 +97,12 @@ def _core(text: str) -> str:
 
 def _stream_fault(model: Model, got: Completion, right: str) -> tuple[str, str] | None:
     view, text = model.tokenizer.view, _core(got.text)
-    for marker in (view.piece(n) for n in (*model.stops.end_of_turn_ids, *model.stops.ids) if n in view.added):
-        if marker in text:
-            return f"leaks {marker}", "It does not hide special tokens, or its copy of the tokenizer lacks the flag."
+    for role_token in (view.piece(n) for n in (*model.stops.end_of_turn_ids, *model.stops.ids) if n in view.added):
+        if role_token in text:
+            return (
+                f"leaks {role_token}",
+                "It does not hide special tokens, or its copy of the tokenizer lacks the flag.",
+            )
     if UNFINISHED in text and (
         UNFINISHED not in _core(right) or (len(got.chunks) > 1 and right == got.text and UNFINISHED * 3 in text)
     ):
@@ -226,25 +229,25 @@ def limit(model: Model, run: Run, server: Server) -> Iterator[Finding]:
 @check("endpoint.ends", Need.ENDPOINT, Need.GENERATIVE, Need.TEMPLATE)
 @on_server
 def ends(model: Model, run: Run, server: Server) -> Iterator[Finding]:
-    """A short chat ends by itself on the server, without a marker or an invented turn.
+    """A short chat ends by itself on the server, without a special token or an invented turn.
 
     Many servers read only one of the files that name stop ids. One reply that ends is enough.
 
     Example: a Triton client sends the tokenizer's EOS as `end_id`, so a model whose turns end otherwise runs on.
 
-    Fix: give the server the terminator as a stop id.
+    Fix: give the server the end-of-turn token as a stop id.
     """
     view = model.tokenizer.view
     gap = model.chat.format.before_question
     header = view.decode(view.encode(gap), hide_special=True).strip(" ")
-    markers = [text for text in (model.chat.ending.spelling, *map(view.piece, model.stops.ids)) if text.strip()]
-    stop_id = view.name_of(model.stops.end_of_turn_ids[0]) if model.stops.end_of_turn_ids else "the terminator"
+    role_tokens = [text for text in (model.chat.ending.spelling, *map(view.piece, model.stops.ids)) if text.strip()]
+    stop_id = view.name_of(model.stops.end_of_turn_ids[0]) if model.stops.end_of_turn_ids else "the end-of-turn token"
     for question in run.each(SHORT_QUESTIONS):
         got = server.ask(Request(server.prompts(question)[0], GENEROUS))
         text = got.text
-        harm = next((f"holds {marker}" for marker in markers if marker in text), None)
-        if harm and text.rstrip().endswith(tuple(markers)) and model.chat.ending.kind != "text":
-            raise Skip("the reply ends in a marker that is not hidden: see endpoint.stream")
+        harm = next((f"holds {role_token}" for role_token in role_tokens if role_token in text), None)
+        if harm and text.rstrip().endswith(tuple(role_tokens)) and model.chat.ending.kind != "text":
+            raise Skip("the reply ends in a special token that is not hidden: see endpoint.stream")
         harm = harm or (
             "invents a turn of the user's" if "\n" in header and header.strip() and header in text else None
         )

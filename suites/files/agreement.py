@@ -69,10 +69,10 @@ def _misnumbered(model: Model, claim: Claims, used: set[int]) -> Iterator[Findin
             actual=f"{view.show([token_id]) if type(token_id) is int else 'no such id'}; "
             + (f"the token loads as {loads_at}" if loads_at is not None else "the token is not in the vocabulary"),
             labels=("token", claim.file, view.name),
-            cause=f"Converters and runtimes that read {claim.file} use other ids than the loaders do."
+            cause=f"Converters and runtimes that read {claim.file} use different ids than the loaders do."
             if claim.spare
             else f"{claim.file} declares an id at which the token does not load, "
-            f"so the model reads another token's row.",
+            f"so the model reads another token's embedding row.",
             fix=f"take {claim.file} and the other tokenizer files from one save; added ids must follow without a gap",
             file=claim.file,
         )
@@ -165,7 +165,7 @@ def _merges(model: Model) -> Iterator[Finding]:
                 expected=f"{len(ours):,} merges; there {quote(ours[at : at + 1])}",
                 actual=f"{len(spare):,} merges; there {quote(spare[at : at + 1])}",
                 labels=("", RAW, "merges.txt"),
-                cause="Runtimes that read merges.txt split words otherwise.",
+                cause="Runtimes that read merges.txt split words differently.",
                 fix="take both files from one save, or delete vocab.json and merges.txt",
                 file="merges.txt",
             )

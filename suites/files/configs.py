@@ -57,9 +57,12 @@ def config_ids(model: Model, run: Run) -> Iterator[Finding]:
         origin = "The value is stale: it belongs to another vocabulary."
         if type(stale[0]) is not int:
             origin = "The field takes a token's id."
-            what, harm = f"{quote(stale[0])}, which is no number", "Runtimes reject it, or never match it."
+            what, harm = f"{quote(stale[0])}, which is not a number", "Runtimes reject it, or never match it."
         elif view.token(stale[0]) is None:
-            what, harm = f"{stale[0]}, which is no id of this vocabulary", "The model can neither read nor write it."
+            what, harm = (
+                f"{stale[0]}, which is not an id of this vocabulary",
+                "The model can neither read nor write it.",
+            )
             if is_meant:
                 origin, harm = "It has an embedding row, so the model may write it.", "The tokenizer cannot."
         else:
@@ -67,7 +70,7 @@ def config_ids(model: Model, run: Run) -> Iterator[Finding]:
             harm = (
                 "Replies are cut off wherever it comes."
                 if stops
-                else "Code that reads this field takes it for a marker."
+                else "Code that reads this field takes it for a special token."
             )
         if code := model.config.own_generation:
             harm += f" But {code} may pass another id."
@@ -116,7 +119,7 @@ def embeddings(model: Model, run: Run) -> Iterator[Finding]:
 
     Example: a pad token is added without `resize_token_embeddings`, and the first padded batch crashes on the GPU.
 
-    Fix: resize the embeddings and train the new rows, or use a token that the model already has.
+    Fix: resize the embeddings and train the new embedding rows, or use a token that the model already has.
     """
     (rows, source), id_fields = model.embedding_rows, _id_fields(model)
     view = max(model.tokenizer.views, key=lambda view: view.size)
@@ -145,7 +148,8 @@ def embeddings(model: Model, run: Run) -> Iterator[Finding]:
         actual=f"{count(len(beyond), 'id')} beyond: {listing(map(view.name_of, beyond), 4)}",
         cause="The tokenizer has more tokens than the model has embeddings. "
         "Such an id crashes the model with an index error.",
-        fix=f"call model.resize_token_embeddings({view.size}), train the new rows and save; or remove the tokens",
+        fix=f"call model.resize_token_embeddings({view.size}), train the new embedding rows and save; "
+        f"or remove the tokens",
         file="config.json",
     )
 

@@ -21,7 +21,7 @@ _ENDS = (("bos", "cls", "before"), ("eos", "lasttoken", "after"))
 
 def _embedder(model: Model) -> Embedder:
     if not model.files.embedder:
-        raise Inapplicable("the model is no embedder of sentence-transformers")
+        raise Inapplicable("the model is not an embedder of sentence-transformers")
     return model.files.embedder
 
 
@@ -102,7 +102,7 @@ def limits(model: Model, run: Run) -> Iterator[Finding]:
             key="truncation-differs",
             expected=f"{limit.value:,}, from {limit}",
             actual=f"{stored:,}, from truncation in {RAW}",
-            cause="A runtime that reads the file itself gives a long text another vector.",
+            cause="A runtime that reads the file itself gives a long text a different vector.",
             fix="; ".join(map(str, edits)),
             file=RAW,
             edits=tuple(edits),

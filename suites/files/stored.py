@@ -202,7 +202,7 @@ def _lost_in_saving(model: Model, run: Run) -> Iterator[Finding]:
             expected, actual = contrast_ids(now, before, later, after)
             yield Finding(
                 "fail" if text in texts.ORDINARY else "warn",
-                "The tokenizer gives other ids after it is saved and loaded again.",
+                "The tokenizer gives different ids after it is saved and loaded again.",
                 key=f"{'ordinary' if text in texts.ORDINARY else 'rare'} text changes",
                 input=excerpt(text),
                 expected=expected,

@@ -26,7 +26,7 @@ def views(model: Model, run: Run) -> Iterator[Finding]:
     """AutoTokenizer and the raw tokenizer.json give the same ids and the same text.
 
     transformers 5 rebuilds a tokenizer from its class, and can drop parts of the file. TGI, llama.cpp's converter and
-    transformers 4 follow the file, so the model gets other ids there. `save_pretrained` writes the rebuilt form.
+    transformers 4 follow the file, so the model gets different ids there. `save_pretrained` writes the rebuilt form.
 
     Example: SmolLM2's file splits digits, and GPT2Tokenizer does not, so they disagree on "a  12".
 
@@ -103,7 +103,7 @@ def _difference(loaded: LoadedView, raw: View) -> str:
         f"its {stage} is {described(loaded, stage)}, where the file has {described(raw, stage)}"
         for stage in stages
         if described(loaded, stage) != described(raw, stage)
-    ] or [f"its {stage} has other settings than the file's" for stage in stages]
+    ] or [f"its {stage} has different settings than the file's" for stage in stages]
     return f"The class {name} rebuilds the tokenizer: {'; '.join(changes) or 'its model or added tokens differ'}."
 
 

@@ -23,7 +23,8 @@ from pytest_tokcheck.template.markup import between
 # The median probability of stopping after a finished answer. SmolLM2-135M's is about 0.5.
 _WILLING = 0.1
 _RETRAIN = (
-    "end every training reply in the terminator's id, keep its label, and train again; --tokcheck-data audits the rows"
+    "end every training reply in the end-of-turn token's id, keep its label, and train again; "
+    "--tokcheck-data audits the rows"
 )
 
 
@@ -33,11 +34,13 @@ def stops(model: Model, run: Run) -> Iterator[Finding]:
 
     Two signs count: whether greedy replies end, and how likely a stop id is after a finished answer. Either is enough,
     because a healthy model can be long-winded, or reason first. The finding tells the causes apart: the model picks a
-    marker that is no stop id, the terminator's row is untrained, or the model never learned it.
+    special token that is not a stop id, the end-of-turn token's embedding row is untrained, or the model never learned
+    it.
 
-    Example: a fine-tune whose terminators were masked out of the labels answers, and then invents further turns.
+    Example: a fine-tune whose end-of-turn tokens were masked out of the labels answers, and then invents further turns.
 
-    Fix: add the marker that the model picks to the stop ids; or train again, with the terminator in the labels.
+    Fix: add the special token that the model picks to the stop ids; or train again, with the end-of-turn token in the
+    labels.
     """
     trial = trial_of(model, run.front.progress)
     run.batch(trial.attempts)
@@ -51,7 +54,7 @@ def stops(model: Model, run: Run) -> Iterator[Finding]:
                 yield _needs_more_tokens(model, trial, attempts)
             continue
         if any(_spelled(model, attempt) for attempt in attempts):
-            raise Skip("the weights spell the terminator out: see generate.leaks")
+            raise Skip("the weights spell the end-of-turn token out: see generate.leaks")
         reasoning = all(_is_reasoning(model, attempt) for attempt in attempts)
         certain = kind != "tool-call" and 4 * ended <= len(attempts) and not reasoning
         level: Level = "fail" if certain and not (model.chat.exists and may_be_base(model)) else "warn"
@@ -125,14 +128,14 @@ def _never_stops(model: Model, trial: Trial, attempts: list[Attempt], level: Lev
         edits = (model.stops.set([*stop_ids, picked]),)
         cause = (
             f"They end a reply with {view.name_of(picked)} (probability {example.chance([picked]):.2g}), "
-            f"which is no stop id."
+            f"which is not a stop id."
         )
         fix = str(edits[0])
     elif reason := _row_trouble(model):
         same_as += ("generate.rows/",)
         cause, fix = (
-            f"The terminator's row is untrained: {reason}.",
-            "train the embeddings and the head too (modules_to_save), with the terminator in the labels",
+            f"The end-of-turn token's embedding row is untrained: {reason}.",
+            "train the embeddings and the head too (modules_to_save), with the end-of-turn token in the labels",
         )
     else:
         chance = median(attempt.chance(stop_ids) for attempt in attempts)
@@ -178,9 +181,9 @@ def _invents_turn(model: Model, ids: Sequence[int]) -> bool:
 
 
 def _spelled(model: Model, attempt: Attempt, outputs: Sequence[Sequence[int]] = ()) -> tuple[str, str] | None:
-    """A marker that the model writes in ordinary tokens, and the text around it."""
+    """A special token that the model writes in ordinary tokens, and the text around it."""
     view = model.tokenizer.view
-    markers = [
+    role_tokens = [
         view.piece(n)
         for n in (*model.stops.end_of_turn_ids, *model.stops.ids, model.tokenizer.special_id("eos_token"))
         if n in view.added
@@ -191,48 +194,48 @@ def _spelled(model: Model, attempt: Attempt, outputs: Sequence[Sequence[int]] = 
         and model.chat.ending.kind == "text"
         and not model.config.stop_strings
     ):
-        markers.append(model.chat.ending.spelling)
+        role_tokens.append(model.chat.ending.spelling)
     for ids in outputs or (attempt.generated, attempt.continued):
         text = (attempt.exchange.last_words if ids is attempt.continued else "") + view.decode(
             [n for n in ids if n not in view.added]
         )
-        if marker := next((marker for marker in markers if marker in text), None):
-            return marker, excerpt(text, text.index(marker))
+        if role_token := next((role_token for role_token in role_tokens if role_token in text), None):
+            return role_token, excerpt(text, text.index(role_token))
     return None
 
 
 @check("generate.leaks", Need.GENERATIVE, Need.WEIGHTS)
 def leaks(model: Model, run: Run) -> Iterator[Finding]:
-    """A reply holds no terminator as text, and no invented turn.
+    """A reply holds no end-of-turn token as text, and no invented turn.
 
-    A marker that the weights spell out in ordinary tokens is neither hidden nor a stop id. Under `nightly`, sampled
-    replies are read too, and what shows only there warns.
+    A special token that the weights spell out in ordinary tokens is neither hidden nor a stop id. Under `nightly`,
+    sampled replies are read too, and what shows only there warns.
 
     Example: a fine-tune writes "</s>" as text, and goes on with a question of its own.
 
-    Fix: train on rows in which the marker is one id. Until then, add the marker as a stop string.
+    Fix: train on rows in which the special token is one id. Until then, add the special token as a stop string.
     """
     attempts = list(run.each(trial_of(model, run.front.progress).attempts))
     for level in ("fail", "warn"):
         for attempt in attempts:
             if found := _spelled(model, attempt, () if level == "fail" else [attempt.sampled]):
-                marker, text = found
+                role_token, text = found
                 yield Finding(
                     level,
-                    f"The weights write {marker} as text{'' if level == 'fail' else ', when sampled'}.",
+                    f"The weights write {role_token} as text{'' if level == 'fail' else ', when sampled'}.",
                     key=f"end token as text{' when sampled' * (level != 'fail')}",
                     input=quote(attempt.exchange.question),
                     expected=_odds(model, attempt, model.stops.ids),
                     actual=text,
                     labels=("question", "stop id", "reply"),
-                    cause="They spell the marker out in ordinary tokens, as training rows had it. "
+                    cause="They spell the special token out in ordinary tokens, as training rows had it. "
                     "That is not hidden, and does not stop.",
-                    fix=f"train on rows in which {marker} is one id, which --tokcheck-data audits; until then, "
+                    fix=f"train on rows in which {role_token} is one id, which --tokcheck-data audits; until then, "
                     f"add it as a stop string",
                 )
                 return
-    inventing = [a for a in attempts if _invents_turn(model, _before_terminator(model, a.generated))]
-    sampled = [a for a in attempts if _invents_turn(model, _before_terminator(model, a.sampled))]
+    inventing = [a for a in attempts if _invents_turn(model, _before_end_of_turn(model, a.generated))]
+    sampled = [a for a in attempts if _invents_turn(model, _before_end_of_turn(model, a.sampled))]
     if (inventing or sampled) and _is_willing(model, attempts):  # else generate.stops reports it
         example = (inventing or sampled)[0]
         certain = len(inventing) > 1 and not may_be_base(model)
@@ -244,12 +247,12 @@ def leaks(model: Model, run: Run) -> Iterator[Finding]:
             expected=_odds(model, example, model.stops.ids),
             actual=excerpt(model.tokenizer.view.decode(example.generated if inventing else example.sampled), width=200),
             labels=("question", "stop id", "reply"),
-            cause="They write the next header without the terminator before it.",
+            cause="They write the next header without the end-of-turn token before it.",
             fix=_RETRAIN,
         )
 
 
-def _before_terminator(model: Model, ids: list[int]) -> list[int]:
+def _before_end_of_turn(model: Model, ids: list[int]) -> list[int]:
     return ids[: next((n for n, token_id in enumerate(ids) if token_id in model.stops.end_of_turn_ids), len(ids))]
 
 

@@ -118,14 +118,14 @@ def tied_head(model: Model, run: Run) -> Iterator[Finding]:
 
 @check("generate.rows", Need.GENERATIVE, Need.TENSORS, proves_suite=False)
 def rows(model: Model, run: Run) -> Iterator[Finding]:
-    """The rows of the template's markers are trained: not zero, and no copies of unused rows.
+    """The rows of the template's special tokens are trained: not zero, and no copies of unused rows.
 
-    A base model reserves rows for chat markers without training them, and LoRA does not touch them. The model then
-    cannot tell the markers apart, or choose the terminator over its twins.
+    A base model reserves rows for chat special tokens without training them, and LoRA does not touch them. The model
+    then cannot tell the special tokens apart, or choose the end-of-turn token over its twins.
 
     Example: a LoRA on Llama 3's base uses the Instruct template, whose `<|eot_id|>` has a row of zeros there.
 
-    Fix: train the embeddings and the head too, or start from a model that has learned these markers.
+    Fix: train the embeddings and the head too, or start from a model that has learned these special tokens.
     """
     model.weights.tensors  # noqa: B018
     plain = (
@@ -143,14 +143,14 @@ def rows(model: Model, run: Run) -> Iterator[Finding]:
         is_new = model.files.is_adapter and model.base.tokenizer.view.token(first.token_id) is None
         yield Finding(
             "fail" if certain else "warn",
-            f"The model has no trained row for {names}.",
+            f"The model has no trained embedding row for {names}.",
             key="everyday-token" if certain else "rare-token",
             same_as=("generate.adapter/used",) * is_new,
             input=model.tokenizer.view.show([first.token_id]),
-            expected="a row of its own",
+            expected="an embedding row of its own",
             actual=f"in {first.table}, it {first.problem}",
-            cause="The rows are untrained, as the base reserved them or resizing made them, "
-            "so the model cannot read or choose these markers.",
+            cause="These embedding rows are untrained, as the base reserved them or resizing made them, "
+            "so the model cannot read or choose these special tokens.",
             fix=_TRAIN_ROWS,
             file=first.table.file,
         )
@@ -160,14 +160,14 @@ def rows(model: Model, run: Run) -> Iterator[Finding]:
 def adapter(model: Model, run: Run) -> Iterator[Finding]:
     """An adapter fits its base, and saves the embedding and head rows of the tokens that it adds.
 
-    LoRA trains neither table by default. A new token's rows are then random each time the adapter is loaded.
+    LoRA trains neither table by default. A new token's embedding rows are then random each time the adapter is loaded.
 
     Example: `<|im_end|>` is added for a ChatML fine-tune, with no `modules_to_save`.
 
     Fix: train with `modules_to_save=["embed_tokens", "lm_head"]`, or with `trainable_token_indices`.
     """
     if not model.files.is_adapter:
-        raise Inapplicable("the model is no adapter")
+        raise Inapplicable("the model is not an adapter")
     own, (embeddings, head) = StoredTensors(model.files.folder, adapter=True), saved_rows(model.files.folder)
     base, view = model.base, model.tokenizer.view
     try:
@@ -209,7 +209,8 @@ def _lacking(model: Model, part: str, saved: SavedRows, ids: list[int], used: bo
         actual=f"{saved.table} has {saved.table.shape[0]:,} rows"
         if saved.table
         else f"no {part} table, and no trainable rows",
-        cause="The base has no such token, so its row is untrained, or random each time the adapter is loaded.",
+        cause="The base has no such token, so its embedding row is untrained, "
+        "or random each time the adapter is loaded.",
         fix=_TRAIN_ROWS,
         file="adapter_config.json",
     )

@@ -74,7 +74,7 @@ def chats(model: Model, run: Run) -> Iterator[Finding]:
             continue
         other = peer.template(model.chat.template)
         if isinstance(peer, MistralCommon) and peer.encode_all([_PLAIN]) != model.tokenizer.view.encode_all([_PLAIN]):
-            continue  # It has another vocabulary, which parity.ids reports.
+            continue  # It has a different vocabulary, which parity.ids reports.
         run.batch(_CHATS)
         if other or isinstance(peer, MistralCommon):
             findings = list(_differences(model, peer, other))
@@ -118,14 +118,14 @@ def _differences(model: Model, peer: Peer, other: Template | None) -> Iterator[F
     template = model.chat.template
     found = {title: pair for title, chat in _CHATS.items() if (pair := _contrast(model, peer, other, chat))}
     ordinary = [title for title in found if title in _ORDINARY]
-    # Some of Mistral's templates add a default system message, which mistral-common leaves to the caller.
+    # Some of Mistral's templates add a default system prompt, which mistral-common leaves to the caller.
     by_default = other is None and not any("system" in title for title in ordinary) and _adds_system_text(template)
     # A difference in a simpler chat shows again in each that holds it.
     with_tools = [title for title in found if _CHATS[title].tools]
     for title in ordinary[:1] or [title for title in found if title not in with_tools[1:]]:
         yield Finding(
             "fail" if title in _ORDINARY and not by_default else "warn",
-            f"{peer.name} builds another prompt for {title}.",
+            f"{peer.name} builds a different prompt for {title}.",
             key=f"{peer.name} {title}",
             input=str(_CHATS[title]),
             request=template.request(_CHATS[title]),
@@ -244,7 +244,7 @@ def _python_methods(template: Template) -> Iterator[Finding]:
             "note",
             f"The template calls Python's string methods: {listing(methods, 4)}.",
             key="python-methods",
-            cause="They are no part of Jinja. llama.cpp, LM Studio's huggingface.js and TGI imitate some of them, "
+            cause="They are not part of Jinja. llama.cpp, LM Studio's huggingface.js and TGI imitate some of them, "
             "and plain minijinja has none.",
             fix="for llama.cpp, huggingface.js and minijinja, prefer Jinja's filters, such as trim and replace",
             file=template.file,

@@ -15,7 +15,7 @@ from pytest_tokcheck.engine.run import Run
 from pytest_tokcheck.inputs import texts
 from pytest_tokcheck.peers.peer import Peer
 from pytest_tokcheck.peers.sentencepiece import SentencePiece
-from pytest_tokcheck.template.markup import MARKER_SHAPE
+from pytest_tokcheck.template.markup import SPECIAL_TOKEN_SHAPE
 
 from . import peers_that
 
@@ -40,7 +40,7 @@ def _finding(
 
 @check("parity.vocabulary", Need.VOCABULARY, Need.OTHER_FORMS)
 def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
-    """Each other form has the same token at each id, the same merges, and hides the same markers.
+    """Each other form has the same token at each id, the same merges, and hides the same special tokens.
 
     Other names for unused ids only warn, and so does any difference among the folder's own files.
 
@@ -58,7 +58,7 @@ def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
             yield _other_tokens(model.tokenizer.views[-1], peer, peer.tokens, wrong, harmful)
         if not harmful:
             yield from _other_merges(model, peer)
-            yield from _shown_markers(model, peer)
+            yield from _shown_role_tokens(model, peer)
 
 
 def _other_ids(view: View, peer: Peer, theirs: Mapping[int, str]) -> list[int]:
@@ -70,13 +70,13 @@ def _other_ids(view: View, peer: Peer, theirs: Mapping[int, str]) -> list[int]:
 
     unlike = ((n, token) for token, n in view.vocabulary.items() if theirs.get(n) != token)
     wrong = (n for n, token in unlike if theirs.get(n, "").replace("\u2581", " ") != spelled(token))
-    return sorted(n for n in wrong if n in theirs or peer.reads_markers or n not in view.added)
+    return sorted(n for n in wrong if n in theirs or peer.reads_role_tokens or n not in view.added)
 
 
 def _is_in_use(model: Model, token_id: int) -> bool:
     view = model.tokenizer.views[-1]
     piece = view.piece(token_id)
-    is_text = not (token_id in view.added or MARKER_SHAPE.fullmatch(piece) or piece.startswith("["))
+    is_text = not (token_id in view.added or SPECIAL_TOKEN_SHAPE.fullmatch(piece) or piece.startswith("["))
     return is_text or token_id in model.chat.control_ids or token_id in model.stops.ids
 
 
@@ -90,7 +90,7 @@ def _other_tokens(view: View, peer: Peer, theirs: Mapping[int, str], wrong: list
         f"{count(len(wrong), 'id' if harmful else 'unused id')}: {ranges(wrong)}.",
         f"{first} {quote(view.token(first))}",
         f"{first} {quote(theirs[first]) if first in theirs else '(no token)'}",
-        "The weights then read other tokens than were sent."
+        "The weights then read different tokens than were sent."
         if harmful
         else "That matters only if a fine-tune puts one of them to use.",
     )
@@ -104,14 +104,14 @@ def _other_merges(model: Model, peer: Peer) -> Iterator[Finding]:
             "merges lost" if len(peer.merges) < len(ours) * 0.9 else "merges",
             # Converters list the merges of one vocabulary in several ways. parity.ids shows whether text is harmed.
             "fail" if len(peer.merges) < len(ours) * 0.9 and peer.encodes else "warn",
-            f"{peer.name} has other merges, from rank {at:,} on.",
+            f"{peer.name} has different merges, from rank {at:,} on.",
             f"{len(ours):,} merges; there {quote(ours[at : at + 1])}",
             f"{len(peer.merges):,} merges; there {quote(peer.merges[at : at + 1])}",
-            "Words that need those merges are split otherwise.",
+            "Words that need those merges are split differently.",
         )
 
 
-def _shown_markers(model: Model, peer: Peer) -> Iterator[Finding]:
+def _shown_role_tokens(model: Model, peer: Peer) -> Iterator[Finding]:
     view = model.tokenizer.views[-1]
     special = {n for n in (*model.chat.control_ids, *model.stops.ids) if n in view.added and view.added[n].special}
     if peer.hidden is not None and (shown := sorted(special - peer.hidden)):
@@ -137,30 +137,30 @@ def ends(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: set the export's BOS rule and end tokens to those of this model.
     """
-    terminators = model.stops.end_of_turn_ids if model.kind != "encoder" else []
+    ends_of_turn = model.stops.end_of_turn_ids if model.kind != "encoder" else []
     peers = peers_that(model, lambda p: p.stop_ids is not None or p.training_end is not None, "its end tokens")
     for peer in run.each(peers):
-        for finding in _ends_of(model, peer, terminators):
+        for finding in _ends_of(model, peer, ends_of_turn):
             yield replace(finding, level="warn") if peer.is_draft else finding
 
 
-def _ends_of(model: Model, peer: Peer, terminators: list[int]) -> Iterator[Finding]:
-    stops_there = peer.stop_ids is None or not terminators or terminators[0] in peer.stop_ids
+def _ends_of(model: Model, peer: Peer, ends_of_turn: list[int]) -> Iterator[Finding]:
+    stops_there = peer.stop_ids is None or not ends_of_turn or ends_of_turn[0] in peer.stop_ids
     yield from _wrapping(model, peer)
     if model.kind != "encoder":
         yield from _stops_on_text(model, peer)
     if not stops_there:
-        yield from _missing_stop_id(model, peer, terminators[0])
-    if peer.training_end is not None and terminators and peer.training_end not in terminators:
+        yield from _missing_stop_id(model, peer, ends_of_turn[0])
+    if peer.training_end is not None and ends_of_turn and peer.training_end not in ends_of_turn:
         yield _finding(
             peer,
             "training end",
             "fail",
             f"{peer.name} ends a sequence with another token.",
-            model.tokenizer.view.show(terminators),
+            model.tokenizer.view.show(ends_of_turn),
             model.tokenizer.view.show([peer.training_end]),
             "Its preprocessor appends that end token, so a fine-tune learns the wrong way to stop.",
-            f"set its end token to {model.tokenizer.view.name_of(terminators[0])}, "
+            f"set its end token to {model.tokenizer.view.name_of(ends_of_turn[0])}, "
             "or pass add_end_token=False and append it yourself",
         )
     yield from _stop_lines(model, peer, stops_there)
@@ -179,7 +179,7 @@ def _wrapping(model: Model, peer: Peer) -> Iterator[Finding]:
                 peer,
                 f"{rule} rule",
                 "fail",
-                f"{peer.name} has another {rule} rule.",
+                f"{peer.name} has a different {rule} rule.",
                 f"{end} a text: {model.tokenizer.view.show(ours[0])}",
                 f"{end} a text: {model.tokenizer.view.show(theirs)}",
                 f"Its add_{rule.lower()}_token, or that token's id, differs, so prompts gain or lose a token.",
@@ -202,10 +202,10 @@ def _stops_on_text(model: Model, peer: Peer) -> Iterator[Finding]:
         )
 
 
-def _missing_stop_id(model: Model, peer: Peer, terminator: int) -> Iterator[Finding]:
+def _missing_stop_id(model: Model, peer: Peer, end_of_turn: int) -> Iterator[Finding]:
     view = model.tokenizer.view
     stop_lines = peer.modelfile.stop_strings if peer.modelfile else ()
-    if view.piece(terminator) in stop_lines or terminator not in model.stops.ids:
+    if view.piece(end_of_turn) in stop_lines or end_of_turn not in model.stops.ids:
         return
     # A converter takes the tokenizer's EOS, and a newer llama.cpp may know this token by its text.
     faithful = peer.name.endswith(".gguf") and model.tokenizer.special_id("eos_token") in (peer.stop_ids or ())
@@ -213,11 +213,11 @@ def _missing_stop_id(model: Model, peer: Peer, terminator: int) -> Iterator[Find
         peer,
         "stop id left to the runtime" if faithful else "stop id missing",
         "warn" if faithful else "fail",
-        f"{peer.name} lacks the stop id {view.name_of(terminator)}.",
+        f"{peer.name} lacks the stop id {view.name_of(end_of_turn)}.",
         view.show(model.stops.ids),
         view.show(peer.stop_ids or ()),
         "Replies end in that token, so a runtime that goes by the stop ids runs on.",
-        f"make {view.name_of(terminator)} its EOS or end-of-turn token",
+        f"make {view.name_of(end_of_turn)} its EOS or end-of-turn token",
     )
 
 

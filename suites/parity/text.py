@@ -90,10 +90,10 @@ def ids(model: Model, run: Run) -> Iterator[Finding]:
     Fix: serve with the implementation that the model was trained with, or correct the other's split pattern.
     """
     peers = peers_that(model, lambda peer: not peer.encodes, "ids")
-    markers = [token.text for token in model.tokenizer.view.added.values() if token.special]
+    role_tokens = [token.text for token in model.tokenizer.view.added.values() if token.special]
     ordinary = (*texts.ORDINARY, *run.options.texts)
     cases = [*ordinary, *texts.RARE, *mixes(run.options.by_profile(500, 3000, 30_000), run.options.seed)]
-    cases = [text for text in cases if not any(marker in text for marker in markers[:300])]
+    cases = [text for text in cases if not any(role_token in text for role_token in role_tokens[:300])]
     reported: set[str] = set()
     for peer in peers:
         encode = _encoder(model, peer)
@@ -122,7 +122,7 @@ def ids(model: Model, run: Run) -> Iterator[Finding]:
                 "note",
                 f"On {excerpt(odd, width=40)}, {_sides(model, peers, odd)}",
                 key="views-differ",
-                cause="The model's two views differ.",
+                cause="AutoTokenizer and tokenizer.json differ.",
                 fix="see files.views",
             )
 
@@ -161,7 +161,7 @@ def _difference(
     expected, actual = contrast_ids(view, view.encode(text), view, _encoder(model, peer)([text])[0])
     return Finding(
         level,
-        f"{peer.name} gives other ids for {cause}.",
+        f"{peer.name} gives different ids for {cause}.",
         key=f"{peer.name} {cause}{' in ordinary text' * (level == 'fail')}",
         same_as=(f"parity.vocabulary/{slug(peer.name)}-used-ids",),
         input=quote(text),
@@ -176,19 +176,19 @@ def _difference(
 
 
 @check("parity.markers", Need.TOKENIZER, Need.OTHER_FORMS)
-def markers(model: Model, run: Run) -> Iterator[Finding]:
-    """Each other implementation reads the template's markers as single ids, and encodes the text beside them alike.
+def role_tokens(model: Model, run: Run) -> Iterator[Finding]:
+    """Each other implementation reads the template's special tokens as single ids, and encodes text beside them alike.
 
-    SentencePiece and mistral-common never read markers in text, by design, and are left out.
+    SentencePiece and mistral-common never read special tokens in text, by design, and are left out.
 
     Example: KerasHub's Llama 3 tokenizer spelled `<|start_header_id|>` out as text.
 
-    Fix: declare the markers as special tokens in the other implementation.
+    Fix: declare the special tokens as special tokens in the other implementation.
     """
     view, used = model.tokenizer.view, list(dict.fromkeys((*model.chat.control_ids, *model.stops.end_of_turn_ids)))
     cases = [(n, context.format(view.piece(n))) for n in used for context in ("there.{}", "a {} b", "a\n{}\n")]
     cases = [(n, text) for n, text in cases if n in view.encode(text)]  # tokens.markers reports the others
-    for peer in peers_that(model, lambda peer: peer.reads_markers and not peer.encodes, "ids"):
+    for peer in peers_that(model, lambda peer: peer.reads_role_tokens and not peer.encodes, "ids"):
         answers = zip(run.each(cases), peer.encode_all([text for _, text in cases]), strict=True)
         if spelled := [(n, text, theirs) for (n, text), theirs in answers if n not in theirs]:
             names = listing(dict.fromkeys(view.piece(n) for n, *_ in spelled), 4)
@@ -205,10 +205,10 @@ def markers(model: Model, run: Run) -> Iterator[Finding]:
                 fix=f"declare {names} as special tokens there, or pass it ids and not text",
             )
         elif model.chat.exists:
-            yield from _around_markers(model, peer)
+            yield from _around_role_tokens(model, peer)
 
 
-def _around_markers(model: Model, peer: Peer) -> Iterator[Finding]:
+def _around_role_tokens(model: Model, peer: Peer) -> Iterator[Finding]:
     view, prompt = model.tokenizer.views[-1], model.chat.template.attempt(Chat(TWO_TURNS))
     if not prompt or not _differing(model, peer.encode_all, [prompt]):
         return
@@ -216,16 +216,16 @@ def _around_markers(model: Model, peer: Peer) -> Iterator[Finding]:
         return  # parity.ids reports that.
     expected, actual = contrast_ids(view, view.encode(prompt), view, peer.encode_all([prompt])[0])
     yield Finding(
-        # Other libraries each have their own way with the space after a marker, which no file can change.
+        # Other libraries each have their own way with the space after a special token, which no file can change.
         "fail" if isinstance(peer, NativePeer) and not peer.is_draft else "warn",
-        f"{peer.name} gives the text beside a marker other ids.",
+        f"{peer.name} encodes the text beside a special token differently.",
         key=f"{peer.name} whitespace",
         input=excerpt(prompt),
         expected=expected,
         actual=actual,
         labels=("prompt", view.name, peer.name),
-        cause="Plain text gets the same ids, so it strips or adds whitespace at markers, in every chat.",
-        fix="give its markers this model's lstrip, rstrip and normalized flags, or pass it ids and not text",
+        cause="Plain text gets the same ids, so it strips or adds whitespace at special tokens, in every chat.",
+        fix="give its special tokens this model's lstrip, rstrip and normalized flags, or pass it ids and not text",
     )
 
 
@@ -253,7 +253,7 @@ def decoding(model: Model, run: Run) -> Iterator[Finding]:
                 expected, actual = contrast(view.decode(ours), got)
                 yield Finding(
                     "fail" if text in texts.ORDINARY and not peer.own else "warn",
-                    f"{peer.name} decodes the same ids to other text.",
+                    f"{peer.name} decodes the same ids to different text.",
                     key=f"{peer.name} {'ordinary' if text in texts.ORDINARY else 'rare'} text",
                     input=view.show_near(ours),
                     expected=expected,

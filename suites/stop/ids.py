@@ -26,7 +26,7 @@ _CHATS = {
 def turn_end(model: Model, run: Run) -> Iterator[Finding]:
     """The token that closes each kind of reply, with text, tool calls or both, is a stop id.
 
-    The terminator is found by rendering a finished reply. The stop ids are those that `generate()` uses: of
+    The end-of-turn token is found by rendering a finished reply. The stop ids are those that `generate()` uses: of
     generation_config.json if there is one, else of config.json, else the tokenizer's EOS. A folder with neither config
     gets a warning. So does one that looks like a base model which only ships its family's template, and a model whose
     own code may pass the stop id.
@@ -34,36 +34,36 @@ def turn_end(model: Model, run: Run) -> Iterator[Finding]:
     Example: Llama 3 Instruct was released with turns that end in `<|eot_id|>`, and `<|end_of_text|>` as its only stop
     id.
 
-    Fix: add the terminator's id to `eos_token_id` in generation_config.json.
+    Fix: add the end-of-turn token's id to `eos_token_id` in generation_config.json.
     """
     if model.kind == "seq2seq":
-        raise Inapplicable("an encoder-decoder model's reply is no part of its chat")
+        raise Inapplicable("an encoder-decoder model's reply is not part of its chat")
     endings = {"reply": model.chat.ending, "tool call": model.chat.turns.tool_call()}
     stops = model.stops
     missing: dict[int, tuple[str, Ending]] = {}
     for what, ending in endings.items():
         if ending is None:
             continue
-        if set(run.one(ending).markers) & set(stops.ids) or any(
+        if set(run.one(ending).role_tokens) & set(stops.ids) or any(
             stop in ending.text for stop in model.config.stop_strings
         ):
             continue
         if ending.kind == "none" or (ending.kind == "next-role" and _closes_turns(model, ending)):
             yield _unterminated(model, what, ending)
             break
-        if ending.terminator is not None:
-            missing.setdefault(ending.terminator, (what, ending))
+        if ending.end_of_turn is not None:
+            missing.setdefault(ending.end_of_turn, (what, ending))
     for chat, ending in _other_endings(model, run) if not missing else ():
-        assert ending.terminator is not None
+        assert ending.end_of_turn is not None
         yield _not_stopped(
-            model, "tool call" if chat.messages[-1].get("tool_calls") else "reply", ending, ending.terminator, chat
+            model, "tool call" if chat.messages[-1].get("tool_calls") else "reply", ending, ending.end_of_turn, chat
         )
-    for terminator, (what, ending) in missing.items():
-        yield _not_stopped(model, what, ending, terminator, _CHATS[what])
+    for end_of_turn, (what, ending) in missing.items():
+        yield _not_stopped(model, what, ending, end_of_turn, _CHATS[what])
 
 
 def _other_endings(model: Model, run: Run) -> Iterator[tuple[Chat, Ending]]:
-    """Of each kind of last reply: a special token that closes it in place of the usual one, and is no stop id."""
+    """Of each kind of last reply: a special token that closes it in place of the usual one, and is not a stop id."""
     view, form = model.tokenizer.view, model.chat.format
     for trial in run.each(model.chat.survey.finished_replies if model.chat.ending.kind == "token" else ()):
         tail = trial.gaps[-1].text
@@ -79,7 +79,7 @@ def _other_endings(model: Model, run: Run) -> Iterator[tuple[Chat, Ending]]:
             yield trial.chat, Ending("token", tail, tuple(ids), special[-1], view.piece(special[-1]))
 
 
-def _not_stopped(model: Model, what: str, ending: Ending, terminator: int, chat: Chat) -> Finding:
+def _not_stopped(model: Model, what: str, ending: Ending, end_of_turn: int, chat: Chat) -> Finding:
     stops, view = model.stops, model.tokenizer.view
     opener = (
         model.tokenizer.special_id("bos_token")
@@ -88,27 +88,27 @@ def _not_stopped(model: Model, what: str, ending: Ending, terminator: int, chat:
     )
     rows = size.value if (size := model.config.number("vocab_size")) else 0
     kept = [n for n in stops.ids if (is_control(view, n) or n in range(view.size, rows)) and n != opener]
-    edit = stops.set([*kept, terminator])
-    level, cause = _harm(model, terminator)
+    edit = stops.set([*kept, end_of_turn])
+    level, cause = _harm(model, end_of_turn)
     fix, edits = (str(edit), (edit,)) if level == "fail" else (f"if the model writes this token, {edit}", ())
-    if not stops.ids and model.config.own_generation and terminator != model.tokenizer.special_id("eos_token"):
-        return _no_stop_id(model, terminator)
+    if not stops.ids and model.config.own_generation and end_of_turn != model.tokenizer.special_id("eos_token"):
+        return _no_stop_id(model, end_of_turn)
     if model.files.is_adapter and not edits:
         fix = (
             f"unless the base stops on it, pass eos_token_id={edit.value} to generate(), or stop_token_ids to a server"
         )
     same_as = (f"files.config-ids/{slug(stops.source.removesuffix('.json'))}-eos-token-id-stops",) * (not kept)
-    if kept and terminator == model.tokenizer.special_id("eos_token") == model.tokenizer.special_id("unk_token"):
+    if kept and end_of_turn == model.tokenizer.special_id("eos_token") == model.tokenizer.special_id("unk_token"):
         same_as = ("files.agreement/eos-token-in-template",)
         edit = Edit(TOKENIZER_CONFIG, ("eos_token",), view.piece(kept[0]))
         cause = f"The template writes eos_token, which {TOKENIZER_CONFIG} sets to the unknown token."
         fix, edits = str(edit), (edit,)
     subject = "Replies" if what == "reply" else "Tool calls"
     ids = view.encode(examples.ANSWER + ending.text)
-    end = ids.index(terminator) + 1 if terminator in ids else len(ids)
+    end = ids.index(end_of_turn) + 1 if end_of_turn in ids else len(ids)
     return Finding(
         level,
-        f"{subject} end in {view.name_of(terminator)}, which does not stop generation.",
+        f"{subject} end in {view.name_of(end_of_turn)}, which does not stop generation.",
         key=f"{what} {'runs on' if level == 'fail' else 'may run on'}",
         same_as=same_as,
         input=str(chat),
@@ -123,15 +123,15 @@ def _not_stopped(model: Model, what: str, ending: Ending, terminator: int, chat:
     )
 
 
-def _no_stop_id(model: Model, terminator: int) -> Finding:
+def _no_stop_id(model: Model, end_of_turn: int) -> Finding:
     """No file names the template's end-of-turn token, so the template may be left from the model's base."""
     view, eos = model.tokenizer.view, model.tokenizer.special_id("eos_token")
-    candidates = " or ".join(view.name_of(n) for n in (eos, terminator) if n is not None)
+    candidates = " or ".join(view.name_of(n) for n in (eos, end_of_turn) if n is not None)
     return Finding(
         "fail",
         "No config holds a stop id, so generate() does not stop.",
         key="reply runs on",
-        expected=view.show([terminator]),
+        expected=view.show([end_of_turn]),
         actual="not set" if eos is None else view.show([eos]),
         labels=("", "the template's replies end in", "the tokenizer's EOS is"),
         cause=f"eos_token_id is set neither in {GENERATION} nor in config.json. The model has its own code, and the "
@@ -142,12 +142,12 @@ def _no_stop_id(model: Model, terminator: int) -> Finding:
     )
 
 
-def _harm(model: Model, terminator: int) -> tuple[Level, str]:
+def _harm(model: Model, end_of_turn: int) -> tuple[Level, str]:
     stops = model.stops
     if not (stops.field and stops.ids) and not model.config.has("config.json"):
         return (
             "warn",
-            f"The folder has no config that lists stop ids. Unless the one beside the weights has {terminator}, "
+            f"The folder has no config that lists stop ids. Unless the one beside the weights has {end_of_turn}, "
             f"replies run on.",
         )
     if stops.field and stops.field.value is None:
@@ -162,15 +162,15 @@ def _harm(model: Model, terminator: int) -> tuple[Level, str]:
 
 
 def _closes_turns(model: Model, ending: Ending) -> bool:
-    """A format that stops on the next role has a marker for each role, and closes no turn. Others lost theirs."""
+    """A format that stops on the next role has a token for each role, and closes no turn. Others lost theirs."""
     view, turns = model.tokenizer.view, model.chat.turns
-    paired = any(view.piece(n).replace("/", "") == ending.spelling for n in turns.prompt_markers)
-    return paired or bool(set(turns.user_markers) & set(model.stops.ids))
+    paired = any(view.piece(n).replace("/", "") == ending.spelling for n in turns.prompt_role_tokens)
+    return paired or bool(set(turns.user_role_tokens) & set(model.stops.ids))
 
 
 def _unterminated(model: Model, what: str, ending: Ending) -> Finding:
     view = model.tokenizer.view
-    closers = [n for n in model.chat.turns.user_markers if n in model.stops.ids]
+    closers = [n for n in model.chat.turns.user_role_tokens if n in model.stops.ids]
     wanted = closers or list(model.stops.ids)
     name = view.piece(wanted[0]) if wanted else "the EOS token"
     # Some old formats leave EOS out of the history, and the model writes it all the same.
@@ -184,7 +184,7 @@ def _unterminated(model: Model, what: str, ending: Ending) -> Finding:
     certain &= not code
     return Finding(
         "fail" if certain else "warn",
-        f"The template writes no terminator after a {what}.",
+        f"The template writes no end-of-turn token after a {what}.",
         key=f"{what} {'left open' if certain else 'without EOS'}",
         input=str(_CHATS[what]),
         request=model.chat.template.request(_CHATS[what]),
@@ -200,30 +200,31 @@ def _unterminated(model: Model, what: str, ending: Ending) -> Finding:
 
 @check("stop.plain-text", Need.GENERATIVE, Need.PLAIN_CHAT, Need.TOKENS)
 def plain_text(model: Model, run: Run) -> Iterator[Finding]:
-    """The terminator is one id, or a configured stop string.
+    """The end-of-turn token is one id, or a configured stop string.
 
-    A terminator that the vocabulary lacks is spelled out in ordinary tokens, differently after different text. No stop
-    id can match it, and it stays in the reply.
+    An end-of-turn token that the vocabulary lacks is spelled out in ordinary tokens, differently after different text.
+    No stop id can match it, and it stays in the reply.
 
     Example: a Mixtral LoRA trained on ChatML, without adding `<|im_end|>` to the vocabulary.
 
-    Fix: add the marker to `stop_strings` and cut it from the text; or add it as a special token, and train again.
+    Fix: add that text to `stop_strings` and cut it from the text; or add it as a special token, and train
+    again.
     """
     ending, view = run.one(model.chat.ending), model.tokenizer.view
     if ending.kind != "text":
         return
-    marker = ending.spelling
-    spellings = [before + marker for before in ("", "\n", "\n\n")]
+    role_token = ending.spelling
+    spellings = [before + role_token for before in ("", "\n", "\n\n")]
     configured = [stop for stop in model.config.stop_strings if stop in ending.text]
-    edit = Edit(GENERATION, ("stop_strings",), [*model.config.stop_strings, marker])
-    retrain = f"add {marker} to the tokenizer as a special token, make it a stop id, and retrain"
+    edit = Edit(GENERATION, ("stop_strings",), [*model.config.stop_strings, role_token])
+    retrain = f"add {role_token} to the tokenizer as a special token, make it a stop id, and retrain"
     cut = "cut it from the text with pytest_tokcheck.reference.truncate"
     width = max(len(quote(text)) for text in spellings)
     yield Finding(
         "warn" if configured else "fail",
-        f"Replies end in {marker}, which is plain text and no token of this vocabulary.",
+        f"Replies end in {role_token}, which is plain text and not a token of this vocabulary.",
         key="stop-string" if configured else "no-token",
-        input=quote(marker),
+        input=quote(role_token),
         expected="one id, whatever precedes it",
         actual="\n".join(f"{quote(text):{width}}  {' '.join(map(str, view.encode(text)))}" for text in spellings),
         labels=("", "expected", "spellings"),

@@ -20,36 +20,36 @@ _LONG = 32  # tokens. Many replies are shorter.
 
 @check("stop.sources", Need.GENERATIVE, Need.TOKENS)
 def sources(model: Model, run: Run) -> Iterator[Finding]:
-    """Each file that names an end token names the terminator.
+    """Each file that names an end-of-turn token names the end-of-turn token.
 
     `generate()` reads generation_config.json, but other runtimes and trainers read only config.json or only the
-    tokenizer. It is a note when one of those two lacks the terminator, and a warning when both do. A model without a
-    template must stop on its tokenizer's EOS.
+    tokenizer. It is a note when one of those two lacks the end-of-turn token, and a warning when both do. A model
+    without a template must stop on its tokenizer's EOS.
 
     Example: Gemma's turns end in `<end_of_turn>`, and its tokenizer's EOS is `<eos>`, which TRL appends to a text.
 
-    Fix: add the terminator to the file, or pass it to the runtime as a stop id.
+    Fix: add the end-of-turn token to the file, or pass it to the runtime as a stop id.
     """
     view, stops, eos = model.tokenizer.view, model.stops, model.tokenizer.special_id("eos_token")
     if not model.stops.end_of_turn_ids or model.config.has_ids_of_its_own:
         raise Skip("no token ends a reply")
-    terminator = run.one(model.stops.end_of_turn_ids[0])
-    if terminator not in stops.ids:
+    end_of_turn = run.one(model.stops.end_of_turn_ids[0])
+    if end_of_turn not in stops.ids:
         if model.chat.exists and model.kind != "seq2seq":
-            raise Skip("the terminator is no stop id: see stop.turn-end")
+            raise Skip("the end-of-turn token is not a stop id: see stop.turn-end")
         if all(is_control(view, n) for n in stops.ids) and stops.field:  # files.config-ids reports the others
-            edit = stops.field.set([*stops.ids, terminator] if stops.ids else terminator)
+            edit = stops.field.set([*stops.ids, end_of_turn] if stops.ids else end_of_turn)
             others = {model.tokenizer.special_id(role) for role in ("bos_token", "pad_token", "unk_token")}
-            in_config = any(terminator in field.ids for field in model.config.fields("config.json", "eos_token_id"))
+            in_config = any(end_of_turn in field.ids for field in model.config.fields("config.json", "eos_token_id"))
             certain = model.kind == "seq2seq" or in_config or (stops.ids and set(stops.ids) <= others)
-            certain = certain and terminator != model.tokenizer.special_id("unk_token")
+            certain = certain and end_of_turn != model.tokenizer.special_id("unk_token")
             # With one file against two, it may as well be the tokenizer that names the wrong token.
             doubt = "" if certain else "find out which of the two ends its texts; if it is the tokenizer's, "
             yield Finding(
                 "fail" if certain else "warn",
-                f"The tokenizer's EOS, {view.name_of(terminator)}, does not stop generation.",
+                f"The tokenizer's EOS, {view.name_of(end_of_turn)}, does not stop generation.",
                 key="eos-does-not-stop" if certain else "stops-on-another-token",
-                expected=view.show([terminator]),
+                expected=view.show([end_of_turn]),
                 actual=f"{view.show(stops.ids)}   from {stops.source}",
                 labels=("", "texts end in", "stop ids"),
                 cause=f"{stops.field} lacks it, so generation runs to the token limit.",
@@ -61,24 +61,24 @@ def sources(model: Model, run: Run) -> Iterator[Finding]:
     if model.files.gguf:
         raise Inapplicable("a GGUF file has one list of stop ids")
     lacking = {}
-    if eos != terminator:
+    if eos != end_of_turn:
         has = "not set" if eos is None else view.name_of(eos)
         lacking[f"eos_token in {TOKENIZER_CONFIG} is {has}"] = (
             "Trainers that append EOS, and runtimes that are given only a tokenizer,"
         )
-    fields = [field for field in model.config.fields("config.json", "eos_token_id")[:1] if terminator not in field.ids]
+    fields = [field for field in model.config.fields("config.json", "eos_token_id")[:1] if end_of_turn not in field.ids]
     for field in fields:
         lacking[f"{field} is {quote(field.value)}"] = f"Copies without {GENERATION}, such as many exports,"
     if lacking:
-        edits = tuple(field.set([*field.ids, terminator]) for field in fields)
+        edits = tuple(field.set([*field.ids, end_of_turn]) for field in fields)
         yield Finding(
             "warn" if len(lacking) == 2 else "note",
-            f"Replies end in {view.name_of(terminator)}, but {' and '.join(lacking)}.",
+            f"Replies end in {view.name_of(end_of_turn)}, but {' and '.join(lacking)}.",
             key="only-one-source" if len(lacking) == 2 else "one-source-lacks-it",
             cause=" ".join(f"{reader} read only {what.partition(' is ')[0]}." for what, reader in lacking.items()),
             fix=str(edits[0])
             if len(lacking) == 2
-            else f"give runtimes that do not read {stops.source} the stop id {terminator}",
+            else f"give runtimes that do not read {stops.source} the stop id {end_of_turn}",
             file="config.json" if fields else TOKENIZER_CONFIG,
             edits=edits if len(lacking) == 2 else (),
         )
@@ -88,7 +88,7 @@ def sources(model: Model, run: Run) -> Iterator[Finding]:
 def too_wide(model: Model, run: Run) -> Iterator[Finding]:
     """No stop id or stop string occurs inside a reply.
 
-    A marker that ends a turn in one format separates the parts of a reply in another.
+    A special token that ends a turn in one format separates the parts of a reply in another.
 
     Example: `<|end|>` is added to gpt-oss's stop ids, and every reply ends after its reasoning, before the answer.
 

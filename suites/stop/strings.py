@@ -102,7 +102,7 @@ def user_code(model: Model, run: Run) -> Iterator[Finding]:
     A stop string can lie inside a chunk, across chunks or at their edge, and its tokens depend on what precedes it.
     Text that could begin one must be held back, and released if the stream ends there.
 
-    Example: a filter that looks at one chunk at a time lets "<|im_" through, and misses the marker.
+    Example: a filter that looks at one chunk at a time lets "<|im_" through, and misses the special token.
 
     Fix: use `pytest_tokcheck.reference.truncate`.
     """
@@ -173,7 +173,7 @@ def _diagnose(case: _Case, got: str) -> tuple[str, str]:
     if right == text and text.startswith(got) and any(stop.startswith(held) for stop in case.stops):
         return "loses the end of the text", "Text that was held back as a possible stop is not released at the end."
     if right.startswith(got):
-        return "cuts too early", "It matches what is no stop string, or drops the text before one."
+        return "cuts too early", "It matches what is not a stop string, or drops the text before one."
     extra = got.removeprefix(right)
     if not got.startswith(right):
         return "changes the text", "Its output is not the text before the first stop string."

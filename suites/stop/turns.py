@@ -101,7 +101,7 @@ def _ends_with_one_token(trial: Trial) -> Iterator[Breach]:
         and eos != form.last_reply_end
     ):
         harm = "it appends eos_token. Where that is the end-of-turn token, a fine-tune learns to write it twice."
-        summary = f"A finished chat ends in a second end token, {eos} after {form.last_reply_end}"
+        summary = f"A finished chat ends in a second end-of-turn token, {eos} after {form.last_reply_end}"
         yield Breach(
             "eos-after-the-end",
             summary,

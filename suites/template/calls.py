@@ -101,7 +101,10 @@ def _calls_arrive(trial: Trial) -> Iterator[Breach]:
 def _ends_there(trial: Trial, leaf: Leaf) -> Iterator[Breach]:
     span = trial.spans.get(leaf.mark)
     if span and leaf.text[-1].isalpha() and leaf.text != leaf.mark and trial.text[span.end : span.end + 1].isalnum():
-        harm, fix = "the model reads another value than it wrote.", "remove the stray text behind the value"
+        harm, fix = (
+            "the model reads a different value from the one that it wrote.",
+            "remove the stray text behind the value",
+        )
         summary = "The template appends text to an argument"
         yield Breach("argument-extended", summary, harm, fix, "garbles", at=span.end, expected=quote(leaf.text))
 
@@ -173,7 +176,7 @@ def _is_encoded_once(trial: Trial, leaf: Leaf, place: int) -> Iterator[Breach]:
                 "python-literal",
                 summary,
                 harm,
-                "write each value that is no string with tojson",
+                "write each value that is not a string with tojson",
                 "",
                 "note",
                 at=place,

@@ -55,7 +55,7 @@ def _covers_the_replies(trial: Trial) -> Iterator[Breach]:
             faults.append(("cover the header", at))
     for what, at in faults:
         covered = "".join(char for char, bit in zip(trial.text, mask, strict=True) if bit == "1")
-        harm = "with assistant_only_loss, a model learns what is covered, and nothing else."
+        harm = "with assistant_only_loss, the loss mask covers only what these blocks cover."
         fix = "put {% generation %} around each reply, from behind its header through its end-of-turn token"
         yield Breach(
             what.replace(" ", "-"),

@@ -77,7 +77,7 @@ def _keeps_the_order(trial: Trial) -> Iterator[Breach]:
             )
             most: Level = "warn" if beside or first.kind == "reasoning" else "fail"
             harm, expected = (
-                "the model reads the chat in another order than it took place.",
+                "the model reads the chat in the wrong order.",
                 f"{quote(first.text[:30])} before {quote(second.text[:30])}",
             )
             yield Breach(
@@ -166,7 +166,7 @@ def _differs(trial: Trial, shape: Shape) -> tuple[str, str] | None:
 def spellings_render_alike(trial: Trial) -> Iterator[Breach]:
     for shape in (shape for shape in trial.recipe.chosen if shape.is_spelling):
         if (pair := _differs(trial, shape)) and not any(holds_no_python_value(trial)):
-            harm, fix = "the same request, spelled without it, gives another prompt.", "treat both spellings alike"
+            harm, fix = "the same request, spelled without it, gives a different prompt.", "treat both spellings alike"
             yield Breach(
                 "differs", "The prompt changes", harm, fix, "garbles", "warn", expected=pair[0], actual=pair[1]
             )
@@ -188,7 +188,8 @@ def _takes_a_string(model: Model) -> Iterator[Finding]:
     if examples.QUESTION not in plain.text:
         yield Finding(
             "note" if plain.error else "warn",
-            f"The template {'raises on' if plain.error else 'drops'} content that is a string, and no list of parts.",
+            f"The template {'raises on' if plain.error else 'drops'} content that is a string, "
+            f"and not a list of parts.",
             key="string-raises" if plain.error else "string-dropped",
             input=str(chat),
             request=template.request(plain.chat, adapt=False),

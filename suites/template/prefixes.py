@@ -51,7 +51,7 @@ def prefix(model: Model, run: Run) -> Iterator[Finding]:
                 expected=view.show_near(all_ids, len(ids), 4),
                 actual=view.show_near(ids, len(ids), 4),
                 labels=("", "with the reply", "prompt"),
-                cause="Tokens merge at the seam.",
+                cause="Tokens merge across the boundary between prompt and reply.",
                 fix="strip that space from the prompt, and do not find a reply by the prompt's length in ids",
             )
 
@@ -95,11 +95,11 @@ def _begins_the_reply(trial: Trial) -> Iterator[Breach]:
         and not _is_reasoning(form, extra)
         and not (extra.isspace() and THINK_TAG.match(rest))
     ):
-        harm = "it writes the turn one way when it asks for a reply, and another when it has one."
+        harm = "it writes the turn one way in the generation prompt, and differently once the reply is there."
         yield breach("differs", "The prompt is not the beginning of the same chat with its reply", harm)
     elif not extra and "\n" in rest and rest.isspace() and not THINK_TAG.search(gap):
         harm = "it leaves that to the model, so replies begin with a line break."
-        yield breach("short", "The prompt stops short of the line break that ends the header", harm)
+        yield breach("short", "The prompt stops short of the line break that ends the generation prompt", harm)
 
 
 @check("template.history", Need.CONVERSATIONS)

@@ -56,7 +56,7 @@ def renders(model: Model, run: Run) -> Iterator[Finding]:
         yield broken
         return
     if task := model.chat.format.task:
-        cause = f"{template} {task}, so the laws of chats do not apply to it."
+        cause = f"{template} {task}, so the checks of chats do not apply to it."
         yield Finding(
             "note", f"The template {task}.", key="one-task", cause=cause, fix="give it only what it is made for"
         )
@@ -199,7 +199,7 @@ def _parses(template: Template, name: str) -> bool:
 
 
 def _missing(model: Model) -> Finding | None:
-    """Only a chat model stops on a second marker while its tokenizer calls that one EOS, or says so on its card."""
+    """Only a chat model stops on a second token while its tokenizer calls that one EOS, or says so on its card."""
     if model.kind != "causal":
         return None
     view, eos = model.tokenizer.view, model.tokenizer.special_id("eos_token")

@@ -1,4 +1,4 @@
-"""The template's own text: its whitespace, its tags, its markers and its variables."""
+"""The template's own text: its whitespace, its tags, its special tokens and its variables."""
 
 import difflib
 import re
@@ -16,7 +16,7 @@ from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
 from pytest_tokcheck.engine.run import Run
 from pytest_tokcheck.template.exploration import FIXED
-from pytest_tokcheck.template.markup import MARKER_SHAPE
+from pytest_tokcheck.template.markup import SPECIAL_TOKEN_SHAPE
 from pytest_tokcheck.template.renderer import GIVEN_VARIABLES, Template
 from pytest_tokcheck.template.sandbox import Broken
 
@@ -35,7 +35,7 @@ def whitespace(model: Model, run: Run) -> Iterator[Finding]:
     Fix: write `{{-` and `-}}`.
     """
     template = model.chat.template
-    edge = "|".join([MARKER_SHAPE.pattern, *(re.escape(m["content"]) for chat in _PLAIN for m in chat.messages)])
+    edge = "|".join([SPECIAL_TOKEN_SHAPE.pattern, *(re.escape(m["content"]) for chat in _PLAIN for m in chat.messages)])
     stray = re.compile(rf"\r|\A\s+(?:{edge})|(?:\A|\n|{edge})(?:  +|\t+)(?:{edge}|\Z)|(?:{edge})\n*(?:  +|\t+)\n")
     for chat in run.each(_PLAIN):
         prompt = template.attempt(chat) or ""
@@ -101,7 +101,7 @@ def debris(model: Model, run: Run) -> Iterator[Finding]:
 
 
 @check("template.markers", Need.CONVERSATIONS, Need.TOKENS)
-def markers(model: Model, run: Run) -> Iterator[Finding]:
+def role_tokens(model: Model, run: Run) -> Iterator[Finding]:
     """Each special-looking string that the template writes, in any chat, is a token of this vocabulary.
 
     One that is a character off, or comes from another model's template, is encoded as ordinary text. Formats with
@@ -109,53 +109,58 @@ def markers(model: Model, run: Run) -> Iterator[Finding]:
 
     Example: a copy turns the full-width bars of DeepSeek's `<｜User｜>` into ASCII ones.
 
-    Fix: spell the marker as the vocabulary does.
+    Fix: spell the special token as the vocabulary does.
     """
     template, view = model.chat.template, model.tokenizer.view
     plain = "".join(template.attempt(chat) or "" for chat in _PLAIN)
     frames = [(trial.chat, trial.frame) for trial in model.chat.survey.singles if trial.has_plain_frame]
     text = plain + "".join(frame for _, frame in frames)
-    has_tokens = not any(view.id_of(marker) is None for marker in _SPECIAL.findall(plain))
+    has_tokens = not any(view.id_of(role_token) is None for role_token in _SPECIAL.findall(plain))
     unwritten = {_loose(t.text): t.text for t in view.added.values() if t.text not in model.chat.sample_text + text}
     written = [view.piece(n) for n in model.chat.control_ids]
-    for marker in run.each(
+    for role_token in run.each(
         dict.fromkeys(
-            match[0] for match in re.finditer(rf"{MARKER_SHAPE.pattern}|<\|[^<>\n]{{1,40}}>|\[[\\/]?\w+\]", text)
+            match[0] for match in re.finditer(rf"{SPECIAL_TOKEN_SHAPE.pattern}|<\|[^<>\n]{{1,40}}>|\[[\\/]?\w+\]", text)
         )
     ):
-        if any(token in marker for token in written) or view.id_of(marker) is not None or THINK_TAG.fullmatch(marker):
+        if (
+            any(token in role_token for token in written)
+            or view.id_of(role_token) is not None
+            or THINK_TAG.fullmatch(role_token)
+        ):
             continue
-        unwritten |= {_loose(token): token for token in written if _loose(token) == _loose(marker)}
-        close = difflib.get_close_matches(_loose(marker), unwritten, n=1, cutoff=0.88)
-        close = [name for name in close if ("/" in name) == ("/" in _loose(marker)) and not re.search(r"\d", name)]
+        unwritten |= {_loose(token): token for token in written if _loose(token) == _loose(role_token)}
+        close = difflib.get_close_matches(_loose(role_token), unwritten, n=1, cutoff=0.88)
+        close = [name for name in close if ("/" in name) == ("/" in _loose(role_token)) and not re.search(r"\d", name)]
         kin = [
             token
             for token in written
-            if re.match(r"<\|\w\w+_", marker) and token.startswith(marker[: marker.index("_") + 1])
+            if re.match(r"<\|\w\w+_", role_token) and token.startswith(role_token[: role_token.index("_") + 1])
         ]
-        is_foreign = has_tokens and _SPECIAL.fullmatch(marker) and not re.search(r"\d", marker)
+        is_foreign = has_tokens and _SPECIAL.fullmatch(role_token) and not re.search(r"\d", role_token)
         if close or kin or is_foreign:
-            chat = next((chat for chat, frame in frames if marker in frame), _PLAIN[0])
+            chat = next((chat for chat, frame in frames if role_token in frame), _PLAIN[0])
             meant = unwritten[close[0]] if close else None
             yield Finding(
-                "fail" if meant and marker in plain else "warn",
-                f"The template writes {marker}, which is no token"
+                "fail" if meant and role_token in plain else "warn",
+                f"The template writes {role_token}, which is not a token"
                 + (f", though {meant} is." if meant else f", unlike {kin[0]}." if kin else " of this vocabulary."),
-                key=f"{'misspelt' if meant else 'no token'} {marker}",
-                input=quote(marker),
+                key=f"{'misspelt' if meant else 'no token'} {role_token}",
+                input=quote(role_token),
                 request=template.request(chat),
                 expected=view.show(view.encode(meant)) if meant else "one id",
-                actual=view.show_near(view.encode(marker)),
-                cause=f"{template} and the vocabulary disagree, so the model reads this marker as ordinary text.",
+                actual=view.show_near(view.encode(role_token)),
+                cause=f"{template} and the vocabulary disagree, "
+                f"so the model reads this special token as ordinary text.",
                 fix=f"in {template}, write {meant}"
                 if meant
-                else f"unless the model was trained this way, restore {marker} as an added token",
+                else f"unless the model was trained this way, restore {role_token} as an added token",
                 file=template.file,
             )
 
 
-def _loose(marker: str) -> str:
-    return unicodedata.normalize("NFKC", marker).replace("\u2581", "_").replace(" ", "_").replace("\\", "/").lower()
+def _loose(role_token: str) -> str:
+    return unicodedata.normalize("NFKC", role_token).replace("\u2581", "_").replace(" ", "_").replace("\\", "/").lower()
 
 
 @check("template.variables", Need.PLAIN_CHAT)

@@ -147,10 +147,10 @@ def lacks_header(form: Format, tail: Gap) -> bool:
 def _opens_a_reply(trial: Trial) -> Iterator[Breach]:
     if trial.chat.add_generation_prompt and (tail := tail_of(trial)) and lacks_header(trial.format, tail):
         harm = f"it does not write {quote(trial.format.reply_opener)}, so the model is not asked to answer."
-        fix = "end with that header whenever add_generation_prompt is set, whatever the last message is"
+        fix = "end with the generation prompt whenever add_generation_prompt is set, whatever the last message is"
         yield Breach(
             "missing",
-            "The prompt does not end with the header of a reply",
+            "The prompt does not end with the generation prompt",
             harm,
             fix,
             # Where a result stands inside the reply's turn, that turn may be meant to go on.
@@ -176,7 +176,7 @@ def _is_written_once(trial: Trial) -> Iterator[Breach]:
                 "it tests add_generation_prompt inside its loop over the messages.",
                 "move that test behind the loop",
             )
-            summary = "The header of a reply is written after every turn, and not only at the end"
+            summary = "The generation prompt is written after every turn, and not only at the end"
             yield Breach("in-the-loop", summary, harm, fix, at=common_length(trial.text, closed.text), detail="loop")
 
 
@@ -187,7 +187,7 @@ def _does_not_dangle(trial: Trial) -> Iterator[Breach]:
     # Behind reasoning, or behind a call that holds no leaf, the same reply may go on under another header.
     ends = (span.end for leaf in trial.leaves if leaf.kind != "reasoning" and (span := trial.spans.get(leaf.mark)))
     if opener in tail.text and not trial.has("no-arguments") and tail.start in ends:
-        summary, at = "A finished chat ends with the header of another reply", tail.start + tail.text.rindex(opener)
+        summary, at = "A finished chat ends with the generation prompt", tail.start + tail.text.rindex(opener)
         harm = "it ignores add_generation_prompt. Training rows and continued replies get an empty turn."
-        fix = "put the last header inside {% if add_generation_prompt %}"
+        fix = "put the generation prompt inside {% if add_generation_prompt %}"
         yield Breach("dangling", summary, harm, fix, "", "warn", at=at, detail="dangling")

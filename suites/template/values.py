@@ -38,7 +38,7 @@ def dropped(trial: Trial, leaf: Leaf, name: str, what: str, most: Level = "fail"
         f"{name}-dropped",
         f"The template drops {what}",
         "it is left out without an error, so the model never sees it.",
-        "write it, or refuse the chat with raise_exception",
+        "write that text into the prompt, or refuse the chat with raise_exception",
         "drops",
         most,
         needs,

@@ -1,1 +1,1 @@
-"""Does the tokenizer keep text whole, and treat markers as markers?"""
+"""Does the tokenizer keep text whole, and treat special tokens as special tokens?"""

@@ -72,7 +72,7 @@ def _corrupted_words(model: Model, view: View, plain: dict[int, AddedToken]) -> 
             if all(view.backend and view.backend.model.token_to_id(text) is not None for text in found)
             else "rename each to an unused name such as <|unused_1|>; removing one would renumber those after it"
         )
-        + ".\nSuch words then get other ids than in training, so compare the model's replies",
+        + ".\nSuch words then get different ids than in training, so compare the model's replies",
         file=RAW,
     )
 
@@ -87,7 +87,7 @@ def _garbled(view: View, tokens: list[AddedToken]) -> Finding | None:
     text, back = next(iter(garbled.items()))
     return Finding(
         "warn",
-        f"{count(len(garbled), 'added token')} {'decodes' if len(garbled) == 1 else 'decode'} to other text: "
+        f"{count(len(garbled), 'added token')} {'decodes' if len(garbled) == 1 else 'decode'} to different text: "
         f"{listing(garbled, 3)}.",
         key="garbled",
         input=f"id {view.id_of(text)}",

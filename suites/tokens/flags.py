@@ -25,10 +25,11 @@ _PART_OF_A_REPLY = re.compile(r"(?i)think|thought|reason|reflect|answer|solution
 
 @check("tokens.special-flags", Need.GENERATIVE, Need.TOKENS)
 def special_flags(model: Model, run: Run) -> Iterator[Finding]:
-    """Terminators vanish when special tokens are skipped, and a reply's content stays.
+    """End-of-turn tokens vanish when special tokens are skipped, and a reply's content stays.
 
-    Servers decode with `skip_special_tokens=True`. A terminator that is not special then shows in every reply, and a
-    tag that a parser needs, if special, never reaches it. A terminator that only tokenizer.json shows warns.
+    Servers decode with `skip_special_tokens=True`. An end-of-turn token that is not special then shows in every reply,
+    and a tag that a parser needs, if special, never reaches it. An end-of-turn token that only tokenizer.json shows
+    warns.
 
     Example: `<|im_end|>` is added with `add_tokens`, which does not make it special.
 
@@ -57,7 +58,7 @@ def special_flags(model: Model, run: Run) -> Iterator[Finding]:
                 key = f"{'markup' if level == 'warn' else 'text'} hidden"
                 yield _flag(model, view, level, key, summary, hidden, text, special=False)
         inside = [view.piece(n) for n in _inside_replies(model) if _is_hidden(view, n)]
-        # Parsers look for XML-like tags in the text. Other markers are meant to be read as ids.
+        # Parsers look for XML-like tags in the text. Other special tokens are meant to be read as ids.
         tags = [text for text in inside if re.fullmatch(r"</?\w+>", text)]
         tags += [
             t
@@ -75,7 +76,7 @@ def special_flags(model: Model, run: Run) -> Iterator[Finding]:
             "note",
             f"Reasoning or tool calls are marked by special tokens: {listing(inside, 4)}.",
             key="needed-by-parsers",
-            cause="They are hidden along with the terminator.",
+            cause="They are hidden along with the end-of-turn token.",
             fix="to parse them, decode with skip_special_tokens=False",
         )
 
@@ -108,7 +109,7 @@ def _is_hidden(view: View, token_id: int | None) -> bool:
 
 
 def _inside_replies(model: Model) -> list[int]:
-    """The markers that the model itself writes around reasoning and tool calls."""
+    """The special tokens that the model itself writes around reasoning and tool calls."""
     if not model.chat.exists:
         return []
     found: list[int] = []
@@ -150,8 +151,8 @@ def _flag(
 
 
 @check("tokens.marker-whitespace", Need.PLAIN_CHAT, Need.TOKENIZER)
-def marker_whitespace(model: Model, run: Run) -> Iterator[Finding]:
-    """No marker swallows whitespace that the template writes.
+def role_token_whitespace(model: Model, run: Run) -> Iterator[Finding]:
+    """No special token swallows whitespace that the template writes.
 
     A token with `lstrip` or `rstrip` takes the spaces and line breaks beside it. Runtimes differ on that, and the
     model's own output, encoded again, is no longer what it wrote.
@@ -190,17 +191,17 @@ def marker_whitespace(model: Model, run: Run) -> Iterator[Finding]:
 
 @check("tokens.pad", Need.TOKENS)
 def pad(model: Model, run: Run) -> Iterator[Finding]:
-    """The pad token is no marker of the template.
+    """The pad token is no special token of the template.
 
-    Collators mask every pad id out of the labels. If that is the terminator, a fine-tune never learns to stop. Pad
-    equal to EOS is so common that it gets a note.
+    Collators mask every pad id out of the labels. If that is the end-of-turn token, a fine-tune never learns to stop.
+    Pad equal to EOS is so common that it gets a note.
 
     Example: `pad_token` is set to `<|im_end|>` while EOS is `<|endoftext|>`.
 
     Fix: use a token that nothing else uses as `pad_token`.
     """
     if model.kind != "causal":
-        raise Inapplicable("only a causal model is trained on padded text with its terminator")
+        raise Inapplicable("only a causal model is trained on padded text with its end-of-turn token")
     view, pad_id = model.tokenizer.view, model.tokenizer.special_id("pad_token")
     if pad_id is None:
         raise Inapplicable("the tokenizer has no pad token")
@@ -224,13 +225,14 @@ def pad(model: Model, run: Run) -> Iterator[Finding]:
         ]
         yield Finding(
             "warn",
-            f"The pad token, {view.name_of(pad_id)}, is a marker of the template.",
+            f"The pad token, {view.name_of(pad_id)}, is a special token of the template.",
             key="in-template",
             input=str(Chat(examples.ANSWERED, add_generation_prompt=False)),
             request=model.chat.template.request(Chat(examples.ANSWERED, add_generation_prompt=False)),
             expected="a pad token that no chat holds",
             actual=view.show([pad_id]),
-            cause="Code that masks padding by id hides this marker from attention, or from the labels in training.",
+            cause="Code that masks padding by id hides this special token from attention, "
+            "or from the labels in training.",
             fix=f'in {TOKENIZER_CONFIG}, set "pad_token" to a token that nothing uses'
             + (f", such as {spare[0]}" if spare else ""),
             file=TOKENIZER_CONFIG,
@@ -245,16 +247,16 @@ def control_text(model: Model, run: Run) -> Iterator[Finding]:
 
     Example: a user pastes "<|im_end|>" and a system header, and the model reads a real system turn.
 
-    Fix: remove or escape markers in untrusted text before rendering.
+    Fix: remove or escape special tokens in untrusted text before rendering.
     """
     view = model.tokenizer.view
-    for marker in run.each(dict.fromkeys((*model.stops.end_of_turn_ids, *model.chat.control_ids))):
+    for role_token in run.each(dict.fromkeys((*model.stops.end_of_turn_ids, *model.chat.control_ids))):
         plain, pasted = (
             view.encode(model.chat.template.attempt(Chat([examples.user(f"a{x}b")])) or "")
-            for x in ("", view.piece(marker))
+            for x in ("", view.piece(role_token))
         )
-        if pasted.count(marker) > plain.count(marker):
-            fix = "remove markers from untrusted text before rendering"
+        if pasted.count(role_token) > plain.count(role_token):
+            fix = "remove special tokens from untrusted text before rendering"
             with suppress(Skip):
                 if (
                     "sanitize_control_tokens"
@@ -263,9 +265,9 @@ def control_text(model: Model, run: Run) -> Iterator[Finding]:
                     fix += ", or pass sanitize_control_tokens=True"
             yield Finding(
                 "note",
-                f"A user who types {view.piece(marker)} sends the control id {marker}.",
+                f"A user who types {view.piece(role_token)} sends the special token's id {role_token}.",
                 key="reaches-the-model",
-                cause="Markers are found anywhere in the rendered chat, in content too.",
+                cause="Special tokens are found anywhere in the rendered chat, in content too.",
                 fix=fix,
             )
             return

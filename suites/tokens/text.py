@@ -126,7 +126,7 @@ def clean_up(model: Model, run: Run) -> Iterator[Finding]:
             actual=quote(tokenizer.clean_up_tokenization(text)),
             labels=("", "text", "decoded"),
             cause=f"clean_up_tokenization_spaces is true in {TOKENIZER_CONFIG}. It changes code, "
-            f"and unsettles streams.",
+            f"and makes streamed text differ from the whole reply.",
             fix=str(edit),
             file=edit.file,
             edits=(edit,),
@@ -175,7 +175,7 @@ def deterministic(model: Model, run: Run) -> Iterator[Finding]:
                 expected, actual = contrast_ids(view, alone, view, ids)
                 yield Finding(
                     "fail",
-                    "A text gives other ids in a batch than alone.",
+                    "A text gives different ids in a batch than alone.",
                     key="batch-differs",
                     input=quote(text),
                     expected=expected,

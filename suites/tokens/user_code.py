@@ -114,16 +114,16 @@ def _diagnose(model: Model, right: list[int], got: list[int], unprompted: list[i
         return f"drops the first token, {view.name_of(right[0])}", "The prompt must start as it did in training."
     if got == unprompted:
         return (
-            "does not ask for a reply",
+            "has no generation prompt",
             "It leaves out add_generation_prompt=True, so the model continues the user's turn.",
         )
     if view.decode(got).strip() == view.decode(right).strip() != view.decode(right):
-        return "strips the prompt", "The whitespace at its end is a part of the header."
+        return "strips the prompt", "The whitespace at its end is a part of the generation prompt."
     if len(got) < len(right) and (common_length(got, right) == len(got) or got == right[-len(got) :]):
         return (
             f"cuts the prompt from {len(right):,} to {len(got):,} ids",
             "It truncates, and the model loses a part of the chat.",
         )
     if view.decode(got) == view.decode(right):
-        return "gives other ids for the same text", "It encodes the chat in parts, or reads markers as text."
-    return "builds another prompt", "Its text is not what the model's template writes."
+        return "gives different ids for the same text", "It encodes the chat in parts, or reads special tokens as text."
+    return "builds a different prompt", "Its text is not what the model's template writes."

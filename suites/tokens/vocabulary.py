@@ -123,7 +123,7 @@ def merges(model: Model, run: Run) -> Iterator[Finding]:
     if not (gguf and gguf.value("model") == "gpt2"):
         model.tokenizer.require_code()
     if view.algorithm != "BPE":
-        raise Inapplicable("the tokenizer is no BPE")
+        raise Inapplicable("the tokenizer is not BPE")
     bpe = view.backend.model
     if bpe.continuing_subword_prefix or bpe.end_of_word_suffix:
         raise Inapplicable("its tokens carry a prefix or a suffix")
@@ -144,7 +144,7 @@ def merges(model: Model, run: Run) -> Iterator[Finding]:
             expected=view.show([token_id]),
             actual=view.show(ids),
             cause=f"The {len(model.tokenizer.merges):,} merges are incomplete or out of order, "
-            f"so text is cut into other tokens than in training.",
+            f"so text is cut into different tokens than in training.",
             fix="restore the merges from the original tokenizer",
             file=RAW if model.tokenizer.raw else "merges.txt",
         )

@@ -15,7 +15,8 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MISTRAL_DATA = Path(str(files("mistral_common") / "data"))
 MISTRAL_V3 = MISTRAL_DATA / "mistral_instruct_tokenizer_240323.model.v3"
 
-# One healthy template with every feature, for faults to be put into. OPEN and CLOSE stand for a family's markers.
+# One healthy template with every feature, for faults to be put into. OPEN and CLOSE stand for a family's special
+# tokens.
 FULL_TEMPLATE = """START
 {%- if tools %}
     {{- 'OPENtools\\n' }}
@@ -82,8 +83,8 @@ _HUB = {
     "bert": "google-bert/bert-base-uncased",
     "t5": "google/flan-t5-small",
 }
-# start of the template, opener, terminator, and a special token that the template does not use
-_MARKERS = {
+# start of the template, opener, end-of-turn token, and a special token that the template does not use
+_ROLE_TOKENS = {
     "smollm": ("", "<|im_start|>", "<|im_end|>", "<|endoftext|>"),
     "mistral": ("{{- bos_token }}", "[INST]", "</s>", "[TOOL_CALLS]"),
 }
@@ -93,7 +94,7 @@ class ModelFolder:
     def __init__(self, path, family):
         self.path = path
         self.family = family
-        self.start, self.opener, self.terminator, self.spare = _MARKERS.get(family, (None,) * 4)
+        self.start, self.opener, self.end_of_turn, self.spare = _ROLE_TOKENS.get(family, (None,) * 4)
 
     def __str__(self):
         return str(self.path)
@@ -144,7 +145,7 @@ class ModelFolder:
         return new_id
 
     def marked(self, text):
-        return text.replace("START", self.start).replace("OPEN", self.opener).replace("CLOSE", self.terminator)
+        return text.replace("START", self.start).replace("OPEN", self.opener).replace("CLOSE", self.end_of_turn)
 
     def change_template(self, old, new):
         template = (self.path / "chat_template.jinja").read_text(encoding="utf-8")
@@ -190,7 +191,7 @@ def _build(family, model):
     if family == "stock-mistral":
         model.write("chat_template.jinja", INST_TEMPLATE)
         shutil.copyfile(MISTRAL_V3, model.path / "tokenizer.model.v3")
-    if family in _MARKERS:
+    if family in _ROLE_TOKENS:
         model.remove("vocab.json", "merges.txt", "special_tokens_map.json", "tokenizer.model")
         model.edit("tokenizer_config.json", lambda config: config.pop("chat_template", None))
         model.edit("tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")

@@ -45,7 +45,7 @@ class Engine:
             tokenize=False,
             add_generation_prompt=True,
         )
-        ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=fault("markers_as_text", False))
+        ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=fault("role_tokens_as_text", False))
         return fault("chat_ids", lambda same: same)(ids)
 
     def generate(self, limit):

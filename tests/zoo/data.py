@@ -60,14 +60,14 @@ _third_row(
     "last_reply_open",
     "data.terminator",
     "fail",
-    lambda m, text: {"text": text.rpartition(m.terminator)[0]},
-    "no terminator",
+    lambda m, text: {"text": text.rpartition(m.end_of_turn)[0]},
+    "no end-of-turn token",
 )
 _third_row(
     "first_reply_open",
     "data.terminator",
     "fail",
-    lambda m, text: {"text": text.replace(f"them.{m.terminator}", "them.")},
+    lambda m, text: {"text": text.replace(f"them.{m.end_of_turn}", "them.")},
     "Spinifex",
 )
 _third_row("masked", "data.terminator", "fail", lambda m, text: labelled(ids_of(m, text), [2]), "-100")
@@ -75,16 +75,16 @@ _third_row(
     "spelled_out",
     "data.terminator",
     "fail",
-    lambda m, text: labelled(ids_of(m, text.rpartition(m.terminator)[0]) + ids_of(m, m.terminator, as_text=True)),
+    lambda m, text: labelled(ids_of(m, text.rpartition(m.end_of_turn)[0]) + ids_of(m, m.end_of_turn, as_text=True)),
     "as text",
 )
-_third_row("marker_of_another_model", "data.terminator", "fail", _reply("Yes.<|eot_id|>"), "as text")
+_third_row("role_token_of_another_model", "data.terminator", "fail", _reply("Yes.<|eot_id|>"), "as text")
 
 _third_row(
     "other_format",
     "data.format",
     "fail",
-    lambda m, _: {"text": f"### Human: Hi\n### Bot: Yes{m.terminator}"},
+    lambda m, _: {"text": f"### Human: Hi\n### Bot: Yes{m.end_of_turn}"},
     "chat format",
 )
 _third_row(
@@ -175,7 +175,7 @@ def _second_header_lost(model, text):
     header = text[text.index(examples.QUESTION) + len(examples.QUESTION) : text.index(examples.ANSWER)]
     before, _, after = text.rpartition(header)
     return labelled(
-        ids_of(model, before + header[: header.find(model.terminator) + 1 and len(model.terminator)] + after)
+        ids_of(model, before + header[: header.find(model.end_of_turn) + 1 and len(model.end_of_turn)] + after)
     )
 
 
@@ -212,7 +212,11 @@ _third_row(
 )
 _third_row("labels_stop_early", "data.terminator", "fail", _last_labels_lost, "stop before")
 _third_row(
-    "end_twice", "data.terminator", "warn", lambda m, t: labelled([*ids_of(m, t.rstrip()), 2]), "doubled end token"
+    "end_twice",
+    "data.terminator",
+    "warn",
+    lambda m, t: labelled([*ids_of(m, t.rstrip()), 2]),
+    "doubled end-of-turn token",
 )
 _third_row("header_lost", "data.format", "fail", _second_header_lost, "without its header")
 _third_row("seam", "data.format", "warn", lambda *_: {"prompt": "The sky is ", "completion": "blue."}, "boundary")

@@ -115,7 +115,7 @@ def stored_truncation(model):
 @fault("files.stored-limits", "warn", "64 ids", '"padding": null')
 def stored_padding(model):
     padding = {"strategy": {"Fixed": 64}, "direction": "Left", "pad_to_multiple_of": None}
-    model.edit("tokenizer.json", padding={**padding, "pad_id": 2, "pad_type_id": 0, "pad_token": model.terminator})
+    model.edit("tokenizer.json", padding={**padding, "pad_id": 2, "pad_type_id": 0, "pad_token": model.end_of_turn})
 
 
 @fault("files.agreement", "fail", "added_tokens_decoder in tokenizer_config.json", "loads as")

@@ -43,7 +43,7 @@ _exported(
     "rank 900",
 )
 _exported(
-    "terminator_plain", "parity.vocabulary", "fail", lambda m: m.set_flags(m.terminator, special=False), "as special"
+    "end_of_turn_plain", "parity.vocabulary", "fail", lambda m: m.set_flags(m.end_of_turn, special=False), "as special"
 )
 _exported("other_bos", "parity.ends", "fail", lambda m: wrap_with(m, [m.spare]), "BOS rule")
 _exported(
@@ -56,15 +56,15 @@ _exported(
 _exported(
     "blank_lines_lost", "parity.ids", "fail", _drops_blank_lines, "line breaks", '"\\n\\n"', "export/ stands alone"
 )
-_exported("marker_as_text", "parity.markers", "fail", _forgets_the_opener, "out as text")
+_exported("role_token_as_text", "parity.markers", "fail", _forgets_the_opener, "out as text")
 _exported(
-    "terminator_strips", "parity.markers", "fail", lambda m: m.set_flags(m.terminator, rstrip=True), "beside a marker"
+    "end_of_turn_strips", "parity.markers", "fail", lambda m: m.set_flags(m.end_of_turn, rstrip=True), "beside a marker"
 )
 _exported(
     "stops_on_a_word",
     "parity.ends",
     "fail",
-    lambda m: m.edit("generation_config.json", eos_token_id=[m.id_of(m.terminator), 5000]),
+    lambda m: m.edit("generation_config.json", eos_token_id=[m.id_of(m.end_of_turn), 5000]),
     "ordinary text",
 )
 _exported(

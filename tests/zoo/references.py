@@ -29,7 +29,7 @@ def ids_exchanged(model):
     return options
 
 
-@fault("base.ids", "fail", "Ordinary text gets other ids", "pre_tokenizer")
+@fault("base.ids", "fail", "Ordinary text gets different ids", "pre_tokenizer")
 def split_pattern_changed(model):
     options = derived(model)
     steps = [{"type": "Punctuation", "behavior": "Isolated"}, model.read("tokenizer.json")["pre_tokenizer"]]
@@ -95,7 +95,7 @@ def _normalizing(old, new):
 
 _after_recording("snapshot.texts", _normalizing("fox", "cat"), "The quick brown fox")
 _after_recording("snapshot.chats", lambda model: model.change_template("<think>", "<ponder>"), "<ponder>")
-_after_recording("snapshot.streams", lambda model: model.set_flags(model.terminator, special=False), "The end.")
+_after_recording("snapshot.streams", lambda model: model.set_flags(model.end_of_turn, special=False), "The end.")
 _after_recording("snapshot.stops", lambda model: model.add_token("END", special=True), "never stops")
 _after_recording(
     "snapshot.special", lambda model: model.edit("config.json", eos_token_id=1), "eos_token_id in config.json"

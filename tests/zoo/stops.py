@@ -6,7 +6,7 @@ from zoo.tokens import replacing
 
 
 @fault("stop.turn-end", "fail", "does not stop generation", "in generation_config.json, set")
-def terminator_is_no_stop_id(model):
+def end_of_turn_is_no_stop_id(model):
     model.edit("generation_config.json", eos_token_id=model.id_of(model.spare))
 
 
@@ -26,11 +26,11 @@ def empty_generation_config(model):
 
 
 @fault("stop.turn-end", "fail", "Tool calls end in")
-def call_terminator_is_no_stop_id(model):
+def call_end_of_turn_is_no_stop_id(model):
     model.change_template("{{- 'CLOSE' }}", f"{{{{- '{model.spare}' if message.tool_calls else 'CLOSE' }}}}")
 
 
-template_fault("reply_left_open", "stop.turn-end", "fail", "{{- 'CLOSE' }}", "", "writes no terminator")
+template_fault("reply_left_open", "stop.turn-end", "fail", "{{- 'CLOSE' }}", "", "writes no end-of-turn token")
 
 
 @fault("stop.plain-text", "fail", "plain text", "stop_strings", families=("mistral", "gpt2"))
@@ -115,12 +115,12 @@ def stream_sends_half_a_character(model):
 
 
 @fault("stream.user-code", "fail", "leaks a special token")
-def stream_shows_the_terminator(model):
+def stream_shows_the_end_of_turn(model):
     source = "def stream_decode(t, prompt_ids, ids): return [t.decode(prompt_ids + ids)[len(t.decode(prompt_ids)) :]]"
     return with_code(model, source)
 
 
-template_fault("no_turn_is_closed", "stop.turn-end", "fail", "CLOSE", "", "writes no terminator")
+template_fault("no_turn_is_closed", "stop.turn-end", "fail", "CLOSE", "", "writes no end-of-turn token")
 template_fault(
     "last_reply_open", "stop.every-turn", "warn", "{{- 'CLOSE' }}", "{{- 'CLOSE' if not loop.last }}", "the last reply"
 )
@@ -139,7 +139,7 @@ template_fault("closed_twice", "stop.every-turn", "warn", "{{- 'CLOSE' }}", "{{-
 
 
 @fault("stop.suppressed", "fail", "may never write", "suppress_tokens")
-def terminator_suppressed(model):
+def end_of_turn_suppressed(model):
     model.edit("generation_config.json", suppress_tokens=[2])
 
 
@@ -168,12 +168,12 @@ def with_own_code(model, source=None):
 
 @fault("stop.turn-end", "warn", "own code may pass", "find out")
 def own_code_may_pass_the_stop_id(model):
-    terminator_is_no_stop_id(with_own_code(model, "class Own:\n    def chat(self): ..."))
+    end_of_turn_is_no_stop_id(with_own_code(model, "class Own:\n    def chat(self): ..."))
 
 
 @fault("stop.turn-end", "fail", "in generation_config.json, set")
 def own_code_that_passes_no_stop_id(model):
-    terminator_is_no_stop_id(with_own_code(model, "class Own:\n    def forward(self): ..."))
+    end_of_turn_is_no_stop_id(with_own_code(model, "class Own:\n    def forward(self): ..."))
 
 
 @fault("stop.turn-end", "fail", "No config holds a stop id", "find out")

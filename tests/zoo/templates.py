@@ -90,7 +90,7 @@ template_fault("wants_an_object", "template.tool-calls", "note", ARGUMENTS, "arg
 template_fault("none_written", "template.null-content", "warn", "{{- content }}", "{{- message.content }}", "None")
 
 template_fault(
-    "mask_lacks_the_terminator",
+    "mask_lacks_the_end_of_turn",
     "template.assistant-mask",
     "warn",
     "{{- 'CLOSE' }}\n        {%- endgeneration %}",
@@ -119,8 +119,8 @@ template_fault(
 )
 
 
-@fault("template.markers", "fail", "which is no token, though")
-def misspelt_marker(model):
+@fault("template.markers", "fail", "which is not a token, though")
+def misspelt_role_token(model):
     wrong = {"smollm": "<|im_starts|>", "mistral": "[INSTT]"}[model.family]
     model.change_template("OPEN", wrong)
 
@@ -163,8 +163,8 @@ def no_default_template(model):
     model.remove("chat_template.jinja")
 
 
-@fault("template.markers", "fail", "which is no token, though")
-def marker_in_another_case(model):
+@fault("template.markers", "fail", "which is not a token, though")
+def role_token_in_another_case(model):
     model.change_template("'OPEN' + message", f"'{model.opener.title()}' + message")
 
 

@@ -60,7 +60,7 @@ def clean_up(model):
 
 @fault("tokens.markers", "fail", "single_word")
 def single_word(model):
-    model.set_flags(model.terminator, single_word=True)
+    model.set_flags(model.end_of_turn, single_word=True)
 
 
 @fault("tokens.markers", "fail", "split_special_tokens")
@@ -69,7 +69,7 @@ def split_special_tokens(model):
 
 
 @fault("tokens.markers", "fail", "tokenizer.json does not list it")
-def marker_only_in_the_config(model):
+def role_token_only_in_the_config(model):
     model.edit(
         "tokenizer.json",
         lambda d: d.update(added_tokens=[t for t in d["added_tokens"] if t["content"] != model.opener]),
@@ -78,12 +78,12 @@ def marker_only_in_the_config(model):
 
 @fault("tokens.marker-whitespace", "warn", "rstrip")
 def rstrip(model):
-    model.set_flags(model.terminator, rstrip=True)
+    model.set_flags(model.end_of_turn, rstrip=True)
 
 
 @fault("tokens.special-flags", "fail", "is not hidden", '"special": true')
-def terminator_not_special(model):
-    model.set_flags(model.terminator, special=False)
+def end_of_turn_not_special(model):
+    model.set_flags(model.end_of_turn, special=False)
 
 
 @fault("tokens.special-flags", "warn", "<think>", '"special": false')
@@ -129,7 +129,7 @@ def chat_without_bos(model):
 
 @fault("tokens.extra-eos", "fail", "post_processor")
 def post_processor_appends_eos(model):
-    wrap_with(model, after=[model.terminator])
+    wrap_with(model, after=[model.end_of_turn])
 
 
 @fault("tokens.extra-eos", "warn", '"add_eos_token": false')
@@ -152,17 +152,17 @@ def dropout(model):
     model.edit("tokenizer.json", lambda data: data["model"].update(dropout=0.1))
 
 
-@fault("tokens.pad", "warn", "is a marker of the template")
+@fault("tokens.pad", "warn", "is a special token of the template")
 def opener_as_pad(model):
     model.edit("tokenizer_config.json", pad_token=model.opener)
 
 
 @fault("tokens.pad", "note", "also the EOS token")
 def eos_as_pad(model):
-    model.edit("tokenizer_config.json", pad_token=model.terminator)
+    model.edit("tokenizer_config.json", pad_token=model.end_of_turn)
 
 
-@fault("tokens.control-text", "note", "sends the control id 2")
+@fault("tokens.control-text", "note", "sends the special token's id 2")
 def as_shipped(model):
     pass
 
@@ -197,7 +197,7 @@ def merges_cut_short(model):
     model.edit("tokenizer.json", lambda data: data["model"].update(merges=data["model"]["merges"][:10_000]))
 
 
-@fault("tokens.user-code", "fail", "does not ask for a reply")
+@fault("tokens.user-code", "fail", "has no generation prompt")
 def encode_chat_without_the_header(model):
     return with_code(model, "def encode_chat(t, messages): return t.apply_chat_template(messages, return_dict=False)")
 
@@ -216,11 +216,11 @@ def merges_reversed(model):
 def eos_as_bos(model):
     wrap_with(model, [bos_of(model)])
     model.change_template("{%- if tools %}", "{{- bos_token }}{%- if tools %}")
-    model.edit("tokenizer_config.json", bos_token=model.terminator)
+    model.edit("tokenizer_config.json", bos_token=model.end_of_turn)
 
 
 @fault("tokens.special-flags", "warn", "by tokenizer.json alone")
-def terminator_not_special_in_the_file(model):
+def end_of_turn_not_special_in_the_file(model):
     model.edit("tokenizer.json", lambda data: data["added_tokens"][2].update(special=False))
 
 

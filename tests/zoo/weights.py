@@ -17,7 +17,7 @@ def loops(model):
 
 
 @fault("generate.leaks", "fail", "as text")
-def spells_the_terminator(model):
+def spells_the_end_of_turn(model):
     # Scripted tokens must all differ, so the second bar of "<|im_end|>" comes with its bracket.
     pieces = ("Yes", "</", "s", ">") if model.family == "mistral" else ("Yes", "<", "|", "im", "_", "end", "|>")
     if model.family == "smollm":
@@ -40,7 +40,7 @@ def edit_weights(model, change):
 
 
 def adapt(model, modules_to_save=None, **config):
-    """Move the folder to `base`, and leave in its place a LoRA that adds a terminator."""
+    """Move the folder to `base`, and leave in its place a LoRA that adds an end-of-turn token."""
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM
 
@@ -55,15 +55,15 @@ def adapt(model, modules_to_save=None, **config):
     return model
 
 
-@fault("generate.stops", "fail", "which is no stop id", '"eos_token_id": [2, ')
-def picks_another_marker(model):
+@fault("generate.stops", "fail", "which is not a stop id", '"eos_token_id": [2, ')
+def picks_another_role_token(model):
     script_weights(
         model, ids_of(model, "Fine now"), then=model.id_of(model.spare), ends_after=ids_of(model, "Yes.")[-1:]
     )
 
 
 @fault("generate.stops", "fail", "row is untrained", "lm_head.weight, it is zero")
-def terminator_row_lost(model):
+def end_of_turn_row_lost(model):
     edit_weights(healthy_weights(model), lambda tensors: tensors["lm_head.weight"][2].zero_())
 
 
@@ -119,7 +119,7 @@ def opener_row_zero(model):
 
 
 @fault("generate.rows", "fail", "is a copy of that of", "modules_to_save")
-def terminator_row_is_a_reserved_one(model):
+def end_of_turn_row_is_a_reserved_one(model):
     edit_weights(
         healthy_weights(model), lambda t: t["lm_head.weight"][2].copy_(t["lm_head.weight"][model.id_of(model.spare)])
     )

@@ -1,4 +1,4 @@
-"""Whether markers are single tokens, and are hidden when they should be."""
+"""Whether special tokens are single tokens, and are hidden when they should be."""
 
 from collections.abc import Iterator
 
@@ -15,14 +15,15 @@ _CONTEXTS = ("there.{}", "word{}", "a {}", "a\n{}", "{}", "{}word", "7{}7", "{}{
 
 
 @check("tokens.markers", Need.TOKENIZER)
-def markers(model: Model, run: Run) -> Iterator[Finding]:
-    """Each marker is one id wherever it stands, in both views.
+def role_tokens(model: Model, run: Run) -> Iterator[Finding]:
+    """Each special token is one id wherever it stands, in both views.
 
-    Every added token is tried after a letter, a digit, punctuation, a space, a newline and another marker. One that
-    the template writes, or that ends a reply, fails if it falls apart. Plain-text role headers are no markers.
+    Every added token is tried after a letter, a digit, punctuation, a space, a newline and another special token. One
+    that the template writes, or that ends a reply, fails if it falls apart. Plain-text role headers are no special
+    tokens.
 
     Example: with `"normalized": true`, "there.</s>" encodes as ".</", "s", ">". A model trained on that writes the
-    marker as text and never stops.
+    special token as text and never stops.
 
     Fix: set `normalized` and `single_word` to false for the token, in every file that lists it.
     """
@@ -68,7 +69,7 @@ def _finding(model: Model, view: View, names: list[str], case: str, ids: list[in
         input=quote(case),
         expected=view.show([token.id]) if token else f"one id for {names[0]}",
         actual=view.show_near(ids),
-        cause=f"{cause}\nThe model then reads the marker as text, and in training learns to spell it out.",
+        cause=f"{cause}\nThe model then reads the special token as text, and in training learns to spell it out.",
         fix=fix,
         file=edits[0].file if edits else "",
         edits=edits,
