@@ -5,7 +5,9 @@ Usage: python benchmarks/speed.py ROUNDS FOLDER...
 """
 
 import itertools
+import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -16,10 +18,12 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
+import pytest_tokcheck as tokcheck
 from pytest_tokcheck import reference
 from pytest_tokcheck.inputs.texts import ORDINARY
 
 BIN = Path(sys.executable).parent
+RECORD = ("--snapshot-update", "-k", "snapshot")
 FLOOR = "import sys; from transformers import AutoTokenizer; AutoTokenizer.from_pretrained(sys.argv[1]).encode('Hi')"
 
 
@@ -35,22 +39,52 @@ def measure(command: list[str], folder: str) -> tuple[float, int]:
             return time.perf_counter() - started, sum(peaks.values())
 
 
+def ratios(base: list[str], command: list[str], folder: str, rounds: int) -> str:
+    pairs = [(measure(base, folder), measure(command, folder)) for _ in range(rounds)]
+    seconds, memory = (median(ours[n] / floor[n] for floor, ours in pairs) for n in (0, 1))
+    return f"{seconds:.2f} times {median(floor[0] for floor, _ in pairs):.1f} s, {memory:.2f} times the memory"
+
+
+def pytest_on(*models: object) -> list[str]:
+    return [str(BIN / "pytest"), *(f"--tokcheck-model={model}" for model in models)]
+
+
 def runs(model: str, rounds: int) -> None:
-    pytest = [str(BIN / "pytest"), f"--tokcheck-model={model}"]
-    commands = {profile: [*pytest, f"--tokcheck-profile={profile}"] for profile in ("standard", "quick", "nightly")}
+    commands = {name: [*pytest_on(model), f"--tokcheck-profile={name}"] for name in ("standard", "quick", "nightly")}
     commands["tokcheck check"] = [str(BIN / "tokcheck"), "check", model]
     with TemporaryDirectory() as folder:
-        measure([*pytest, "--snapshot-update", "-k", "snapshot"], folder)
+        measure([*pytest_on(model), *RECORD], folder)
         for name, command in commands.items():
-            pairs = [
-                (measure([sys.executable, "-c", FLOOR, model], folder), measure(command, folder)) for _ in range(rounds)
-            ]
-            seconds, memory = (median(ours[n] / floor[n] for floor, ours in pairs) for n in (0, 1))
-            floor = median(floor[0] for floor, _ in pairs)
-            print(
-                f"{Path(model).name}, {name}: {seconds:.2f} times {floor:.1f} s, {memory:.2f} times the memory",
-                flush=True,
-            )
+            said = ratios([sys.executable, "-c", FLOOR, model], command, folder, rounds if name == "standard" else 1)
+            print(f"{Path(model).name}, {name}: {said}", flush=True)
+
+
+def checkpoints(model: str, rounds: int) -> None:
+    """Twenty copies with snapshots, whose configs differ in a trainer's bookkeeping, against one."""
+    with TemporaryDirectory() as folder:
+        names = [f"checkpoint-{step}" for step in range(20)]
+        for name in names:
+            config = Path(shutil.copytree(model, Path(folder, name)), "config.json")
+            config.write_text(json.dumps(json.loads(config.read_text()) | {"_name_or_path": name}))
+        measure([*pytest_on(names[0]), *RECORD], folder)
+        for name in names[1:]:
+            shutil.copytree(Path(folder, "snapshots", names[0]), Path(folder, "snapshots", name))
+        print(f"{Path(model).name}, 20 checkpoints: {ratios(pytest_on(names[0]), pytest_on(*names), folder, rounds)}")
+
+
+def literal_text(model: str) -> None:
+    """The time of the checks, in one process, with 0, 4, 40 and 400 KB of text before the model's template."""
+    from transformers import AutoTokenizer
+
+    source, seconds = AutoTokenizer.from_pretrained(model).chat_template, {}
+    with TemporaryDirectory() as folder:
+        for size in (0, 0, 4, 40, 400):  # The first run imports the checks.
+            text = "".join(f"Rule {n} is to answer briefly. " for n in range(size * 32))
+            Path(folder, "chat.jinja").write_text(f"{{{{ {json.dumps(text)} }}}}{source}")
+            started = time.process_time()
+            tokcheck.check(model, template=Path(folder, "chat.jinja"))
+            seconds[size] = time.process_time() - started
+    print(f"{Path(model).name}, literal text: " + ", ".join(f"{n} KB {s:.1f} s" for n, s in seconds.items()))
 
 
 def streaming(model: str) -> None:
@@ -60,15 +94,15 @@ def streaming(model: str) -> None:
     tokenizer = AutoTokenizer.from_pretrained(model)
     backend, sample = tokenizer.backend_tokenizer, tokenizer.encode(" ".join(ORDINARY), add_special_tokens=False)
     for length in (1000, 100_000):
-        ids, ratios = list(itertools.islice(itertools.cycle(sample), length)), []
+        ids, times = list(itertools.islice(itertools.cycle(sample), length)), []
         for _ in range(5):
             stream, started = DecodeStream(skip_special_tokens=True), time.perf_counter()
             theirs = [stream.step(backend, token_id) for token_id in ids]
             middle = time.perf_counter()
             ours = list(reference.stream_decode(tokenizer, [], ids))
-            ratios.append((time.perf_counter() - middle) / (middle - started))
+            times.append((time.perf_counter() - middle) / (middle - started))
             assert "".join(ours).startswith("".join(filter(None, theirs)))
-        print(f"{Path(model).name}, stream_decode of {length:,} tokens: {median(ratios):.2f} times DecodeStream")
+        print(f"{Path(model).name}, stream_decode of {length:,} tokens: {median(times):.2f} times DecodeStream")
 
 
 if __name__ == "__main__":
@@ -76,5 +110,7 @@ if __name__ == "__main__":
     models = [str(Path(folder).resolve()) for folder in sys.argv[2:]]
     for each in models:
         runs(each, int(sys.argv[1]))
+        checkpoints(each, 1)
+    literal_text(models[0])
     for each in models:
         streaming(each)

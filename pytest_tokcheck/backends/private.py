@@ -20,6 +20,11 @@ def spec_of(part: Any) -> Any:
     return None if part is None else json.loads(part.__getstate__())
 
 
+def is_same_model(first: Any, second: Any) -> bool:
+    """Whether two tokenizers have the same vocabulary, merges and settings of their algorithm."""
+    return bool(first.model.__getstate__() == second.model.__getstate__())
+
+
 def normalizer_from(spec: dict[str, Any]) -> Any:
     from tokenizers import normalizers
 

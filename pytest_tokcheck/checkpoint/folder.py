@@ -5,10 +5,12 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from pytest_tokcheck.backends.hub import HubRepo, find_repo
 from pytest_tokcheck.config.sources import Source
@@ -92,6 +94,9 @@ class Folder:
 
     def json(self, name: str) -> dict[str, Any]:
         """The file's object; an empty one if there is no such file."""
+        if name == "tokenizer.json" and name in self and name not in self._parsed:
+            with suppress(OSError, msgspec.MsgspecError, ValueError, RecursionError):  # The slow way names the damage.
+                self._parsed[name] = msgspec.json.decode((self.root / name).read_bytes(), type=dict)
         if name not in self._parsed:
             self._parsed[name] = _parse_object(self.text(name), name) if name in self else {}
         return self._parsed[name]

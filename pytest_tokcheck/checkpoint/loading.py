@@ -2,7 +2,11 @@
 
 import json
 import shutil
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from pytest_tokcheck.backends.loader import load_tokenizer, transformers_version
 from pytest_tokcheck.backends.sentencepiece import control_pieces, is_tiktoken
@@ -48,6 +52,23 @@ def open_raw(folder: Folder) -> View | None:
             f"is JSON, but no tokenizer that the tokenizers library can read: {first_line(error).partition(': ')[2]}"
         )
         raise Unusable(RAW, problem, "restore the file, or correct the part that the message names") from None
+
+
+def open_saved(path: Path, original: Path, raw: View) -> View | None:
+    """A saved copy of `raw`'s file. If its vocabulary and merges are the same bytes, they are not parsed again."""
+    from tokenizers import Tokenizer
+
+    with suppress(msgspec.DecodeError, KeyError, OSError):
+        old, new = (msgspec.json.decode(file.read_bytes(), type=dict[str, msgspec.Raw]) for file in (original, path))
+        if old["model"] == new["model"]:
+            empty = msgspec.Raw(b'{"type": "BPE", "vocab": {}, "merges": []}')
+            shell = Tokenizer.from_buffer(msgspec.json.encode({**new, "model": empty}))
+            backend = Tokenizer(raw.backend.model)
+            for stage in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+                setattr(backend, stage, getattr(shell, stage))
+            backend.add_tokens([token for _, token in sorted(shell.get_added_tokens_decoder().items())])
+            return View(RAW, backend)
+    return open_raw(Folder(path.parent, [RAW]))
 
 
 def open_loaded(folder: Folder, *, trust_remote_code: bool) -> Any:

@@ -9,6 +9,7 @@ from pytest_tokcheck.checkpoint.views import View, byte_level_spelling
 from pytest_tokcheck.core.errors import Skip
 
 UNFINISHED = "\ufffd"
+_PROMPT_IDS = 32
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,12 @@ class Reply:
         return kept.startswith(whole) and any(text.startswith(kept) for text in texts)
 
 
+def _end_of(view: View, prompt: list[int]) -> list[int]:
+    """Each reply is decoded after the prompt, and only its end matters. It is cut between characters."""
+    starts = range(len(prompt) - _PROMPT_IDS, 0, -1)
+    return prompt[next((n for n in starts if UNFINISHED not in view.decode(prompt[n : n + 8])[:1]), 0) :]
+
+
 class Replies:
     """Builds the ways in which a text can come from a model."""
 
@@ -60,7 +67,7 @@ class Replies:
         self.prompts = [start + view.encode("Say")]
         if model.chat.exists:
             with suppress(Skip):
-                self.prompts.insert(0, model.chat.prompt_ids("Hi"))
+                self.prompts.insert(0, _end_of(view, model.chat.prompt_ids("Hi")))
         ends = [*model.stops.end_of_turn_ids, *model.stops.ids]
         self._end = [n for n in ends if n in view.added and view.added[n].special][:1]
 

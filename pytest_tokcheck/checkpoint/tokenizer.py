@@ -65,6 +65,14 @@ class Tokenizer:
                 return [table]
             raise
 
+    @lazy
+    def distinct_views(self) -> list[View]:
+        """For a sweep of the vocabulary or of Unicode: only the raw file, if AutoTokenizer has built the same."""
+        if len(self.views) == 2 and self.views[0].is_built_like(self.views[1]):
+            self.views[0].twin = self.views[1]
+            return self.views[1:]
+        return self.views
+
     @property
     def is_table(self) -> bool:
         """Whether only its tokens are known, and not the code that encodes and decodes text."""

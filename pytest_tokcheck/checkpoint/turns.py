@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 from pytest_tokcheck.checkpoint.views import View
@@ -52,9 +53,10 @@ def role_tokens_in(view: View, text: str) -> list[tuple[int, int]]:
 def control_ids(view: View, text: str) -> list[int]:
     """The special tokens in a text. Some vocabularies hold theirs as ordinary entries, which are still one id."""
     found = dict(role_tokens_in(view, text))
+    encoded = cache(lambda: set(view.encode(text)))
     for match in SPECIAL_TOKEN_SHAPE.finditer(text):
         token_id = view.id_of(match[0])
-        if token_id is not None and token_id in view.encode(text):
+        if token_id is not None and match.start() not in found and token_id in encoded():
             found.setdefault(match.start(), token_id)
     return [found[position] for position in sorted(found)]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_tokcheck.backends.private import spec_of
+from pytest_tokcheck.backends.private import is_same_model, spec_of
 from pytest_tokcheck.core import display
 from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.core.lazy import lazy
@@ -54,6 +54,7 @@ class View:
     def __init__(self, name: str, backend: Any) -> None:
         self.name = name
         self.backend = backend
+        self.twin: View | None = None  # whose tables are this one's too
         self.truncation = self.padding = self.dropout = None
         if backend is not None:
             self.truncation, self.padding = backend.truncation, backend.padding
@@ -86,12 +87,14 @@ class View:
 
     @lazy
     def vocabulary(self) -> dict[str, int]:
-        vocabulary: dict[str, int] = self._native.get_vocab()
+        vocabulary: dict[str, int] = self.twin.vocabulary if self.twin else self._native.get_vocab()
         return vocabulary
 
     @lazy
     def tokens(self) -> list[str | None]:
         """The vocabulary by id. Of two tokens with one id, always the same one stands here."""
+        if self.twin:
+            return self.twin.tokens
         table: list[str | None] = [None] * self.size
         for token, token_id in self.vocabulary.items():
             if (other := table[token_id]) is None or token > other:
@@ -108,6 +111,8 @@ class View:
     @lazy
     def size(self) -> int:
         """One more than the highest id."""
+        if self.twin:
+            return self.twin.size
         if (highest := max(self.vocabulary.values(), default=-1)) >= MAX_IDS:
             raise Skip(f"an id is beyond the limit of {MAX_IDS:,}: see tokens.vocabulary")
         return highest + 1
@@ -127,6 +132,19 @@ class View:
     def spec(self, stage: str) -> Any:
         """The JSON of the normalizer, pre_tokenizer, post_processor or decoder."""
         return spec_of(getattr(self.backend, stage, None))
+
+    def is_built_like(self, other: "View") -> bool:
+        """Whether both backends must give the same ids and the same text, for any input without special tokens."""
+
+        def parts(view: View) -> list[Any]:
+            found = [step for stage in ("normalizer", "pre_tokenizer") for step in steps(view.spec(stage))]
+            # The byte-level decoder ignores its settings, and no id depends on offsets.
+            decoder = [step if step["type"] != "ByteLevel" else {} for step in steps(view.spec("decoder"))]
+            return [[step | {"trim_offsets": None} for step in found], decoder, view.backend.encode_special_tokens]
+
+        if not (self.backend and other.backend) or self.added != other.added:
+            return False
+        return parts(self) == parts(other) and is_same_model(self.backend, other.backend)
 
     def step_types(self, stage: str) -> list[str]:
         return [step.get("type", "") for step in steps(self.spec(stage))]

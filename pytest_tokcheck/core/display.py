@@ -42,8 +42,10 @@ def excerpt(text: str, at: int = 0, width: int = 100) -> str:
 
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     """How many leading items two sequences share."""
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+    start, most = 0, min(len(first), len(second))
+    while start + 256 <= most and first[start : start + 256] == second[start : start + 256]:
+        start += 256  # Item by item, a long system prompt would take most of a run.
+    return next((index for index in range(start, most) if first[index] != second[index]), most)
 
 
 def contrast(first: str, second: str) -> tuple[str, str]:

@@ -79,7 +79,7 @@ _REQUIREMENTS: dict[Need, Callable[[Model], object]] = {
     Need.CONVERSATIONS: _require_chats,
     Need.TOKENS: lambda m: m.tokenizer.views,
     Need.TOKENIZER: lambda m: m.tokenizer.require_code(),
-    Need.VOCABULARY: lambda m: m.tokenizer.views,
+    Need.VOCABULARY: lambda m: m.tokenizer.distinct_views,
     Need.WEIGHTS: lambda m: m.weights.require_present(),
     Need.TORCH: lambda _: need("torch", "generate"),
     Need.SNAPSHOTS: lambda m: _skip_unless(

@@ -17,7 +17,7 @@ from pytest_tokcheck.checkpoint.views import RAW
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.core.errors import Unusable
 from pytest_tokcheck.engine.examiner import Answer, Examiner
-from pytest_tokcheck.engine.needs import Cost, Need, met_only_in_front
+from pytest_tokcheck.engine.needs import Need, met_only_in_front
 from pytest_tokcheck.engine.registry import Check
 from pytest_tokcheck.engine.sharing import SharedAnswers
 from pytest_tokcheck.engine.worker import Worker
@@ -31,10 +31,10 @@ _RENDERED = {Need.CONVERSATIONS, Need.SURVEY}
 
 
 def _place(check: Check) -> tuple[bool, bool, int, int]:
-    """The other worker starts with the slowest checks, and then renders the conversations."""
+    """The worker at the far end imports torch, and then renders the conversations."""
     group = next((n for n, need in enumerate(_SHARED) if need in check.needs), len(_SHARED))
     group += bool(check.needs & _RENDERED)
-    return not check.loads, check.cost == Cost.SLOW, group, -check.cost * (check.cost < Cost.SLOW)
+    return not check.loads, Need.TORCH in check.needs, group, -check.cost
 
 
 class _Board:

@@ -26,6 +26,8 @@ from pytest_tokcheck.engine.registry import all_checks, loading_check
 
 # Nothing is imported from the current folder, which the user may not trust. Idle threads of numpy and torch spin.
 _ENVIRONMENT = {"PYTHONSAFEPATH": "1", "OMP_NUM_THREADS": "1"}
+# Parsing a vocabulary makes millions of small allocations. With these, glibc seldom goes to the kernel for them.
+_ENVIRONMENT |= {"MALLOC_TOP_PAD_": "33554432", "MALLOC_TRIM_THRESHOLD_": "268435456"}
 
 
 class Worker:

@@ -104,13 +104,15 @@ def _merges(model: Model, size: int) -> list[str]:
 
 
 def _observe_vocabulary(model: Model, sections: list[Section]) -> list[Section]:
+    views = model.tokenizer.distinct_views
+
     def lines(section: Section) -> list[str]:
         size = _size_in(section)
         observers: dict[str, Callable[[], list[str]]] = {
-            "tokens": lambda: in_each_view(model.tokenizer.views, partial(_tokens, size, digest)),  # of format 1
-            "all tokens": lambda: in_each_view(model.tokenizer.views, partial(_tokens, size, checksum)),
-            "the last tokens": lambda: in_each_view(model.tokenizer.views, partial(_last_tokens, size)),
-            "decoded tokens": lambda: in_each_view(model.tokenizer.views, partial(_decoding, size)),
+            "tokens": lambda: in_each_view(views, partial(_tokens, size, digest)),  # of format 1
+            "all tokens": lambda: in_each_view(views, partial(_tokens, size, checksum)),
+            "the last tokens": lambda: in_each_view(views, partial(_last_tokens, size)),
+            "decoded tokens": lambda: in_each_view(views, partial(_decoding, size)),
             "merges or scores": lambda: _merges(model, size),
         }
         if section.title not in observers:
@@ -173,12 +175,13 @@ def _rewrites(view: View) -> list[str]:
 
 def _observe_encoding(model: Model, sections: list[Section]) -> list[Section]:
     observed = []
+    views = model.tokenizer.distinct_views if model.tokenizer.raw else model.tokenizer.encoders
     for section in sections:
         if section.title == _REWRITES:
             observed.append(Section(_REWRITES, [], in_each_view(model.tokenizer.views, _rewrites)))
             continue
         blocks = _code_point_blocks(section) if section.title.startswith("code points") else _mixed_blocks(section)
-        lines = in_each_view(model.tokenizer.encoders, partial(_digests, list(blocks), list(blocks.values())))
+        lines = in_each_view(views, partial(_digests, list(blocks), list(blocks.values())))
         observed.append(Section(section.title, section.inputs, lines))
     return observed
 

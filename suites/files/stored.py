@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from pytest_tokcheck.backends.loader import has_tokenizer_class, quiet, transformers_version
 from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG
-from pytest_tokcheck.checkpoint.folder import Folder
-from pytest_tokcheck.checkpoint.loading import open_loaded, open_raw
+from pytest_tokcheck.checkpoint.loading import open_loaded, open_saved
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.views import RAW, LoadedView, contrast_ids
 from pytest_tokcheck.core.display import excerpt, quote
@@ -157,7 +156,7 @@ def reload(model: Model, run: Run) -> Iterator[Finding]:
     try:
         with scratch_folder() as scratch, quiet():
             loaded.tokenizer.save_pretrained(scratch)
-            saved = open_raw(Folder(scratch, [RAW]))
+            saved = open_saved(scratch / RAW, model.files.tokenizer_folder.root / RAW, raw)
     except Skip:
         raise
     except Exception as error:

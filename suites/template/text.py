@@ -116,7 +116,7 @@ def role_tokens(model: Model, run: Run) -> Iterator[Finding]:
     frames = [(trial.chat, trial.frame) for trial in model.chat.survey.singles if trial.has_plain_frame]
     text = plain + "".join(frame for _, frame in frames)
     has_tokens = not any(view.id_of(role_token) is None for role_token in _SPECIAL.findall(plain))
-    unwritten = {_loose(t.text): t.text for t in view.added.values() if t.text not in model.chat.sample_text + text}
+    unwritten: dict[str, str] = {}
     written = [view.piece(n) for n in model.chat.control_ids]
     for role_token in run.each(
         dict.fromkeys(
@@ -129,6 +129,9 @@ def role_tokens(model: Model, run: Run) -> Iterator[Finding]:
             or THINK_TAG.fullmatch(role_token)
         ):
             continue
+        if not unwritten:
+            everything = model.chat.sample_text + text
+            unwritten = {_loose(t.text): t.text for t in view.added.values() if t.text not in everything}
         unwritten |= {_loose(token): token for token in written if _loose(token) == _loose(role_token)}
         close = difflib.get_close_matches(_loose(role_token), unwritten, n=1, cutoff=0.88)
         close = [name for name in close if ("/" in name) == ("/" in _loose(role_token)) and not re.search(r"\d", name)]

@@ -62,7 +62,7 @@ def code_points(model: Model, run: Run) -> Iterator[Finding]:
         raise Skip("ordinary text is lost already: see tokens.round-trip and files.views")
     characters = run.batch(_code_points(run.options.profile))
     blocks = [f"({characters[start : start + _BLOCK]})" for start in range(0, len(characters), _BLOCK)]
-    for view in reversed(model.tokenizer.views):
+    for view in reversed(model.tokenizer.distinct_views):
         # A character that Python's Unicode tables do not know yet may be composed, rightly, by the library's.
         composes = "NFC" in view.step_types("normalizer")
         lost = [case for case in _lost_in(view, _changed(view, blocks)) if not (composes and _is_unknown(view, case))]

@@ -24,7 +24,7 @@ def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: restore the vocabulary; or drop ids beyond it before decoding.
     """
-    for view in reversed(model.tokenizer.views):
+    for view in reversed(model.tokenizer.distinct_views):
         run.batch(view.vocabulary)
         if finding := _beyond_the_limit(view):
             yield finding
