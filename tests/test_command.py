@@ -1,6 +1,7 @@
 """check, show, explain and report."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -32,6 +33,7 @@ def test_check_runs_nothing_that_the_folder_brings(make):
         (["check", "--unknown"], "No such option"),
         (["explain", "stop.turnend"], 'Did you mean "stop.turn-end"?'),
         (["show", "."], "either a TEXT or --chat"),
+        (["show", ".", "x", "--ids", "1"], "either a TEXT or --chat"),
         (["report", "absent.json"], "absent.json cannot be read"),
         (["diff", ".@HEAD", "."], "no git repository"),
         (["fix", "org/model"], "is not a folder"),
@@ -58,7 +60,7 @@ def test_show_has_both_views_only_when_they_differ(make):
         '  81 "a" | 2 "<|im_end|>"*',
     ]
     output = run_command(path, "show", ".", "a  12").output
-    assert '81 "a" | 256 "··"' in output
+    assert (output.count('81 "a"'), '\n  256 "··"\n' in output) == (1, True)
     assert "They differ from token 2 on" in output
 
 
@@ -97,3 +99,43 @@ def test_report_merges_runs(tmp_path):
     assert "other" in (tmp_path / "all.html").read_text()
     (tmp_path / "a.json").write_text('{"format": 2}')
     assert "has format 2" in run_command(tmp_path, "report", "a.json").output
+
+
+def test_show_decodes_ids(make):
+    path = make("smollm").path
+    lines = run_command(path, "show", ".", "--ids", "tensor([[81, 2, -100]], device='cuda:0')").output.splitlines()
+    assert lines[1] == '  81 "a" | 2 "<|im_end|>"* | -100 (no token)'
+    assert lines[-2:] == ['Text: "a<|im_end|>"', 'With skip_special_tokens: "a"']
+    run = run_command(path, "show", ".", "--ids", "1, two")
+    assert (run.status, 'not "two"' in run.output) == (4, True)
+
+
+def test_a_healthy_run_fits_a_screen_and_verbose_shows_all(make):
+    path = make("stock-smollm").path
+    short, whole = (run_command(path, "check", ".", "--profile=quick", *flag).output for flag in ([], ["-v"]))
+    assert len(short.splitlines()) <= 48
+    assert "pass --tokcheck-data" in short
+    assert "the model is not an adapter" not in short
+    assert "the model is not an adapter" in whole.partition("== does not apply ==")[2]
+
+
+def test_a_token_cannot_start_a_workflow_command(make):
+    model = make("smollm")
+    model.edit("generation_config.json", eos_token_id=model.add_token("a\n::error::x", special=True))
+    output = run_command(model.path, "check", ".", "--profile=quick", "-v").output
+    assert "::error::x" in output
+    assert not re.search(r"(?m)^\s*::", output)
+
+
+def test_a_split_pattern_that_backtracks_is_named_once(make):
+    split = {"type": "Split", "pattern": {"Regex": r"(\w+\s?)+!!|\w+"}, "behavior": "Isolated", "invert": False}
+    model = make("smollm").edit("tokenizer.json", lambda data: data["pre_tokenizer"]["pretokenizers"].insert(0, split))
+    checked = run_command(model.path, "check", ".", "-k", "round-trip or code-points or views")
+    shown = run_command(model.path, "show", ".", "a" * 60)
+    for run, status in ((checked, 1), (shown, 4)):
+        assert (run.status, run.output.count("\nFix:") <= 1, "backtracks without end" in run.output) == (
+            status,
+            True,
+            True,
+        )
+        assert not re.search("Traceback|as a bug", run.output)

@@ -60,11 +60,10 @@ def test_the_most_harmful_change_comes_first(make):
     titles = [change.title for change in changes(make("mistral"), new)]
     words = [
         "2 tokens renumbered",
+        "1 token added without an embedding row",
         "stop ids",
-        "chats render differently",
+        'writes "bot" in place of "assistant"',
         "flags of 1 added token",
-        "1 token added",
-        "token count",
     ]
     assert len(titles) == len(words), titles
     assert all(word in title for word, title in zip(words, titles, strict=True)), titles

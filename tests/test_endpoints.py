@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.config.settings import load_options
+from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.conversations.examples import ONE_TURN, TOOLS
 from pytest_tokcheck.endpoints import framing
 from pytest_tokcheck.endpoints.protocol import MAX_REQUESTS, Request, ServerError
@@ -190,15 +191,26 @@ def test_retry_after_is_honoured(make, monkeypatch):
 
 
 @settings(derandomize=True, database=None)
-@given(
-    st.lists(st.text(), min_size=1),
-    st.sampled_from(["{}\n", "data: {}\r\n\r\n", ": c\ndata:{}\n\n"]),
-    st.integers(1, 9),
-)
-def test_framing_survives_any_text_and_any_cut(texts, form, size):
-    body = "".join(form.format(json.dumps({"t": text}, ensure_ascii=False)) for text in texts).encode()
-    parts = (body[start : start + size] for start in range(0, len(body), size))
-    assert [value["t"] for value in framing.parse(framing.gather(parts).decode())] == texts
+@given(st.lists(st.text(), min_size=1), st.sampled_from(["{}\n", "data: {}\r\n\r\n", ": c\ndata:{}\n\n"]))
+def test_framing_survives_any_text(texts, form):
+    body = "".join(form.format(json.dumps({"t": text}, ensure_ascii=False)) for text in texts)
+    assert [value["t"] for value in framing.parse(body)] == texts
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7])
+def test_a_stream_may_be_cut_anywhere_on_the_wire(make, size):
+    texts = ["Größe ", "🦜\u2028", "data: \n\n"]
+    choices = [*({"delta": {"content": text}} for text in texts), {"delta": {}, "finish_reason": "stop"}]
+    events = "".join(f"data: {json.dumps({'choices': [c]}, ensure_ascii=False)}\r\n\r\n" for c in choices).encode()
+
+    def respond(handler, _):
+        handler.wfile.write(b"HTTP/1.1 200 OK\r\nConnection: close\r\nTransfer-Encoding: chunked\r\n\r\n")
+        for part in (*(events[at : at + size] for at in range(0, len(events), size)), b""):
+            handler.wfile.write(b"%x\r\n%s\r\n" % (len(part), part))
+
+    flags = {"model": [str(make("smollm"))], "endpoint": f"openai={listen(respond)}/v1", "endpoint-model": "m"}
+    options = load_options(flags, Path.cwd())
+    assert Server(Model(options.model[0], options)).ask(Request(Chat(ONE_TURN), stream=True)).text == "".join(texts)
 
 
 @settings(derandomize=True, database=None)

@@ -2,10 +2,13 @@
 
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 from pytest_tokcheck.reports.files import read_report, to_json
+from pytest_tokcheck.snapshots.document import header
 from support.running import problems, run_checks
+from zoo.references import exchange_ids
 
 FORMAT_1 = Path(__file__).parent / "released" / "format-1"
 
@@ -18,6 +21,23 @@ def test_the_snapshots_and_the_settings(make, tmp_path):
         f"{check.removeprefix('snapshot.')}.snap" for check, result in results.items() if result.outcome == "pass"
     }
     assert passed == {path.name for path in (FORMAT_1 / "snapshots" / "model").iterdir()}
+
+
+def test_the_snapshots_still_catch_and_are_migrated(make, tmp_path):
+    shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
+    model = make("smollm").change_template("OPENassistant", "OPENbot")
+    exchange_ids(model, 40001, 47000)
+    results = run_checks(model, "snapshot.*")
+    assert {"snapshot.chats", "snapshot.vocabulary"} <= {check for check, result in results.items() if result.failed}
+    run_checks(model, "snapshot.*", snapshot_update=True)
+    assert {path.read_text().partition("\n")[0] for path in tmp_path.glob("snapshots/*/*.snap")} == {header(2)}
+    assert not problems(run_checks(model, "snapshot.*"))
+
+
+def test_the_snapshots_of_format_2(make, tmp_path):
+    shutil.copytree(FORMAT_1.with_name("format-2"), tmp_path, dirs_exist_ok=True)
+    results = run_checks(make("stock-smollm"), "snapshot.*")
+    assert Counter(result.outcome for result in results.values()) == {"pass": 7, "skip": 2}, problems(results)
 
 
 def test_the_report_is_read_whole():

@@ -1,10 +1,14 @@
 """Snapshots fail on a small change of behaviour, say where it is, and ignore everything else."""
 
 import json
+import re
 
 import pytest
+from transformers import AutoTokenizer
 
-from pytest_tokcheck.snapshots.document import FORMAT, dump, header, parse
+from pytest_tokcheck.snapshots.checksums import checksum, located
+from pytest_tokcheck.snapshots.document import FORMAT, changed_lines, dump, header, parse
+from pytest_tokcheck.snapshots.topic import changed_in_views
 from support.models import CHATML
 from support.running import problems, run_check, run_checks, text_of
 
@@ -48,7 +52,45 @@ def test_two_rare_ids_swapped(make):
     record(model, "vocabulary")
     said = failure(model.edit("tokenizer.json", swap), "vocabulary")
     assert "ids 40000-40063" in said
-    assert "ids 46976-47039" in said
+    assert re.search(r'the tokens that differ: 40001 ".+", 47000 "', said)
+
+
+def test_two_ids_swapped_inside_a_block_are_located():
+    tokens = list("abcdefgh")
+    assert located(list("abfdecgh"), checksum(tokens)) == [2, 5]
+    assert located(list("xbcdefgy"), checksum(tokens)) == []
+
+
+def test_a_split_pattern_that_loses_its_case_insensitive_contractions(make):
+    def split_by(contractions):
+        pattern = contractions + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+"
+        split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+        return model.edit("tokenizer.json", pre_tokenizer={"type": "Sequence", "pretokenizers": [split, level]})
+
+    model = make("smollm")
+    record(split_by("(?i:'s|'t|'re|'ve|'m|'ll|'d)"), "encoding")
+    assert "contractions" in failure(split_by("(?:'s|'t|'re|'ve|'m|'ll|'d)"), "encoding")
+
+
+def test_a_view_that_is_as_it_was_is_not_shown():
+    old = ["AutoTokenizer: 1 a", "2 b", "tokenizer.json: 1 c"]
+    assert changed_in_views(old, ["1 a", "2 b"]) == (["tokenizer.json: 1 c"], ["tokenizer.json: 1 a"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "word", "times"),
+    [("qwen2.5-7b-instruct", "helpful", 1), ("qwen2.5-7b-instruct", "helpful", -1), ("gpt-oss-20b", "ChatGPT", -1)],
+)
+def test_one_word_of_a_default_system_prompt_changes_few_lines(corpus, template, tmp_path, name, word, times):
+    source, files = AutoTokenizer.from_pretrained(corpus / "models" / name).chat_template, []
+    for text in (source, source.replace(word, "kind", times)):
+        template.write_text(text)
+        record(corpus / "models" / name, "chats", template=template, home=tmp_path)
+        files.append(recorded(tmp_path)["chats.snap"].decode().split("\n"))
+    assert 0 < sum(map(len, changed_lines(*files))) <= 12
+    assert "## an agent loop, finished" in files[0]
 
 
 def test_one_merge_lost(make):
@@ -157,6 +199,7 @@ def test_the_inputs_in_the_settings_are_recorded(make, tmp_path):
         (lambda text: text.replace(f"format {FORMAT}", f"format {FORMAT + 1}", 1), "upgrade pytest-tokcheck"),
         (lambda text: text[: text.index("> {") + 9], "not JSON, at line 4"),
         (lambda text: text.replace("\n> {", "\n{", 2), "cannot be replayed"),
+        (lambda text: text.replace("\n\n## ", "\n@ lost\n\n## ", 2).replace("\n@ lost", "", 1), "names a passage"),
         (lambda text: header(), "cut short"),
         (lambda text: text[: text.index("im_start")], "cut short"),
         (lambda text: text[:10], "does not begin with"),

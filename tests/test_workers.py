@@ -22,6 +22,12 @@ def pytest_runtestloop():
     for worker in workers:
         worker.kill()
 """
+EIGHT_CORES = """
+import multiprocessing, os
+os.sched_getaffinity = lambda _: set(range(8))
+def pytest_runtestloop():
+    print("workers:", len(multiprocessing.active_children()))
+"""
 DYING = """
 import os, psutil
 def pytest_runtestloop():
@@ -30,14 +36,14 @@ def pytest_runtestloop():
 """
 COUNTING = """
 import weakref
-from pytest_tokcheck.checkpoint.model import Model
-alive, build = weakref.WeakSet(), Model.__init__
+from pytest_tokcheck.checkpoint.tokenizer import Tokenizer
+alive, build = weakref.WeakSet(), Tokenizer.load
 def counted(self, *args):
     with open("alive", "a") as log:
-        log.write(str(len(alive)))
+        log.write(str(len(set(alive) - {self})))
     alive.add(self)
-    build(self, *args)
-Model.__init__ = counted
+    return build(self, *args)
+Tokenizer.load = counted
 """
 REGISTERING = """
 import transformers
@@ -84,6 +90,16 @@ def test_they_go_on_from_model_to_model_and_hold_one(make, tmp_path, monkeypatch
     failed = [[check["id"] for check in each["checks"] if check["outcome"] in ("fail", "error")] for each in models]
     assert (failed, "imported: []" in done.stdout) == ([[], ["files.load"], ["stop.turn-end"]], True), done.stdout
     assert set((tmp_path / "alive").read_text()) == {"0"}
+
+
+@pytest.mark.slow
+def test_more_cores_get_more_workers(make):
+    model = make("mistral")
+    done = run(model, EIGHT_CORES, "--tokcheck-profile=quick")
+    assert (done.returncode, "workers: 4" in done.stdout) == (0, True), done.stdout
+    shared = json.loads((model.path.parent / "report.json").read_text())["models"][0]["checks"]
+    alone = run_checks(model, profile="quick").values()
+    assert [(c["outcome"], c["cases"]) for c in shared] == [(r.outcome, r.cases) for r in alone]
 
 
 def test_they_end_with_a_run_that_is_killed(make):

@@ -66,7 +66,7 @@ class ModelComparison:
         if not self.changes and not self.problem:
             yield f"{self.old} and {self.new} behave alike."
         if said:
-            yield f"From {self.old} to {self.new}: {said}."
+            yield f"From {self.old} to {'this folder' if self.new == '.' else self.new}: {said}."
         if self.new_failures:
             yield f"What fails: {self.new_failures[0].summary}"
         elif self.verdict == "unsafe":
