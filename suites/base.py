@@ -155,7 +155,7 @@ def _other_ids(view: View, theirs: View, text: str, harmful: bool) -> Iterator[F
     why = "it uses an added token that the base lacks" if is_new else _changed_part(view, theirs)
     yield Finding(
         "fail" if harmful else "warn",
-        f"{'Ordinary' if harmful else 'Some'} text {'decodes otherwise' if same_ids else 'gets different ids'} "
+        f"{'Ordinary' if harmful else 'Some'} text {'decodes differently' if same_ids else 'gets different ids'} "
         "than in the base.",
         key=f"{'ordinary' if harmful else 'rare'} text {'decoding' if same_ids else 'ids'}",
         input=excerpt(text),

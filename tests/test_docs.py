@@ -69,6 +69,13 @@ def test_the_guide_to_a_model_repo_and_the_readmes_warning(make):
     assert "7 snapshots passed" in run_pytest(model.path).output
 
 
+def test_the_readmes_finding(make, tmp_path):
+    make("smollm", "my-model").change_template("add_generation_prompt", "add_generation_prompt and messages[-1].role != 'tool'")
+    shown = re.search(r"(?s)FAIL template.*?```", (ROOT / "README.md").read_text("utf-8"))[0].removesuffix("```")
+    output = run_command(tmp_path, "check", "./my-model", "-k", "generation-prompt", "--profile=quick").output
+    assert [part for part in shown.split('... "') if part not in output] == []
+
+
 def test_links():
     links = [
         (page, link) for page in PAGES for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text("utf-8"))

@@ -73,7 +73,7 @@ _STEPS = (
 def agent_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     """The server writes tools, calls, results, reasoning and content parts into the prompt as the local template does.
 
-    It may convert a request as vLLM or SGLang does. Losing something fails, and writing it otherwise warns. Where the
+    It may convert a request as vLLM or SGLang does. Losing something fails, and any other difference warns. Where the
     server shows no ids, two chats that differ in one thing tell what it loses.
 
     Example: llama.cpp with `--chat-template chatml` accepts tools, and never shows them to the model.

@@ -85,7 +85,7 @@ _CUT_SHORT = _Diagnosis(
     Advice().context,
 )
 _OTHER_TOKENIZER = _Diagnosis(
-    "splits text otherwise",
+    "splits text differently",
     "It has a different tokenizer from these files.",
     "deploy this tokenizer, or export the model again",
 )

@@ -233,7 +233,7 @@ def ends(model: Model, run: Run, server: Server) -> Iterator[Finding]:
 
     Many servers read only one of the files that name stop ids. One reply that ends is enough.
 
-    Example: a Triton client sends the tokenizer's EOS as `end_id`, so a model whose turns end otherwise runs on.
+    Example: a Triton client sends the tokenizer's EOS as `end_id`, so a model with another end-of-turn token runs on.
 
     Fix: give the server the end-of-turn token as a stop id.
     """

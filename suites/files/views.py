@@ -69,7 +69,7 @@ def views(model: Model, run: Run) -> Iterator[Finding]:
         actual=actual,
         labels=("input", RAW, LOADED),
         cause=f"{_difference(loaded, raw)}\nRuntimes that read the file give the model "
-        f"other ids than this loader does.",
+        f"different ids than this loader does.",
         fix=_advice(edits, harmed=bool(harmed), file_loses=file_loses),
         file=TOKENIZER_CONFIG,
         edits=edits,

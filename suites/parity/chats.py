@@ -193,7 +193,7 @@ def minijinja_engine(model: Model, run: Run) -> Iterator[Finding]:
         else:
             if theirs == ours:
                 continue
-            harm, evidence = "renders the template otherwise", contrast(ours, theirs)
+            harm, evidence = "renders the template differently", contrast(ours, theirs)
         spacing = harm.startswith("renders") and "".join(theirs.split()) == "".join(ours.split())
         yield Finding(
             "warn",

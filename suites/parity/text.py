@@ -34,7 +34,7 @@ _Encode = Callable[[Sequence[str]], list[list[int]]]
 
 
 def _encoder(model: Model, peer: Peer) -> _Encode:
-    """The folder's own SentencePiece file may number its pieces otherwise, which files.agreement judges."""
+    """The folder's own SentencePiece file may number its pieces differently, which files.agreement judges."""
     view = model.tokenizer.views[-1]
     unlike = view.unlike(peer.tokens.items()) if peer.own and peer.tokens else []
     if moved := {n: view.vocabulary[token] for n, token in unlike if token in view.vocabulary}:
@@ -85,7 +85,7 @@ def ids(model: Model, run: Run) -> Iterator[Finding]:
     Differences are grouped by cause, each with its shortest text. With three or more implementations, the finding says
     which stands alone. Ordinary text fails; rare text, and the folder's own files, warn. A leading space is a note.
 
-    Example: KerasHub splits runs of line breaks otherwise than SmolLM2's tokenizer.json does.
+    Example: KerasHub splits runs of line breaks differently from SmolLM2's tokenizer.json.
 
     Fix: serve with the implementation that the model was trained with, or correct the other's split pattern.
     """

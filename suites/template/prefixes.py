@@ -33,7 +33,7 @@ def prefix(model: Model, run: Run) -> Iterator[Finding]:
     prompt's length mask the wrong tokens. A reasoning block in the prompt is allowed, and so is a token that merges at
     the seam.
 
-    Example: the prompt's header ends in two line breaks, and a finished reply's in one.
+    Example: the generation prompt ends in two line breaks, and a finished reply's role header in one.
 
     Fix: write the same header in both places.
     """

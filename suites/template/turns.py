@@ -117,14 +117,14 @@ def _each_turn_opens(trial: Trial) -> Iterator[Breach]:
 
 @check("template.generation-prompt", Need.CONVERSATIONS)
 def generation_prompt(model: Model, run: Run) -> Iterator[Finding]:
-    """With `add_generation_prompt` the prompt opens a reply, whatever came last. Without it, no header dangles.
+    """The prompt ends with the generation prompt exactly when `add_generation_prompt` is set, whatever came last.
 
-    A prompt without the header makes the model continue the user's turn, or the tool's. A header after a finished
-    reply gets into training data. Formats such as `[INST]` have no header, and pass.
+    Without the generation prompt, the model continues the user's turn, or the tool's. A generation prompt after a
+    finished reply gets into training data. Formats such as `[INST]` have none, and pass.
 
     Example: a template writes the generation prompt only after a user message, and not after a tool result.
 
-    Fix: end the template with `{% if add_generation_prompt %}`, the header, and `{% endif %}`.
+    Fix: end the template with `{% if add_generation_prompt %}`, the generation prompt, and `{% endif %}`.
     """
     with_turns(model)
     return findings(model, run, _opens_a_reply, _is_written_once, _does_not_dangle)

@@ -25,7 +25,7 @@ def user_code(model: Model, run: Run) -> Iterator[Finding]:
     It is tried on fixed chats, the chats of your settings, and random ones.
 
     Example: `tokenizer(tokenizer.apply_chat_template(messages, tokenize=False))` adds a second BOS, and forgets the
-    header that asks for a reply.
+    generation prompt.
 
     Fix: use `pytest_tokcheck.reference.encode_chat`.
     """
