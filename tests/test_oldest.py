@@ -5,20 +5,21 @@ from pathlib import Path
 
 import pytest
 
-from pytest_tokcheck.backends.loader import is_version_5
+from pytest_tokcheck.backends.loader import transformers_version
 from support.models import CHATML, SMOLLM
 from support.running import problems, run_checks, run_pytest
 
 ROOT = Path(__file__).parent.parent
+VERSION_5 = not transformers_version().startswith("4.")
 
 
 def test_a_baseline_of_version_5_differs_only_where_the_loader_does(tmp_path):
     shutil.copytree(ROOT / "snapshots", tmp_path / "snapshots")
     assert not problems(run_checks("openai-community/gpt2", home=tmp_path, generate="never", profile="quick"))
     results = run_checks(SMOLLM, home=tmp_path, generate="never", profile="quick")
-    assert results["files.views"].outcome == ("warn" if is_version_5() else "pass")
+    assert results["files.views"].outcome == ("warn" if VERSION_5 else "pass")
     failed = {check: result for check, result in results.items() if result.failed}
-    assert failed.keys() == (set() if is_version_5() else {"snapshot.texts", "snapshot.encoding"})
+    assert failed.keys() == (set() if VERSION_5 else {"snapshot.texts", "snapshot.encoding"})
     assert all(f.expected.startswith("AutoTokenizer: ") for result in failed.values() for f in result.findings)
 
 

@@ -14,10 +14,6 @@ def transformers_version() -> str:
     return version("transformers")
 
 
-def is_version_5() -> bool:
-    return int(transformers_version().partition(".")[0]) >= 5
-
-
 @contextmanager
 def quiet() -> Iterator[None]:
     """Keep transformers' advice and progress bars out of the findings."""
