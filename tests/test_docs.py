@@ -70,7 +70,9 @@ def test_the_guide_to_a_model_repo_and_the_readmes_warning(make):
 
 
 def test_the_readmes_finding(make, tmp_path):
-    make("smollm", "my-model").change_template("add_generation_prompt", "add_generation_prompt and messages[-1].role != 'tool'")
+    make("smollm", "my-model").change_template(
+        "add_generation_prompt", "add_generation_prompt and messages[-1].role != 'tool'"
+    )
     shown = re.search(r"(?s)FAIL template.*?```", (ROOT / "README.md").read_text("utf-8"))[0].removesuffix("```")
     output = run_command(tmp_path, "check", "./my-model", "-k", "generation-prompt", "--profile=quick").output
     assert [part for part in shown.split('... "') if part not in output] == []
