@@ -114,7 +114,7 @@ def test_sglang(make, flags, faults):
         (("--no-jinja",), "tool-calls", "warn", "--jinja"),
         (("--chat-template", "chatml"), "agent-prompt", "fail", "without --chat-template"),
         (("--reasoning-format", "none"), "reasoning", "warn", "--reasoning-format deepseek"),
-        (("--chat-template", "llama3"), "chat-prompt", "fail", "another chat template"),
+        (("--chat-template", "llama3"), "chat-prompt", "fail", "a different chat template"),
     ],
 )
 def test_llama_cpp_with_a_flag_that_breaks_agents(make, tmp_path, flags, check, outcome, words):

@@ -61,9 +61,48 @@ def test_the_most_harmful_change_comes_first(make):
     words = [
         "2 tokens renumbered",
         "1 token added without an embedding row",
+        "is no longer a stop id",
         "stop ids",
         'writes "bot" in place of "assistant"',
         "flags of 1 added token",
     ]
     assert len(titles) == len(words), titles
     assert all(word in title for word, title in zip(words, titles, strict=True)), titles
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("string)", "string).replace('colour', 'color')", "rewrites text"),
+        ("string)", "string)[:30000]", "Sample 2393"),
+        ("in messages", "in messages[-50:]", "drops text"),
+    ],
+)
+def test_an_edit_that_takes_no_new_branch(make, old, new, words):
+    before, after = make("smollm"), make("smollm", "new")
+    source = "{% for m in messages %}{{ m.role }}: {{ (m.content | string) }}\n{% endfor %}"
+    before.write("chat_template.jinja", source)
+    after.write("chat_template.jinja", source.replace(old, new))
+    assert words in changes(before, after)[0].title
+
+
+def test_losing_the_end_of_turn_token_breaks_what_may_be_a_base_model(make):
+    new = make("stock-smollm", "new").edit("tokenizer_config.json", eos_token="<|endoftext|>")
+    for name in ("config.json", "generation_config.json"):
+        new.edit(name, eos_token_id=0, bos_token_id=0, pad_token_id=0)
+    first = changes(make("stock-smollm"), new)[0]
+    assert (first.breaks, "<|im_end|> (2) is no longer a stop id" in first.title) == (True, True)
+
+
+def test_generation_settings_are_compared(make):
+    new = make("smollm", "new").edit("generation_config.json", max_new_tokens=1, transformers_version="9")
+    (change,) = changes(make("smollm"), new)
+    assert change.title == "generation_config.json changed max_new_tokens"
+    assert (change.examples[0].old, change.examples[0].new) == ("max_new_tokens not set", "max_new_tokens = 1")
+
+
+def test_removing_the_template_breaks_the_model(make):
+    (new := make("smollm", "new")).path.joinpath("chat_template.jinja").unlink()
+    assert [change.title for change in changes(make("smollm"), new) if change.breaks] == [
+        "The chat template was removed"
+    ]

@@ -61,7 +61,7 @@ def test_incident_1_show_the_servers_tokens(make):
         model.path, "show", ".", "--chat", "chat.json", "--endpoint", serve(Engine(model), "tgi")["endpoint"]
     )
     assert "The server's chat route: 7 tokens" in run.output
-    assert 'The server\'s raw route: 8 tokens\n  1 "<s>"* | 1 "<s>"* | 3 "[INST]"*' in run.output
+    assert 'raw route: 8 tokens, the same except\n  at token 2, where it adds:\n  1 "<s>"*' in run.output
     assert "That differs, from token 2 on: +1 tokens" in run.output
 
 
@@ -210,7 +210,7 @@ def test_a_stream_may_be_cut_anywhere_on_the_wire(make, size):
 
     flags = {"model": [str(make("smollm"))], "endpoint": f"openai={listen(respond)}/v1", "endpoint-model": "m"}
     options = load_options(flags, Path.cwd())
-    assert Server(Model(options.model[0], options)).ask(Request(Chat(ONE_TURN), stream=True)).text == "".join(texts)
+    assert Server(Model(options.model[0], options)).ask(Request(Chat(ONE_TURN), 9, stream=True)).text == "".join(texts)
 
 
 @settings(derandomize=True, database=None)

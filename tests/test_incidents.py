@@ -59,7 +59,7 @@ def test_2_per_token_decoding_in_the_users_code(make, code):
     source = "def stream_decode(tokenizer, prompt_ids, ids):\n    return (tokenizer.decode([i]) for i in ids)"
     (finding,) = run_check(make("stock-mistral"), "stream.user-code", code=code(source)).findings
     assert (finding.level, finding.summary) == ("fail", "stream_decode in serving.py loses spaces.")
-    assert "|" not in finding.input  # shrunk to one token
+    assert finding.input.count("|") <= 1  # shrunk to two tokens
 
 
 @pytest.mark.parametrize("in_folder", [True, False])

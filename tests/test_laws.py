@@ -113,7 +113,7 @@ def test_a_feature_that_the_template_lacks_is_a_row_of_the_table(bare, tmp_path)
     results = run_checks(bare(CHATML.replace("in messages", "in messages if message.role[0] != 'd'")), "template.*")
     assert not keys(results)
     assert "template.messages/developer-dropped" in keys(results, ["note"])
-    assert "- Tools (drops): describe the tools" in run_command(tmp_path, "check", "t.jinja").output
+    assert "- The chat template drops tools: describe the tools" in run_command(tmp_path, "check", "t.jinja").output
     table = run_command(tmp_path, "formats", "t.jinja").output.splitlines()
     assert "works    a system message" in table
     assert "drops    a developer message: send it as a system message" in table

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 
 import pytest
 import yaml
@@ -74,12 +75,12 @@ def test_new_and_fixed_findings_in_each_format(make, tmp_path):
     reports = [f"--report=report.{kind}" for kind in ("json", "md", "html")]
     run = run_command(tmp_path, "diff", "old", "new", "--chat", "log.jsonl", "--profile=quick", *reports)
     (compared,) = run.report()["comparisons"]
-    assert (run.status, run.report()["verdict"]) == (1, "unsafe"), run.output
-    assert "drops text of the chat" in compared["changes"][0]["title"]
+    assert (run.status, run.report()["verdict"]) == (1, "changed"), run.output
+    assert ["drops text of the chat" in change["title"] for change in compared["changes"]] == [True, False]
     assert [finding["key"] for finding in compared["fixed_findings"]] == ["tokens.clean-up/removes-spaces"]
-    assert compared["new_findings"][0]["level"] == "fail"
+    assert compared["new_findings"][0]["level"] == "warn"
     for text in (run.output, *((tmp_path / f"report.{kind}").read_text() for kind in ("md", "html"))):
-        assert "not safe to merge" in text
+        assert "safe only if these changes are meant" in text
         assert "The prompt changes for 1 of your 2 requests: 2." in text
         assert text.index("drops text") < text.index("Fix:") < text.index("tokens.clean-up/removes-spaces")
 
@@ -99,6 +100,46 @@ def test_each_model_of_the_settings_is_compared(make, tmp_path):
         ("a@main", "safe"),
         ("b@main", "unsafe"),
     ]
+
+
+@pytest.mark.slow
+def test_models_that_are_renamed_new_or_dropped(make, tmp_path):
+    root, source = tmp_path / "repo", make("smollm").path / "chat_template.jinja"
+    for name in "ab":
+        (root / "models" / name).mkdir(parents=True)
+        shutil.copy(source, root / "models" / name / f"{name}.jinja")
+
+    def compared(*models):
+        (root / "tokcheck.toml").write_text(f"model = {json.dumps(models)}\nprofile = 'quick'")
+        run = run_command(root, "diff", "main", ".", "--report=report.json", "--report=report.md", "--report=r.html")
+        assert run.status == 1, run.output
+        return [(e["old"], e["new"], *(c["title"] for c in e["changes"])) for e in run.report()["comparisons"]]
+
+    model = make("smollm", "repo/models/one")
+    (root / "tokcheck.toml").write_text('model = ["models/one", "models/a/a.jinja"]')
+    for command in (
+        ["init", "-qb", "main"],
+        ["add", "models/one", "models/a", "tokcheck.toml"],
+        ["commit", "-qm", "Start"],
+    ):
+        git(root, *command)
+    assert run_command(root, "diff", "main", "models/a/a.jinja", "--profile=quick").status == 0
+    assert (
+        "has no revision mian"
+        in run_command(root, "diff", "mian", "models/a/a.jinja", env={"HF_HUB_OFFLINE": "1"}).output
+    )
+    assert compared("models/a/a.jinja")[1] == ("models/one", "", "The settings no longer list it, so it is not checked")
+    assert compared("models/one", "models/a/a.jinja", "models/b/b.jinja")[2] == (
+        "",
+        "models/b/b.jinja",
+        "The model is new",
+    )
+    model.edit("generation_config.json", top_k=3).path.rename(root / "models" / "two")
+    assert compared("models/two", "models/a/a.jinja")[0] == (
+        "models/one@main",
+        "models/two",
+        "generation_config.json changed top_k",
+    )
 
 
 def test_the_pre_commit_hook(repo):

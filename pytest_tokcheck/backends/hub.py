@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from textwrap import shorten
 
 from pytest_tokcheck.backends.private import hub_cache_folder
 from pytest_tokcheck.core.errors import NotFound, Skip, first_line
@@ -154,7 +155,7 @@ def _explain(label: str, error: Exception) -> NotFound:
         )
     return NotFound(
         label,
-        f"is not a folder, is not in the cache, and cannot be fetched ({first_line(error)[:120]})",
+        f"is not a folder, is not in the cache, and cannot be fetched ({shorten(first_line(error), 120)})",
         "check the connection and HF_HUB_OFFLINE, or give a folder",
     )
 

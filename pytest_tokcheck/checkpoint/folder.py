@@ -223,7 +223,7 @@ def _parse_object(text: str, name: str) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         if re.search(r"^<{7} ", text, re.MULTILINE):
             raise Unusable(name, "holds merge-conflict markers", "finish the merge", error.lineno) from None
-        if error.pos >= len(text.rstrip()) or not text.rstrip().endswith(("}", "]")):
+        if error.msg != "Extra data" and (error.pos >= len(text.rstrip()) or not text.rstrip().endswith(("}", "]"))):
             raise Unusable(
                 name, f"is cut short: its JSON breaks off at line {error.lineno}", _RESTORE, error.lineno
             ) from None

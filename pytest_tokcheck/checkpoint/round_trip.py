@@ -58,9 +58,7 @@ def blame(view: View, text: str) -> str:
         if view.byte_level and "ByteLevel" not in pre_tokenizer:
             return f"{pre_tokenizer}, which lacks the ByteLevel step that the vocabulary needs,"
         fallback_off = view.id_of("<0xF0>") is not None and not getattr(backend.model, "byte_fallback", True)
-        return (
-            "the model, whose byte_fallback is off," if fallback_off else "the vocabulary, which has no token for it,"
-        )
+        return "the model, whose byte_fallback is off," if fallback_off else "a gap in the vocabulary"
     if (
         any(step.get("add_prefix_space") for step in steps(view.spec("pre_tokenizer")))
         and view.decode(ids) == " " + text

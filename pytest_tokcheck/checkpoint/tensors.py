@@ -108,7 +108,8 @@ class StoredTensors(Tensors):
         elif files := files or ([] if adapter else folder.matching("model-*.safetensors")):
             self._files = {name: file for file in files for name in self._header(file)}
         else:
-            raise Skip("the folder has no safetensors weights")
+            others = folder.matching("*.bin", "*.pt", "*.pth", "*.gguf", "*.safetensors")
+            raise Skip(f"the folder has no {'safetensors ' * bool(others)}weights")
 
     @property
     def names(self) -> list[str]:

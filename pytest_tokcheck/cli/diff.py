@@ -57,10 +57,8 @@ def diff(old: str, new: str, chat: Path | None, **given: Any) -> int:
             _show(model)
     if problems := [model.problem for model in comparison.models if model.problem]:
         raise UsageError("\n".join(problems))
-    if comparison.verdict == "safe":
-        return 0
     say(f"Verdict: {VERDICTS[comparison.verdict]}.", "bold")
-    return 1
+    return int(comparison.verdict != "safe")
 
 
 def _show(model: "ModelComparison") -> None:
@@ -77,8 +75,7 @@ def _show(model: "ModelComparison") -> None:
         say_marked(f"\n{describe(f'{model.new}  (new)', result)}", STYLES)
     for finding in model.fixed_findings:
         say(f"\nFIXED {finding.key}: {finding.summary}", "green")
-    if model.verdict != "safe":
-        say(f"\n{model.carried_over()}".rstrip())
+    say(f"\n{model.carried_over()}".rstrip())
 
 
 def _show_example(example: "Example") -> None:

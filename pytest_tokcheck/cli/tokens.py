@@ -26,8 +26,8 @@ def show_differences(title: str, view: "View", ids: list[int], shown: list[int])
     start = common_length(shown, ids)
     for kind, a, b, c, d in SequenceMatcher(None, shown[start:], ids[start:], autojunk=len(ids) > 5000).get_opcodes():
         if kind != "equal":
-            went = view.show_near(shown[start + a : start + b]) if a < b else "nothing"
-            say(f"  at token {start + a + 1}, in place of {went}:", "dim")
+            how = f"in place of {view.show_near(shown[start + a : start + b])}" if a < b else "where it adds"
+            say(f"  at token {start + a + 1}, {how}:", "dim")
             show_tokens(view, ids[start + c : start + d]) if c < d else say("  nothing")
     say("")
 

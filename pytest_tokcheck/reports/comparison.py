@@ -32,8 +32,8 @@ class Change:
 
 @dataclass
 class ModelComparison:
-    old: str
-    new: str
+    old: str  # empty for a new model
+    new: str  # empty for one that has left the settings
     changes: list[Change] = field(default_factory=list)
     new_findings: list[Finding] = field(default_factory=list)  # failures first
     fixed_findings: list[Finding] = field(default_factory=list)
@@ -63,17 +63,19 @@ class ModelComparison:
             "fixed finding": len(self.fixed_findings),
         }
         said = ", ".join(count(number, noun) for noun, number in counted.items() if number)
-        if not self.changes and not self.problem:
+        if not (self.changes or self.problem or self.new_findings or self.fixed_findings):
             yield f"{self.old} and {self.new} behave alike."
-        if said:
+        if not (self.old and self.new):
+            yield f"{self.old or self.new}: {said}."
+        elif said:
             yield f"From {self.old} to {'this folder' if self.new == '.' else self.new}: {said}."
         if self.new_failures:
             yield f"What fails: {self.new_failures[0].summary}"
         elif self.verdict == "unsafe":
-            yield "The weights do not fit the new tokenizer."
+            yield "The first change breaks the model."
         elif self.new_findings:
             yield f"The first new warning: {self.new_findings[0].summary}"
-        elif self.changes:
+        elif self.changes and self.new:
             yield "No check fails because of it."
 
     def carried_over(self) -> str:

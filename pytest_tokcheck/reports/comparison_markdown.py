@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pytest_tokcheck.reports.comparison import VERDICTS, Change, Comparison, ModelComparison
+from pytest_tokcheck.reports.comparison import VERDICTS, Change, Comparison, Example, ModelComparison
 from pytest_tokcheck.reports.markdown import code, finding_block, prose, within_limit
 from pytest_tokcheck.reports.marks import marked
 
@@ -31,7 +31,7 @@ def _blocks(model: ModelComparison) -> Iterator[str]:
 
 def _change(change: Change) -> str:
     """Its first example stands in full. Of a list of tokens, all do, on one line."""
-    first = change.examples[0]
+    first = change.examples[0] if change.examples else Example("", "", "")
     listed = [each for each in change.examples if not each.input] or [first]
     old, new = (" | ".join(filter(None, side)) for side in zip(*((e.old, e.new) for e in listed), strict=True))
     lines = [f"- {prose(change.title)}." + (f" Example: {code(first.input)}" if first.input else "")]

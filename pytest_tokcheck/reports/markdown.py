@@ -35,7 +35,7 @@ def prose(text: str, *, in_table: bool = False) -> str:
     parts = []
     for plain, words in groups:
         joined = " ".join(words)
-        body = joined if plain else joined.rstrip(".,;") or joined
+        body = joined if plain else joined.rstrip(".,;:") or joined
         parts.append(joined if plain else code(body, in_table=in_table) + joined[len(body) :])
     return re.sub(r"^(\d+)([.)])", r"\1\\\2", " ".join(parts))  # not a list item
 

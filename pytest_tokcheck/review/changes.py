@@ -1,11 +1,13 @@
 """What differs in the behaviour of two models, the most harmful first."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 
+from pytest_tokcheck.checkpoint.config import GENERATION
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.views import FLAGS, View
-from pytest_tokcheck.core.display import count, quote, ranges
+from pytest_tokcheck.core.display import count, listing, quote, ranges
 from pytest_tokcheck.core.errors import Skip, Unusable
 from pytest_tokcheck.inputs import texts
 from pytest_tokcheck.reports.comparison import Change, Example
@@ -42,6 +44,7 @@ def compare(old: Model, new: Model, chats: ChatChanges | None = None) -> list[Ch
         renumbered,
         removed,
         without_rows,
+        *_lost_stops(old, new),
         *(Change(title, [special[section]]) for section, title in _AT_THE_ENDS.items() if section in special),
         *splitting(old, new),
         *decoding(old, new),
@@ -51,9 +54,9 @@ def compare(old: Model, new: Model, chats: ChatChanges | None = None) -> list[Ch
         *(Change(title, [special[section]]) for section, title in _SETTINGS.items() if section in special),
         *([] if without_rows.title.startswith(added.title.partition(":")[0]) else [added]),
     ]
-    changes = [change for change in ordered if change.examples]
+    changes = sorted((change for change in ordered if change.examples), key=lambda change: not change.breaks)
     changes = changes or _seen_by_snapshots(old, new, SPECIAL, TEXTS, STREAMS, CHATS, VOCABULARY, ENCODING)
-    return [*changes, *_token_count(old, new)]
+    return [*changes, *_generation_settings(old, new), *_token_count(old, new)]
 
 
 def _without_rows(old: Model, new: Model) -> Change:
@@ -69,6 +72,30 @@ def _without_rows(old: Model, new: Model) -> Change:
         [Example("", "", after.show([n])) for n in ids[:_MOST]],
         breaks=True,
     )
+
+
+def _lost_stops(old: Model, new: Model) -> Iterator[Change]:
+    """Alone, the new files may look like a base model's. The old ones show that it is none."""
+    with suppress(Skip, Unusable):
+        ends, view = set(old.stops.end_of_turn_ids) & set(new.stops.end_of_turn_ids), new.tokenizer.view
+        if new.stops.field and new.chat.exists and (lost := ends & set(old.stops.ids) - set(new.stops.ids)):
+            yield Change(
+                f"The end-of-turn token {view.name_of(min(lost))} is no longer a stop id, so replies run on",
+                [Example("", old.tokenizer.view.show(old.stops.ids), view.show(new.stops.ids))],
+                breaks=not new.config.stop_strings,
+            )
+
+
+def _generation_settings(old: Model, new: Model) -> Iterator[Change]:
+    before, after = (model.config.read(GENERATION) for model in (old, new))
+    # Token ids and stop strings have a change of their own.
+    keys = [key for key in before | after if not re.match(r"_|transformers_version|stop_strings|\w+_token_id$", key)]
+    if keys := [key for key in keys if before.get(key) != after.get(key)]:
+        shown = (
+            "\n".join(f"{key} = {quote(side[key])[:80]}" if key in side else f"{key} not set" for key in keys)
+            for side in (before, after)
+        )
+        yield Change(f"{GENERATION} changed {listing(keys)}", [Example("", *shown)])
 
 
 def _flags(old: Model, new: Model) -> Change:

@@ -12,6 +12,7 @@ from pytest_tokcheck.core.display import common_length, count, excerpt, listing,
 from pytest_tokcheck.reports.comparison import Change, Example
 from pytest_tokcheck.review.text_changes import view_pairs
 from pytest_tokcheck.snapshots.passages import pattern_of
+from pytest_tokcheck.template.exploration import chats_between
 from pytest_tokcheck.template.routes import with_server_arguments
 from pytest_tokcheck.template.sandbox import Refused, RenderError
 
@@ -42,6 +43,20 @@ class ChatChanges:
             for title, chat in (*old.chat.explored[0].items(), *new.chat.explored[0].items()):
                 self._chats.setdefault(title, chat)
         self.prompts = {title: (self._render(old, title), self._render(new, title)) for title in self._chats}
+        self._code_differs = bool(self._chats) and old.chat.template.syntax.tree != new.chat.template.syntax.tree
+        if self._code_differs:
+            self._look_further()
+
+    def _look_further(self) -> None:
+        """Add each chat that shows an edit which no other does."""
+        template = self._old.chat.template
+        seen = {key for title in self.prompts for key, _ in _edits_in(title, self._chats[title], *self.prompts[title])}
+        for title, chat in chats_between(template.syntax.tree, self._new.chat.template.syntax.tree):
+            self._chats.setdefault(title, template.dialect.adapt(chat))
+            prompts = self._render(self._old, title), self._render(self._new, title)
+            if shown := {key for key, _ in _edits_in(title, self._chats[title], *prompts)} - seen:
+                self.prompts[title] = prompts
+                seen |= shown
 
     def _render(self, model: Model, title: str) -> str | RenderError:
         template, chat = model.chat.template, self._chats[title]
@@ -56,7 +71,8 @@ class ChatChanges:
         old, new = self._old, self._new
         if old.chat.exists != new.chat.exists:
             files = [model.files.templates[0].file if model.chat.exists else "" for model in (old, new)]
-            yield Change(f"The chat template was {'removed' if old.chat.exists else 'added'}", [Example("", *files)])
+            title = f"The chat template was {'removed' if old.chat.exists else 'added'}"
+            yield Change(title, [Example("", *files)], breaks=old.chat.exists)
         edits: dict[tuple[str, str], _Edit] = {}
         for title, (before, after) in self.prompts.items():
             for key, edit in _edits_in(title, self._chats[title], before, after):
@@ -82,6 +98,10 @@ class ChatChanges:
                     f"{len(changed)} of {len(self.prompts)} chats get different ids from {second.name}", [example]
                 )
                 return
+
+    def of_unseen_edits(self) -> Iterator[str]:
+        if self._code_differs and not any(self.in_text()):
+            yield "The template's code changed, though no chat shows it. To try your own requests, pass --chat."
 
     def of_the_requests(self) -> str:
         if not self.prompts:
@@ -118,11 +138,14 @@ def _edits_in(
     if before == after:
         return
     own = pattern_of([chat.messages, chat.tools])
+    values = quote([text for m in chat.messages for key, text in m.items() if key != "role" and isinstance(text, str)])
     for a, b, c, d in _spans(before, after):
         went, came = before[a:b], after[c:d]
         example = Example(title, _in_context(before, a, b), _in_context(after, c, d))
-        if lost := [said for said in own.findall(went) if said not in after]:
-            yield ("drops", ""), _Edit(1, f"now drops text of the chat, such as {_short(lost[0])}", example)
+        is_cut_out = not came and any(map(str.isalnum, went)) and quote(went)[1:-1] in values
+        if lost := [said for said in own.findall(went) + [went] * is_cut_out if after.count(said) < before.count(said)]:
+            verb = "drops or rewrites" if came.strip() else "drops"
+            yield ("drops", ""), _Edit(1, f"now {verb} text of the chat, such as {_short(lost[0])}", example)
             continue
         what = f"also writes {_short(came)}" if came else f"no longer writes {_short(went)}"
         what = f"writes {_short(came)} in place of {_short(went)}" if went and came else what

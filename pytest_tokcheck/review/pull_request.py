@@ -13,7 +13,7 @@ from pytest_tokcheck.core.results import LEVELS, Finding, Result
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import all_checks
 from pytest_tokcheck.engine.runner import Runner
-from pytest_tokcheck.reports.comparison import ModelComparison
+from pytest_tokcheck.reports.comparison import Change, ModelComparison
 from pytest_tokcheck.review.changes import compare
 from pytest_tokcheck.review.chat_changes import ChatChanges
 
@@ -26,6 +26,7 @@ class Version:
     source: Source
     options: Options
     is_recorded: bool = False  # whether the snapshots of the working tree are meant to be of it
+    hint: str = ""  # for when it cannot be read
 
 
 class _Side:
@@ -41,6 +42,7 @@ class _Side:
             self.problem = said if said.startswith(self.source.label) else f"{self.source.label}: {said}"
             if error.file == "The folder":
                 self.problem = f"{self.source.label}: {error}. For a model in a subfolder, write FOLDER@REVISION FOLDER"
+            self.problem = f"{self.problem.rstrip('.')}. {version.hint}".rstrip()
         self.results = {c.id: self.run(c.id) for c in all_checks().values() if not c.needs & _LEFT_OUT}
 
     def run(self, check_id: str) -> Result:
@@ -51,12 +53,16 @@ class _Side:
         return {f.key: f for f in sorted(found, key=lambda f: LEVELS.index(f.level)) if f.level != "note"}
 
 
-def review(old: Version, new: Version, requests: Sequence[Chat] = ()) -> ModelComparison:
+def review(old: Version | None, new: Version | None, requests: Sequence[Chat] = ()) -> ModelComparison:
+    if old is None or new is None:
+        return _one_sided(old, new)
     before, after = _Side(old), _Side(new)
     known, now = before.findings(with_accepted=True), after.findings(with_accepted=False)
     ran = {check_id for check_id, result in after.results.items() if result.outcome not in ("skip", "error")}
     gone = known.keys() - after.findings(with_accepted=True).keys()
-    problem = after.problem or before.problem
+    problem = after.problem or (
+        before.problem and f"The old side cannot be read, so only findings are compared. {before.problem}"
+    )
     result = ModelComparison(
         printable(old.source.label),
         printable(new.source.label),
@@ -71,9 +77,21 @@ def review(old: Version, new: Version, requests: Sequence[Chat] = ()) -> ModelCo
     if not problem:
         chats = ChatChanges(before.model, after.model, requests)
         result.changes = compare(before.model, after.model, chats)
+        result.remarks += [] if result.changes or result.new_findings else chats.of_unseen_edits()
         result.remarks += [chats.of_the_requests()] if requests else []
         result.remarks += _of_the_snapshots(after)
     return result
+
+
+def _one_sided(old: Version | None, new: Version | None) -> ModelComparison:
+    version = old or new
+    assert version
+    label = printable(version.source.label)
+    if old:
+        return ModelComparison(label, "", [Change("The settings no longer list it, so it is not checked")])
+    side = _Side(version)
+    findings = list(side.findings(with_accepted=False).values())
+    return ModelComparison("", label, [Change("The model is new")], findings, remarks=_of_the_snapshots(side))
 
 
 def _of_the_snapshots(side: _Side) -> list[str]:

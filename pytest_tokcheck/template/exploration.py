@@ -164,6 +164,14 @@ def suggested_chats(tree: nodes.Template) -> Iterator[tuple[str, Chat]]:
     yield "a type that is a list", next(_in_a_schema("", {"type": ["string", "null"]}))[1]
 
 
+def chats_between(old: nodes.Template, new: nodes.Template) -> Iterator[tuple[str, Chat]]:
+    """For edits that take no new branch: the phrases that only one version looks for, and large inputs."""
+    for phrase in sorted(set(phrases_in(old)) ^ set(phrases_in(new))):
+        yield from _in_each_role(f"the phrase {quote(phrase)[:40]}", {"content": f"{phrase}{_SAMPLE}{phrase}"})
+    yield "a history of 100 turns", Chat((_SYSTEM, *c.history(100)))
+    yield from _in_each_role("a long text", {"content": " ".join(f"{_SAMPLE} {n}." for n in range(4000))})
+
+
 def _odd_calls() -> dict[str, dict[str, Any]]:
     return {
         "arguments as a string": c.call("ferry_times", '{"jetty": "Rottnest"}'),

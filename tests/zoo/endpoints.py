@@ -23,7 +23,11 @@ _served("cut_short", "endpoint.chat-prompt", "fail", "cuts the prompt short", ch
 _served("system_lost", "endpoint.chat-prompt", "fail", "loses the system message", drops_role="system")
 _served("role_tokens_as_text", "endpoint.chat-prompt", "fail", "markers as text", role_tokens_as_text=True)
 _served(
-    "other_template", "endpoint.chat-prompt", "fail", "another chat template", template=CHATML.replace("\n", ": \n\n")
+    "other_template",
+    "endpoint.chat-prompt",
+    "fail",
+    "a different chat template",
+    template=CHATML.replace("\n", ": \n\n"),
 )
 _served("decodes_alone", "endpoint.stream", "fail", "decodes each token alone", decodes_alone=True)
 _served("shows_special", "endpoint.stream", "fail", "leaks", shows_special=True)
