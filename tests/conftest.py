@@ -22,6 +22,8 @@ def pytest_runtest_setup(item):
         importlib.import_module("support.preload")
     if item.get_closest_marker("slow") and not os.environ.get("TOKCHECK_SLOW"):
         pytest.skip("slow: set TOKCHECK_SLOW=1")
+    if item.get_closest_marker("exhaustive") and os.environ.get("TOKCHECK_SLOW") != "all":
+        pytest.skip("exhaustive: set TOKCHECK_SLOW=all")
     if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a CUDA device")
 

@@ -50,6 +50,7 @@ def test_vllm_with_a_model_that_thinks(make, tmp_path):
         assert (set(odd.values()), "still reasoning" in said, "stop id" in said) == ({"skip"}, True, False), said
 
 
+@pytest.mark.exhaustive
 def test_vllm_with_a_plain_model(make, tmp_path):
     model = make("stock-smollm")
     with servers.vllm(model.path, recite(tmp_path)) as url:
@@ -69,6 +70,7 @@ def test_vllm_with_the_wrong_tool_parser_and_none_for_reasoning(make, tmp_path):
     )
 
 
+@pytest.mark.exhaustive
 def test_vllm_with_gpt_oss(corpus, tmp_path):
     folder = shutil.copytree(corpus / "models" / "gpt-oss-20b", tmp_path / "model")
     (folder / "generation_config.json").write_text('{"eos_token_id": [200002, 199999, 200012]}')
@@ -83,6 +85,7 @@ def test_vllm_with_gpt_oss(corpus, tmp_path):
     assert odd == {}, said
 
 
+@pytest.mark.exhaustive
 def test_vllm_that_only_renders(make, tmp_path):
     model = as_agent(make("smollm"))
     with servers.vllm(model.path, recite(tmp_path), *HERMES, command=("launch", "render")) as url:
@@ -97,7 +100,7 @@ def test_vllm_that_only_renders(make, tmp_path):
     ("flags", "faults"),
     [
         (("--tool-call-parser", "qwen", "--reasoning-parser", "qwen3"), {}),
-        ((), {"tool-calls": "fail", "reasoning": "warn"}),
+        pytest.param((), {"tool-calls": "fail", "reasoning": "warn"}, marks=pytest.mark.exhaustive),
     ],
     ids=["healthy", "without parsers"],
 )
@@ -163,7 +166,7 @@ DOCUMENTED = {
 }
 
 
-@pytest.mark.parametrize("server", DOCUMENTED)
+@pytest.mark.parametrize("server", ["vllm", pytest.param("sglang", marks=pytest.mark.exhaustive)])
 def test_formats_names_the_parsers_of_the_servers_docs(corpus, tmp_path, server):
     programs, env = servers.environment_of(server, tmp_path)
     script = FORMATS.format(paths=[str(Path(__file__).parent.parent), *sys.path])

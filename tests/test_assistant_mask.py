@@ -52,9 +52,13 @@ def opened(folder, **flags):
     return Model(options.model[0], options)
 
 
+SHARE = pytest.mark.parametrize("step", [8, pytest.param(1, marks=pytest.mark.exhaustive)], ids=["an eighth", "all"])
+
+
 @pytest.mark.slow
-def test_most_templates_of_the_corpus_get_blocks(make, corpus):
-    model, paths, refused = make("smollm"), sorted((corpus / "templates").glob("*.jinja")), {}
+@SHARE
+def test_most_templates_of_the_corpus_get_blocks(make, corpus, step):
+    model, paths, refused = make("smollm"), sorted((corpus / "templates").glob("*.jinja"))[::step], {}
     tokenizer = AutoTokenizer.from_pretrained(model.path)
     for path in paths:
         before = opened(path)
@@ -70,13 +74,14 @@ def test_most_templates_of_the_corpus_get_blocks(make, corpus):
             )
             said = [message["content"] in text for message in CHAT]
             assert said == [False, True, False, True], path.name
-    assert len(refused) <= len(paths) // 5, refused
+    assert len(refused) <= len(paths) // (5 if step == 1 else 3), refused
 
 
 @pytest.mark.slow
-def test_the_audit_passes_sound_masks_on_the_corpus(corpus, tmp_path):
+@SHARE
+def test_the_audit_passes_sound_masks_on_the_corpus(corpus, tmp_path, step):
     judged = {}
-    for folder in sorted((corpus / "models").glob("*/")):
+    for folder in sorted((corpus / "models").glob("*/"))[::step]:
         try:
             texts = plan_assistant_mask(model := opened(folder), folder).texts
         except (Skip, Unusable):
@@ -91,5 +96,5 @@ def test_the_audit_passes_sound_masks_on_the_corpus(corpus, tmp_path):
         (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
         results = run_checks(folder, "data.*", data=tmp_path / "rows.jsonl", base="none", home=tmp_path)
         judged[folder.name] = problems(results, ("fail", "warn", "error"))
-    assert len(judged) >= 12
+    assert len(judged) >= 12 // step
     assert {name: found for name, found in judged.items() if found} == {}

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -14,7 +15,8 @@ from hypothesis import strategies as st
 from pytest_tokcheck.core.errors import Unusable
 from pytest_tokcheck.snapshots.document import Section, dump, header, parse
 from support.models import CHATML
-from support.running import run_check, run_command, text_of
+from support.running import run_check, run_command, text_of, users_environment
+from zoo.tokens import absurd_id
 
 KILLED_WHILE_WRITING = """
 import os, signal
@@ -119,3 +121,12 @@ def test_a_report_never_takes_the_place_of_a_models_file(template, tmp_path):
 def test_a_value_of_the_wrong_type_is_named(make, file, key, value):
     said = text_of(run_check(make("smollm").edit(file, **{key: value}), "files.load"))
     assert [part for part in (file, key, repr(value)) if part not in said] == [], said
+
+
+@pytest.mark.slow
+def test_an_absurd_id_costs_no_memory(make):
+    model = make("smollm")
+    absurd_id(model)
+    check = f"ulimit -d 4000000; {Path(sys.executable).parent / 'tokcheck'} check . --generate=never"
+    run = subprocess.run(check, shell=True, cwd=model.path, env=users_environment(), capture_output=True, text=True)
+    assert (run.returncode, "the id 4,000,000,000" in run.stdout) == (1, True), run.stdout + run.stderr

@@ -102,6 +102,7 @@ class Tokenizer:
             return {"merges": gguf.value("merges"), "vocab": list(zip(gguf.tokens, scores, strict=False)) or None}
         if self.raw:
             return dict(self._files.tokenizer_folder.json(RAW).get("model", {}))
+        self.view.require_sane_ids()
         return dict(json.loads(self.view.backend.to_str())["model"]) if self.view.backend else {}
 
     @lazy

@@ -113,9 +113,17 @@ class View:
         """One more than the highest id."""
         if self.twin:
             return self.twin.size
-        if (highest := max(self.vocabulary.values(), default=-1)) >= MAX_IDS:
+        self.require_sane_ids()
+        return self._highest_id + 1
+
+    @lazy
+    def _highest_id(self) -> int:
+        return max(self.vocabulary.values(), default=-1)
+
+    def require_sane_ids(self) -> None:
+        """Before tokenizers serializes it, which takes memory for each unused id below the highest."""
+        if self._highest_id >= MAX_IDS:
             raise Skip(f"an id is beyond the limit of {MAX_IDS:,}: see tokens.vocabulary")
-        return highest + 1
 
     @lazy
     def added(self) -> dict[int, AddedToken]:
@@ -144,7 +152,9 @@ class View:
 
         if not (self.backend and other.backend) or self.added != other.added:
             return False
-        return parts(self) == parts(other) and is_same_model(self.backend, other.backend)
+        if parts(self) != parts(other) or other._highest_id >= MAX_IDS:
+            return False
+        return is_same_model(self.backend, other.backend)
 
     def step_types(self, stage: str) -> list[str]:
         return [step.get("type", "") for step in steps(self.spec(stage))]

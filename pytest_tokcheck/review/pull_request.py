@@ -7,7 +7,7 @@ from pytest_tokcheck.config.options import Options
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import listing, printable
-from pytest_tokcheck.core.errors import Unusable
+from pytest_tokcheck.core.errors import Skip, Unusable
 from pytest_tokcheck.core.front import Front
 from pytest_tokcheck.core.results import LEVELS, Finding, Result
 from pytest_tokcheck.engine.needs import Need
@@ -76,7 +76,10 @@ def review(old: Version | None, new: Version | None, requests: Sequence[Chat] = 
         result.remarks.append(f"These checks broke, and say nothing about the change: {listing(broken)}.")
     if not problem:
         chats = ChatChanges(before.model, after.model, requests)
-        result.changes = compare(before.model, after.model, chats)
+        try:
+            result.changes = compare(before.model, after.model, chats)
+        except Skip as reason:
+            result.changes = [Change(f"The two cannot be compared, since {reason}")]
         result.remarks += [] if result.changes or result.new_findings else chats.of_unseen_edits()
         result.remarks += [chats.of_the_requests()] if requests else []
         result.remarks += _of_the_snapshots(after)

@@ -14,6 +14,7 @@ def with_part(old: View, new: View, stage: str) -> View:
     """The old tokenizer with one part of the new, so that each change is seen alone."""
     from tokenizers import Tokenizer
 
+    old.require_sane_ids()
     spec = json.loads(old.backend.to_str())
     spec[stage] = new.spec(stage)
     return View(new.name, Tokenizer.from_str(json.dumps(spec)))

@@ -153,6 +153,7 @@ def reload(model: Model, run: Run) -> Iterator[Finding]:
     if model.source.objects:
         yield from _lost_in_saving(model, run)
         return
+    raw.require_sane_ids()
     try:
         with scratch_folder() as scratch, quiet():
             loaded.tokenizer.save_pretrained(scratch)

@@ -82,12 +82,12 @@ def ordinary_token_as_stop_id(model):
     model.edit("generation_config.json", eos_token_id=[2, 1500])
 
 
-@fault("files.config-ids", "fail", "no number")
+@fault("files.config-ids", "fail", "not a number")
 def stop_id_as_text(model):
     model.edit("generation_config.json", eos_token_id="2")
 
 
-@fault("files.config-ids", "warn", "text_config.bos_token_id in config.json", "no id of this vocabulary")
+@fault("files.config-ids", "warn", "text_config.bos_token_id in config.json", "not an id of this vocabulary")
 def stale_id_in_the_text_config(model):
     model.edit("config.json", text_config={"bos_token_id": 128000})
 
