@@ -59,6 +59,7 @@ def test_the_three_fronts_give_one_report(make, tmp_path):
         report.raise_if_failed()
 
 
+@pytest.mark.slow
 def test_a_template_edited_in_memory_fails_and_comes_back_unchanged(make):
     tokenizer = AutoTokenizer.from_pretrained(make("smollm").path)
     assert not check(tokenizer, profile="quick").failed
@@ -89,6 +90,7 @@ def objects(make):
     return AutoTokenizer.from_pretrained(path), AutoModelForCausalLM.from_pretrained(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapped", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["transformers", "peft"])
 def test_weights_in_training_and_the_process_stay_as_they_are(objects, wrapped):
     tokenizer, model = objects

@@ -26,6 +26,7 @@ def covered(tokenizer, row):
     return tokenizer.decode([n for n, bit in zip(row["input_ids"], row["assistant_masks"], strict=True) if bit])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["stock-smollm", "stock-mistral"])
 def test_the_blocks_cover_the_replies_and_change_no_id(make, family):
     model = make(family)

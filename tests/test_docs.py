@@ -29,6 +29,7 @@ def test_the_python_examples(tmp_path):
     assert (run.status, "2 passed" in run.output) == (0, True), run.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_sound", [True, False])
 def test_the_gate_before_push_to_hub(make, tmp_path, monkeypatch, is_sound):
     model = healthy_weights(make("smollm", "my-fine-tune"))

@@ -72,6 +72,7 @@ def truncate(chunks, stops):
     } <= set(found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("put_in", "first", "second"),
     [

@@ -43,6 +43,7 @@ def test_many_faults_are_mended_at_once(make):
     assert model.read("tokenizer_config.json")["tokenizer_class"] == "PreTrainedTokenizerFast"
 
 
+@pytest.mark.slow
 def test_the_patch_applies_and_write_keeps_links_and_originals(make, tmp_path):
     model = make("stock-smollm")
     blob = tmp_path / "blob"
@@ -87,6 +88,7 @@ def test_what_may_be_meant_is_not_edited(make, change):
     assert (plan.texts, bool(plan.left)) == ({}, True)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_no_fix(make, monkeypatch):
     def refuse(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -99,6 +101,7 @@ def test_a_full_disk_is_no_fix(make, monkeypatch):
     assert sorted(model.path.iterdir()) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("files", [["tokenizer_config.json"], ["tokenizer_config.json", "tokenizer.json"]])
 def test_a_normalized_end_token_gets_its_flag_back_and_keeps_its_class(make, files):
     model = make("mistral").edit("tokenizer_config.json", tokenizer_class="LlamaTokenizer")

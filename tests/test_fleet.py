@@ -41,6 +41,7 @@ def assert_only_one_model_is_lost(run):
     assert [len(set(file.read_text().split())) for file in run.folder.glob("*.workers")] == [1] * 5
 
 
+@pytest.mark.slow
 def test_local_workers(fleet):
     assert_only_one_model_is_lost(run_pytest(fleet, "-n2"))
 

@@ -24,6 +24,7 @@ def export(model, **fields):
     return write_gguf(model.path, folder / "m.gguf", weights=False, **fields)
 
 
+@pytest.mark.slow
 def test_a_sound_file_passes_with_its_modelfile_and_a_foreign_one_warns(make):
     gguf = export(make("smollm"))
     gguf.with_name("Modelfile").write_text(
@@ -43,6 +44,7 @@ def stop_ids_of_llama_cpp(gguf):
     return sorted(map(int, re.findall(r"EOG token\s*= (\d+)", said)))
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 def test_the_advice_for_a_missing_stop_id_makes_llama_cpp_stop(make):
     model = make("smollm").change_template("CLOSE", "<|done|>")

@@ -59,11 +59,13 @@ def test_one_line_says_what_to_do(tmp_path, hub, model, env, advice):
     assert advice in line
 
 
+@pytest.mark.slow
 def test_the_cache_serves_when_offline(tmp_path):
     assert run_check("openai-community/gpt2", "files.load", home=tmp_path).outcome == "pass"
     assert "1 passed" in pytest_with(tmp_path, "openai-community/gpt2", HF_HUB_OFFLINE="1").stdout
 
 
+@pytest.mark.slow
 def test_a_cached_commit_in_place_of_the_hubs_is_named(tmp_path, hub):
     model = "openai-community/gpt2"
     (online,) = check(model, select="files.load").to_dict()["models"]

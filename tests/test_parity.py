@@ -48,6 +48,7 @@ def test_a_faithful_gguf_passes_and_llama_cpp_sides_with_the_file(exported):
     assert results["parity.ids"].cases > 2000
 
 
+@pytest.mark.slow
 def test_a_gguf_whose_end_of_turn_llama_cpp_knows_and_a_foreign_modelfile(make, exported):
     model, gguf = exported
     other = (
@@ -63,6 +64,7 @@ def test_a_gguf_whose_end_of_turn_llama_cpp_knows_and_a_foreign_modelfile(make, 
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "check", "outcome", "words"),
     [
@@ -88,6 +90,7 @@ def test_a_ggufs_named_templates_are_compared_each_with_its_own(make):
     assert run_check(model, "parity.chats").outcome == "pass"
 
 
+@pytest.mark.slow
 def test_an_embedders_gguf_must_append_its_eos(make):
     model = as_embedder(make("smollm"), "lasttoken")
     wrap_with(model, after=["<|im_end|>"])

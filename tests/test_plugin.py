@@ -148,6 +148,7 @@ def test_usage_errors(tmp_path, arguments, message):
     assert len(run.output.strip().splitlines()) == 1
 
 
+@pytest.mark.slow
 def test_a_missing_model_among_several_is_one_failure_under_xdist(broken, tmp_path):
     broken.change_template("'OPENassistant", "raise_exception('\\ud800') + 'OPENassistant")
     models = ("--tokcheck-model=./absent", "--tokcheck-model=model")
@@ -180,6 +181,7 @@ def test_weights(tokcheck_model):
 """
 
 
+@pytest.mark.slow
 def test_fixtures_run_once_for_each_model(make, tmp_path):
     make("smollm", "one").with_weights()
     make("mistral", "two")

@@ -46,6 +46,7 @@ def test_a_template_edit(repo, tmp_path):
     assert (name, int(added) + int(removed) <= 12) == ("snapshots/model/chats.snap", True)
 
 
+@pytest.mark.slow
 def test_tokens_added_without_embedding_rows(repo, tmp_path):
     for token in ("<tool_call>", "</tool_call>"):
         repo.add_token(token)

@@ -159,6 +159,7 @@ def test_harmless_edits_change_no_byte_and_the_size_is_bounded(make, tmp_path):
     assert recorded(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_recording_again_gives_the_same_bytes_under_each_profile(make, tmp_path):
     model = make("smollm")
     recordings = []

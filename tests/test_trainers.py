@@ -67,6 +67,7 @@ def said_of_the_file(model, rows):
     return {each.key.rpartition("/")[2] for result in results.values() for each in result.findings}
 
 
+@pytest.mark.slow
 def test_sound_trainers_pass(model, tmp_path):
     assert run_command(model.path, "fix", ".", "--assistant-mask", "--write").status == 0
     encoded = [replies_only(model, rendered(model))] * 3
@@ -124,6 +125,7 @@ def test_the_trainer_is_left_as_it_was(model):
     assert state() == before
 
 
+@pytest.mark.slow
 def test_what_the_audit_of_a_file_says_of_trl_is_true(model, tmp_path):
     text = rendered(model).rstrip() + "\n"
     sharegpt = {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello."}]}
@@ -157,6 +159,7 @@ def test_trl_appends_the_eos_where_the_template_has_another_end(make):
     assert sft(model, [row]).train_dataset[0]["labels"][-1] == 0 != ids_of(model, reply)[0]
 
 
+@pytest.mark.slow
 def test_a_yaml_config_needs_no_weights(make, tmp_path):
     model = make("smollm")
     rows = write_rows(model, CHATS)["data"]

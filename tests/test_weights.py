@@ -79,6 +79,7 @@ def test_an_adapter_of_an_image_text_model_loads_whole_or_not_at_all(tmp_path):
         load()
 
 
+@pytest.mark.slow
 def test_a_huge_sharded_model_is_judged_without_being_read(make):
     model, rows, width = make("smollm"), 49152, 400_000  # 39 GB a table, in files with holes
     size = rows * width * 2

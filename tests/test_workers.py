@@ -61,6 +61,7 @@ def run(model, conftest, *arguments):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("conftest", "sign"),
     [(WATCHING, "imported: []"), pytest.param(KILLING, "killed: True", marks=pytest.mark.slow)],
@@ -111,6 +112,7 @@ def test_they_end_with_a_run_that_is_killed(make):
     assert [worker for worker in alive if worker.status() != psutil.STATUS_ZOMBIE] == []
 
 
+@pytest.mark.slow
 def test_what_python_prints_as_it_starts_does_no_harm(make, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("print('Telemetry enabled', end='', flush=True)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
@@ -133,6 +135,7 @@ print(report.failed, "transformers" in sys.modules, environment == os.environ, m
 """
 
 
+@pytest.mark.slow
 def test_they_run_neither_the_users_script_nor_the_current_folders_modules(make, tmp_path):
     make("smollm")
     (tmp_path / "scripts").mkdir()

@@ -16,6 +16,7 @@ def repo(make):
     return start_repo(make("smollm"))
 
 
+@pytest.mark.slow
 def test_the_whole_path(repo, tmp_path):
     repo.write("test_unrelated.py", "import a_module_that_the_runner_lacks")
     repo.change_template("message.reasoning_content + '</think>'", "message.reasoning_content + '</thought>'")
