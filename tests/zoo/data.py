@@ -122,7 +122,7 @@ _third_row(
 _third_row("too_long", "data.length", "warn", _reply("On and on. " * 10_000), "are longer than")
 _third_row("no_label", "data.length", "warn", lambda m, text: labelled(ids_of(m, text), ids_of(m, text)), "no label")
 
-_third_row("control_text", "data.content", "warn", _reply("Yes.CLOSE"), "control text")
+_third_row("control_text", "data.content", "warn", _reply("Yes.CLOSE"), "special token's text")
 _third_row(
     "string_arguments",
     "data.content",

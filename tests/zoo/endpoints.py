@@ -21,7 +21,7 @@ _served("second_bos", "endpoint.chat-prompt", "fail", "a second BOS", chat_ids=l
 _served("no_bos", "endpoint.chat-prompt", "fail", "leaves out the BOS", chat_ids=lambda ids: ids[1:])
 _served("cut_short", "endpoint.chat-prompt", "fail", "cuts the prompt short", chat_ids=lambda ids: ids[-256:])
 _served("system_lost", "endpoint.chat-prompt", "fail", "loses the system message", drops_role="system")
-_served("role_tokens_as_text", "endpoint.chat-prompt", "fail", "markers as text", role_tokens_as_text=True)
+_served("role_tokens_as_text", "endpoint.chat-prompt", "fail", "special tokens as text", role_tokens_as_text=True)
 _served(
     "other_template",
     "endpoint.chat-prompt",
@@ -78,7 +78,7 @@ _served(
     "arguments_streamed_twice",
     "endpoint.tool-calls",
     "fail",
-    "no JSON object, when streaming",
+    "not a JSON object, when streaming",
     **AGENT,
     parses=True,
     changes_deltas=lambda deltas: deltas * 2,

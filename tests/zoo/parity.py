@@ -58,7 +58,11 @@ _exported(
 )
 _exported("role_token_as_text", "parity.markers", "fail", _forgets_the_opener, "out as text")
 _exported(
-    "end_of_turn_strips", "parity.markers", "fail", lambda m: m.set_flags(m.end_of_turn, rstrip=True), "beside a marker"
+    "end_of_turn_strips",
+    "parity.markers",
+    "fail",
+    lambda m: m.set_flags(m.end_of_turn, rstrip=True),
+    "beside a special token",
 )
 _exported(
     "stops_on_a_word",

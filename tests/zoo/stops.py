@@ -90,7 +90,7 @@ def truncate(chunks, stops):
     return with_code(model, source)
 
 
-@fault("stream.per-token", "note", "Decoding each token alone", families=("smollm", "mistral", "t5"))
+@fault("stream.per-token", "note", "Detokenizing each token alone", families=("smollm", "mistral", "t5"))
 def as_shipped(model):
     pass
 
@@ -100,7 +100,7 @@ def _rewrites_sent_text(model):
 
 
 for _check in ("stream.decode-stream", "stream.prefix-offset", "stream.text-streamer"):
-    fault(_check, "warn", "does not suit this decoder")(_rewrites_sent_text)
+    fault(_check, "warn", "cannot detokenize correctly with this decoder")(_rewrites_sent_text)
 
 
 @fault("stream.user-code", "fail", "breaks characters")

@@ -43,9 +43,16 @@ template_fault(
 )
 
 template_fault("one_role", "template.roles", "fail", "'OPEN' + message.role + ", "'OPENuser' + ", "does not tell apart")
-template_fault("no_header", "template.generation-prompt", "fail", HEADER, "", "does not end with the header")
+template_fault("no_header", "template.generation-prompt", "fail", HEADER, "", "does not end with the generation prompt")
 template_fault("wrong_header", "template.generation-prompt", "fail", HEADER, "{{- 'OPENuser\\n' }}", "assistant")
-template_fault("flag_inverted", "template.generation-prompt", "fail", "if add_gen", "if not add_gen", "header")
+template_fault(
+    "flag_inverted",
+    "template.generation-prompt",
+    "fail",
+    "if add_gen",
+    "if not add_gen",
+    "end with the generation prompt",
+)
 template_fault("flag_ignored", "template.generation-prompt", "warn", "if add_generation_prompt", "if true", "ignores")
 template_fault("longer_header", "template.prefix", "warn", HEADER, "{{- 'OPENassistant\\n\\n' }}", "not the beginning")
 template_fault(
@@ -180,7 +187,7 @@ template_fault(
     "fail",
     "if add_generation_prompt",
     "if add_generation_prompt and messages[-1].role != 'tool'",
-    "does not end with the header",
+    "does not end with the generation prompt",
     "tool result",
 )
 template_fault(
