@@ -4,7 +4,7 @@ This is only how a file is written. `document.parse` puts each passage back, and
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -91,20 +91,21 @@ class _Chat:
 def fold(sections: list[Section]) -> list[Section]:
     """A passage is the longest run of lines that always stand together."""
     chats = list(map(_Chat, sections))
-    into: dict[_Line, list[object]] = defaultdict(list)
-    out_of: dict[_Line, list[object]] = defaultdict(list)
+    into: dict[_Line, set[object]] = defaultdict(set)
+    out_of: dict[_Line, set[object]] = defaultdict(set)
+    uses = Counter(line for chat in chats for line in chat.long.values())
     for chat in chats:
         for at, before, after in chat.steps():
-            into[chat.long[at]].append(before)
-            out_of[chat.long[at]].append(after)
+            into[chat.long[at]].add(before)
+            out_of[chat.long[at]].add(after)
     names: dict[tuple[object, ...], str] = {}
     folded = []
     for chat in chats:
         spans: list[list[int]] = []
         for at, before, _ in chat.steps():
-            if len(into[chat.long[at]]) < 2:
+            if uses[chat.long[at]] < 2:
                 continue
-            if before and spans and {*into[chat.long[at]], *out_of[chat.long[spans[-1][1]]]} == {before}:
+            if before and spans and into[chat.long[at]] == out_of[chat.long[spans[-1][1]]] == {before}:
                 spans[-1][1] = at
             else:
                 spans.append([at, at])

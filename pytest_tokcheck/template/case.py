@@ -1,6 +1,7 @@
 """One chat, rendered once, with the place of each of its leaves in the prompt."""
 
 import json
+from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -86,7 +87,7 @@ class Case:
             if not is_last and number + 1 not in extents:
                 continue
             stop = len(self.text) if is_last else extents[number + 1].start
-            if end <= stop and not any(end <= start < stop for start in starts):
+            if end <= stop and bisect_left(starts, end) == bisect_left(starts, stop):
                 next_role = "" if is_last else messages[number + 1]["role"]
                 yield Gap(number, messages[number]["role"], next_role, end, self.text[end:stop])
 
