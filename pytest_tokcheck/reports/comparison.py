@@ -27,7 +27,7 @@ class Example:
 class Change:
     title: str
     examples: list[Example] = field(default_factory=list)
-    breaks: bool = False  # for any weights that were trained before it
+    breaks: bool = False  # the model, with any weights that were trained before it
 
 
 @dataclass
