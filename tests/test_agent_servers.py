@@ -50,7 +50,6 @@ def test_vllm_with_a_model_that_thinks(make, tmp_path):
         assert (set(odd.values()), "still reasoning" in said, "stop id" in said) == ({"skip"}, True, False), said
 
 
-@pytest.mark.exhaustive
 def test_vllm_with_a_plain_model(make, tmp_path):
     model = make("stock-smollm")
     with servers.vllm(model.path, recite(tmp_path)) as url:
@@ -70,7 +69,6 @@ def test_vllm_with_the_wrong_tool_parser_and_none_for_reasoning(make, tmp_path):
     )
 
 
-@pytest.mark.exhaustive
 def test_vllm_with_gpt_oss(corpus, tmp_path):
     folder = shutil.copytree(corpus / "models" / "gpt-oss-20b", tmp_path / "model")
     (folder / "generation_config.json").write_text('{"eos_token_id": [200002, 199999, 200012]}')
@@ -100,7 +98,7 @@ def test_vllm_that_only_renders(make, tmp_path):
     ("flags", "faults"),
     [
         (("--tool-call-parser", "qwen", "--reasoning-parser", "qwen3"), {}),
-        pytest.param((), {"tool-calls": "fail", "reasoning": "warn"}, marks=pytest.mark.exhaustive),
+        ((), {"tool-calls": "fail", "reasoning": "warn"}),
     ],
     ids=["healthy", "without parsers"],
 )

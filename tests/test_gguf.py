@@ -74,7 +74,7 @@ def test_show_says_whose_ids_they_are(make, env, whose):
 def test_diff_and_snapshots_see_another_split_pattern(make, tmp_path):
     old, new = export(make("smollm")), export(make("smollm", "new"), pre="llama-bpe")
     run = run_command(tmp_path, "diff", old, new)
-    assert (run.status, "llama.cpp splits text differently" in run.output) == (1, True), run.output
+    assert (run.status, "llama.cpp splits text into different ids" in run.output) == (1, True), run.output
     assert run_command(tmp_path, "check", old, "-k", "snapshot", "--snapshot-update").status == 0
     run = run_command(tmp_path, "check", new, "-k", "snapshot.texts")
     assert (run.status, "The ids of a text changed" in run.output) == (1, True), run.output

@@ -114,15 +114,15 @@ class View:
         if self.twin:
             return self.twin.size
         self.require_sane_ids()
-        return self._highest_id + 1
+        return self.highest_id + 1
 
     @lazy
-    def _highest_id(self) -> int:
+    def highest_id(self) -> int:
         return max(self.vocabulary.values(), default=-1)
 
     def require_sane_ids(self) -> None:
         """Before tokenizers serializes it, which takes memory for each unused id below the highest."""
-        if self._highest_id >= MAX_IDS:
+        if self.highest_id >= MAX_IDS:
             raise Skip(f"an id is beyond the limit of {MAX_IDS:,}: see tokens.vocabulary")
 
     @lazy
@@ -152,7 +152,7 @@ class View:
 
         if not (self.backend and other.backend) or self.added != other.added:
             return False
-        if parts(self) != parts(other) or other._highest_id >= MAX_IDS:
+        if parts(self) != parts(other) or other.highest_id >= MAX_IDS:
             return False
         return is_same_model(self.backend, other.backend)
 
