@@ -101,6 +101,9 @@ def test_each_model_of_the_settings_is_compared(make, tmp_path):
         ("a@main", "safe"),
         ("b@main", "unsafe"),
     ]
+    git(root, "commit", "-qam", "Break")
+    git(root, "checkout", "HEAD^", "--", "b")
+    assert "FIXED files.load" in run_command(root, "diff", "main", ".").output
 
 
 @pytest.mark.slow

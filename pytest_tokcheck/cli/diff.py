@@ -53,7 +53,7 @@ def diff(old: str, new: str, chat: Path | None, **given: Any) -> int:
     for path in options.report:
         write_report(comparison, path)
     for model in comparison.worst_first:
-        if not model.problem:
+        if not model.problem or model.fixed_findings:  # A change may repair a file that could not be read.
             _show(model)
     if problems := [model.problem for model in comparison.models if model.problem]:
         raise UsageError("\n".join(problems))
