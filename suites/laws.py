@@ -127,7 +127,7 @@ def _subject(fault: Fault) -> str | None:
 
 def _routes(fault: Fault, servers: str) -> str:
     if "transformers" not in fault.routes:
-        return f"\nIt needs the conversions that {servers} make before they call apply_chat_template."
+        return f"\nIt needs the conversions of {servers}, which come before apply_chat_template."
     if not servers:
         return "\nvLLM and SGLang convert the request, which hides this. apply_chat_template does not."
     in_parts = (

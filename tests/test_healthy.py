@@ -174,6 +174,13 @@ def test_a_reply_in_role_tokens_of_its_own_with_a_header_that_is_always_written(
     assert not problems(run_checks(model, profile="quick"))
 
 
+def test_a_template_that_refuses_system_messages(make):
+    refusal = "{{ raise_exception('No system role') if messages[0].role == 'system' }}"
+    model = make("smollm")
+    model.change_template("{%- if tools %}", refusal + "{%- if tools %}")
+    assert not problems(run_checks(model, "tokens.special-flags"), ("fail", "warn", "error"))
+
+
 def test_a_format_that_ends_turns_with_a_blank_line(make):
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}assistant:"
     model = make("gpt2").write("chat_template.jinja", template).edit("generation_config.json", stop_strings=["\n\n"])

@@ -109,6 +109,28 @@ def test_a_question_that_needs_a_system_message_to_show_is_lost(bare):
     assert "template.messages/user-dropped" in keys(run_checks(bare(source), "template.*"), ["fail"])
 
 
+def test_a_refusal_of_what_was_just_written_is_a_fault_and_any_other_is_not(bare):
+    refusing = CHATML.replace(
+        "{{ message.content }}", "{{ raise_exception('No') if message.role == 'system' }}{{ message.content }}"
+    )
+    merged = "{% if messages[0].role == 'system' %}{{ messages[0].content + ' ' + messages[1].content }}{% endif %}"
+    assert not keys(run_checks(bare(refusing), "template.renders"))
+    assert keys(run_checks(bare(merged + refusing), "template.renders")) == {
+        "template.renders/written-and-refused-system"
+    }
+
+
+def test_a_generation_prompt_that_is_written_with_each_question_is_named(bare):
+    source = (
+        "{% for m in messages %}{% if m.role == 'assistant' %}{{ m.content }}<|im_end|>{% else %}"
+        "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>"
+        "{{ '<|im_start|>assistant\n' if m.role == 'user' }}{% endif %}{% endfor %}"
+    )
+    key = "template.generation-prompt/unasked"
+    assert key in keys(run_checks(bare(source), "template.generation-prompt"), ["note"])
+    assert key not in keys(run_checks(bare(CHATML), "template.generation-prompt"), ["note"])
+
+
 def test_a_feature_that_the_template_lacks_is_a_row_of_the_table(bare, tmp_path):
     results = run_checks(bare(CHATML.replace("in messages", "in messages if message.role[0] != 'd'")), "template.*")
     assert not keys(results)

@@ -55,6 +55,13 @@ def test_what_is_no_whole_call_stays_content(parse):
         assert parse(text, tools) == {"role": "assistant", "content": text}
 
 
+def test_a_stream_of_whitespace_does_not_hold_back_what_began_as_markup():
+    chunks = iter(["<", *["\n"] * 5000])
+    deltas = parser.parse(parser.derive(writer_of(TEMPLATE)), "", chunks, samples.TOOLS)
+    assert next(deltas) == {"content": "<"}
+    assert len(list(chunks)) > 4000
+
+
 def test_it_does_not_guess_at_calls_that_the_template_never_writes(make):
     tokenizer = AutoTokenizer.from_pretrained(make("stock-smollm").path)
     assert reference.parse_reply(tokenizer, [], tokenizer.encode("Hi<|im_end|>"), None)["content"] == "Hi"

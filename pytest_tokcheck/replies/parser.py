@@ -18,6 +18,7 @@ from pytest_tokcheck.template.renderer import Template, TemplateFile
 
 Delta = dict[str, Any]
 _State = Literal["start", "reasoning", "content", "calls"]
+_LONGEST_MARKUP = 512  # characters. Without a limit, "<" and endless whitespace would be read again for each token.
 
 
 def derive(writer: Writer) -> ReplyForm:
@@ -154,7 +155,7 @@ class _Parser:
             return at, None
         keys, seen = list(self._moves[self.state]), ""
         longest: tuple[int, _State | None] = at, None
-        for position in range(at, len(text)):
+        for position in range(at, min(len(text), at + _LONGEST_MARKUP)):
             if text[position].isspace():
                 continue
             seen += text[position]
@@ -162,7 +163,7 @@ class _Parser:
                 longest = position + 1, self._moves[self.state][seen]
             if not (keys := [key for key in keys if key.startswith(seen) and key != seen]):
                 return longest
-        return longest if last else (None, None)
+        return longest if last or len(text) - at >= _LONGEST_MARKUP else (None, None)
 
     def _send(self, text: str) -> Iterator[Delta]:
         field = "reasoning_content" if self.state == "reasoning" else "content"

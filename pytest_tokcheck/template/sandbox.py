@@ -3,6 +3,7 @@
 import json
 import traceback
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
@@ -96,6 +97,13 @@ class Program:
             if position < 0:
                 return self._line_of(chunks.gi_frame.f_lineno)
         return None
+
+    def written_until_refusal(self, context: Mapping[str, Any]) -> str:
+        """For a context that `render` refuses."""
+        chunks: list[str] = []
+        with suppress(Refused):
+            chunks.extend(self._template.root_render_func(self._template.new_context(dict(context))))
+        return "".join(chunks)
 
     def _line(self, error: BaseException) -> int | None:
         frames = traceback.walk_tb(error.__traceback__)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.conversations.leaves import leaves_of
 from pytest_tokcheck.core.display import contrast, excerpt, listing, quote
 from pytest_tokcheck.core.results import Finding, Level
 from pytest_tokcheck.engine.needs import Need
@@ -28,7 +29,8 @@ def renders(model: Model, run: Run) -> Iterator[Finding]:
     """A chat model has a template, and it renders each chat or refuses it on purpose.
 
     A template that calls `raise_exception` has refused a chat, which is its right, unless it refuses even a single
-    question. One that crashes on a generated chat, or passes the limits on time and size, is reported with its line.
+    question, or an ordinary chat that it has just written in full.
+    One that crashes on a generated chat, or passes the limits on time and size, is reported with its line.
     So is a filter, test or macro that does not exist, even in a branch that no chat reaches. A template that is made
     for one task, such as a guard's or a transcriber's, gets a note and is not judged as a chat template.
 
@@ -61,7 +63,7 @@ def renders(model: Model, run: Run) -> Iterator[Finding]:
             "note", f"The template {task}.", key="one-task", cause=cause, fix="give it only what it is made for"
         )
     else:
-        yield from findings(model, run, renders_or_refuses, about="chat")
+        yield from findings(model, run, renders_or_refuses, _refuses_only_what_it_cannot_write, about="chat")
         yield from _of_your_chats(template, run)
         yield from _in_rare_branches(model)
     if runaway := next((t for t in model.chat.survey.trials if isinstance(t.error, Runaway)), None):
@@ -153,6 +155,24 @@ def renders_or_refuses(trial: Trial) -> Iterator[Breach]:
             fix,
             "crashes",
             actual=error.message,
+            detail=f"line {error.line}",
+        )
+
+
+def _refuses_only_what_it_cannot_write(trial: Trial) -> Iterator[Breach]:
+    is_ordinary = trial.is_single and not trial.dimensions and trial.chat.add_generation_prompt
+    if not (isinstance(error := trial.error, Refused) and is_ordinary and trial.chat.messages[-1]["role"] == "user"):
+        return
+    template = trial.format.template
+    written = template.program(template.name_for(trial.given)).written_until_refusal(template.context(trial.given))
+    if all(leaf.mark in written.lower() for leaf in leaves_of(trial.chat)):
+        yield Breach(
+            "written-and-refused",
+            "The template writes every message and then refuses the chat",
+            "it meets a message again that it has written already, so the code that wrote it never gives a prompt.",
+            "loop only over the messages that are not yet written",
+            most="warn",
+            actual=error.message[:160],
             detail=f"line {error.line}",
         )
 

@@ -127,7 +127,7 @@ def generation_prompt(model: Model, run: Run) -> Iterator[Finding]:
     Fix: end the template with `{% if add_generation_prompt %}`, the generation prompt, and `{% endif %}`.
     """
     with_turns(model)
-    return findings(model, run, _opens_a_reply, _is_written_once, _does_not_dangle)
+    return findings(model, run, _opens_a_reply, _is_written_once, _does_not_dangle, _is_not_part_of_a_question)
 
 
 def tail_of(trial: Trial) -> Gap | None:
@@ -178,6 +178,18 @@ def _is_written_once(trial: Trial) -> Iterator[Breach]:
             )
             summary = "The generation prompt is written after every turn, and not only at the end"
             yield Breach("in-the-loop", summary, harm, fix, at=common_length(trial.text, closed.text), detail="loop")
+
+
+def _is_not_part_of_a_question(trial: Trial) -> Iterator[Breach]:
+    """Some vendors' formats do this on purpose, so it is a note."""
+    opener = trial.format.reply_opener
+    if not (opener and trial.recipe.turns == "U" and not trial.recipe.chosen and ASSISTANT_WORD.search(opener)):
+        return
+    if not trial.error and trial.varied(add_generation_prompt=False).text == trial.text and opener in trial.text:
+        summary = "The generation prompt follows a user message even with add_generation_prompt=False"
+        harm = "it writes the generation prompt whether or not it is asked for."
+        fix = "write the role header with each reply, and at the end only inside {% if add_generation_prompt %}"
+        yield Breach("unasked", summary, harm, fix, "", "note", at=trial.text.rindex(opener))
 
 
 def _does_not_dangle(trial: Trial) -> Iterator[Breach]:

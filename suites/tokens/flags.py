@@ -113,9 +113,8 @@ def _inside_replies(model: Model) -> list[int]:
     if not model.chat.exists:
         return []
     found: list[int] = []
-    plain = control_ids(
-        model.tokenizer.view, model.chat.template.attempt(Chat((examples.system("Hi"), *examples.TWO_TURNS))) or ""
-    )
+    chats = (Chat((*opening, *examples.TWO_TURNS)) for opening in ((), (examples.system("Hi"),)))  # It may refuse one.
+    plain = control_ids(model.tokenizer.view, "".join(model.chat.template.attempt(chat) or "" for chat in chats))
     for reply, tools in (
         (examples.reasoned(examples.ANSWER, examples.THOUGHT), None),
         (examples.CALLED[1], examples.TOOLS),
