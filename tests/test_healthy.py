@@ -176,9 +176,8 @@ def test_a_reply_in_role_tokens_of_its_own_with_a_header_that_is_always_written(
 
 def test_a_template_that_refuses_system_messages(make):
     refusal = "{{ raise_exception('No system role') if messages[0].role == 'system' }}"
-    model = make("smollm")
-    model.change_template("{%- if tools %}", refusal + "{%- if tools %}")
-    assert not problems(run_checks(model, "tokens.special-flags"), ("fail", "warn", "error"))
+    model = make("smollm").write("chat_template.jinja", refusal + CHATML)
+    assert not run_check(model, "tokens.special-flags").findings
 
 
 def test_a_format_that_ends_turns_with_a_blank_line(make):

@@ -29,10 +29,10 @@ def renders(model: Model, run: Run) -> Iterator[Finding]:
     """A chat model has a template, and it renders each chat or refuses it on purpose.
 
     A template that calls `raise_exception` has refused a chat, which is its right, unless it refuses even a single
-    question, or an ordinary chat that it has just written in full.
-    One that crashes on a generated chat, or passes the limits on time and size, is reported with its line.
-    So is a filter, test or macro that does not exist, even in a branch that no chat reaches. A template that is made
-    for one task, such as a guard's or a transcriber's, gets a note and is not judged as a chat template.
+    question, or an ordinary chat that it has just written in full. One that crashes on a generated chat, or passes
+    the limits on time and size, is reported with its line. So is a filter, test or macro that does not exist, even in
+    a branch that no chat reaches. A template that is made for one task, such as a guard's or a transcriber's, gets a
+    note and is not judged as a chat template.
 
     Example: an edit leaves an `{% if %}` open, or the template uses `bos_token` and the tokenizer has none.
 
