@@ -128,7 +128,8 @@ def test_a_generation_prompt_that_is_written_with_each_question_is_named(bare):
     )
     key = "template.generation-prompt/unasked"
     assert key in keys(run_checks(bare(source), "template.generation-prompt"), ["note"])
-    assert key not in keys(run_checks(bare(CHATML), "template.generation-prompt"), ["note"])
+    for other in (CHATML, CHATML.replace("if add_generation_prompt", "if true")):
+        assert key not in keys(run_checks(bare(other), "template.generation-prompt"), ["note"])
 
 
 def test_a_feature_that_the_template_lacks_is_a_row_of_the_table(bare, tmp_path):

@@ -185,7 +185,11 @@ def _is_not_part_of_a_question(trial: Trial) -> Iterator[Breach]:
     opener = trial.format.reply_opener
     if not (opener and trial.recipe.turns == "U" and not trial.recipe.chosen and ASSISTANT_WORD.search(opener)):
         return
-    if not trial.error and trial.varied(add_generation_prompt=False).text == trial.text and opener in trial.text:
+    if trial.error or opener not in trial.text or trial.varied(add_generation_prompt=False).text != trial.text:
+        return
+    # One that follows a reply too is dangling, which is the worse finding.
+    finished = trial.varied(messages=examples.ANSWERED, add_generation_prompt=False)
+    if opener not in finished.text.rpartition(examples.ANSWER)[2]:
         summary = "The generation prompt follows a user message even with add_generation_prompt=False"
         harm = "it writes the generation prompt whether or not it is asked for."
         fix = "write the role header with each reply, and at the end only inside {% if add_generation_prompt %}"
