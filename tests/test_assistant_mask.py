@@ -4,6 +4,7 @@ import json
 
 import pytest
 from transformers import AutoTokenizer
+from trl.chat_template_utils import glm4moe_chat_template
 
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.config.settings import load_options
@@ -46,6 +47,15 @@ def test_a_template_without_a_header_is_left_alone(make):
     finished = run_command(model.path, "fix", ".", "--assistant-mask", "--write")
     assert (finished.status, "No blocks were added" in finished.output) == (1, True)
     assert not list(model.path.glob("*.orig"))
+
+
+def test_an_open_last_reply_is_left_to_trl_where_it_has_a_copy(make):
+    model = make("smollm").write("chat_template.jinja", glm4moe_chat_template)
+    finished = run_command(model.path, "fix", ".", "--assistant-mask", "--write")
+    assert (finished.status, "its own copy" in " ".join(finished.output.split())) == (1, True)
+    model.write("chat_template.jinja", "{# edited #}" + glm4moe_chat_template)
+    finished = run_command(model.path, "fix", ".", "--assistant-mask")
+    assert (finished.status, "trains no stop" in " ".join(finished.output.split())) == (0, True)
 
 
 def opened(folder, **flags):

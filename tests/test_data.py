@@ -209,3 +209,18 @@ def test_a_row_is_shown_with_its_loss_mask(make):
         "loss",
     ] * 2
     assert "has no row 3" in run_command(model.path, "show", ".", "--data", str(path), "--row", "3").output
+
+
+@pytest.mark.parametrize(
+    ("written", "advice"),
+    [
+        ("{{ m.thinking }}{{ m.content }}", 'put the reasoning in "thinking"'),
+        ("{{ m.content }}", "between <think> and </think>"),
+        ("{{ m.content.split('</think>')[-1] }}", "give each row as text"),
+    ],
+)
+def test_the_advice_on_dropped_reasoning_fits_the_template(make, written, advice):
+    turns = f"{{% for m in messages %}}<|im_start|>{{{{ m.role }}}}\n{written}<|im_end|>\n{{% endfor %}}"
+    model = make("smollm").write("chat_template.jinja", turns)
+    rows = write_rows(model, [{"messages": [CHAT[0], CHAT[1] | {"reasoning_content": "I wonder why."}]}])
+    assert advice in run_check(model, "data.content", **rows).findings[0].fix

@@ -173,3 +173,66 @@ def test_a_yaml_config_needs_no_weights(make, tmp_path):
     assert "max_length=20 " in " ".join(run(max_length=20).output.split())
     model.write("chat_template.jinja", "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}")
     assert "--assistant-mask" in run(assistant_only_loss=True).output
+
+
+def test_a_prompt_holds_the_date_of_its_row(model, tmp_path):
+    dated = "{% set messages = [{'role': 'system', 'content': strftime_now('Today is %d %b %Y, a %A.')}] + messages %}"
+    model.write("chat_template.jinja", dated + (model.path / "chat_template.jinja").read_text())
+    assert found(sft(model, COMPLETIONS), tmp_path) == found(dpo(model, PAIRS), tmp_path) == {}
+    ids = ids_of(model, rendered(model))
+    other_prompt = {"prompt": CHAT[2:3], "completion": CHAT[3:], "input_ids": ids}
+    assert "seam" in said_of_the_file(model, [other_prompt])
+
+
+def test_rows_that_were_rendered_with_a_generation_prompt(make, tmp_path):
+    model = healthy_weights(make("smollm"))
+    text = AutoTokenizer.from_pretrained(model.path).apply_chat_template(
+        CHAT, tokenize=False, add_generation_prompt=True
+    )
+    assert "prompt-at-end" in said_of_the_file(model, [{"text": text}])
+    assert list(found(sft(model, [{"text": text}]), tmp_path)) == ["prompt-at-end"]
+
+
+def test_a_max_length_between_two_replies(model, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(model.path)
+    first, whole = (len(tokenizer.apply_chat_template(chat, return_dict=False)) for chat in (CHAT[:2], CHAT))
+    for length, keys in ((first, ["turns-cut"]), (first + 5, ["turns-cut"]), (whole, [])):
+        assert list(found(sft(model, CHATS[:1], max_length=length), tmp_path)) == keys
+
+
+def test_a_loss_mask_that_the_trainer_throws_away(model, tmp_path):
+    row = replies_only(model, rendered(model))
+    masked = {"input_ids": row["input_ids"], "completion_mask": [int(label != -100) for label in row["labels"]]}
+    overwritten = plain(model, [row] * 2, lambda tokenizer: DataCollatorForLanguageModeling(tokenizer, mlm=False))
+    assert "mask-lost" in found(overwritten, tmp_path)
+    assert list(found(sft(model, [masked]), tmp_path)) == ["mask-lost"]
+    for choice in (True, False):
+        assert found(sft(model, [masked], completion_only_loss=choice), tmp_path) == {}
+
+
+def test_a_pad_token_without_an_embedding(model, tmp_path):
+    row = replies_only(model, rendered(model))
+    trainer = plain(model, [row] * 2, lambda tokenizer: DataCollatorForSeq2Seq(tokenizer, pad_to_multiple_of=97))
+    trainer.model.resize_token_embeddings(len(trainer.processing_class))
+    trainer.processing_class.add_special_tokens({"pad_token": "[NEW]"})
+    assert "resize_token_embeddings" in found(trainer, tmp_path)["no-embedding"]["fix"]
+    trainer.model.resize_token_embeddings(len(trainer.processing_class))
+    assert found(trainer, tmp_path) == {}
+
+
+def test_a_text_that_lost_its_answer(make, tmp_path):
+    model = healthy_weights(make("mistral")).remove("chat_template.jinja")
+    rows = [{"text": f"### Instruction:\nName a tide.\n\n### Response:\n{answer}"} for answer in ("", "Neap.")]
+    assert "empty-reply" in said_of_the_file(model, rows)
+    assert found(sft(model, rows), tmp_path)["empty-reply"]["summary"] == "1 of 2 rows have an empty reply."
+
+
+def test_a_template_that_leaves_the_last_reply_open(make, tmp_path):
+    model = healthy_weights(make("smollm"))
+    turns = (
+        "{% for m in messages %}{{ '<|im_end|>' if m.role == 'user' else '<|im_start|>' }}{{ m.content }}{% endfor %}"
+    )
+    model.write("chat_template.jinja", turns + "{{ '<|im_start|>' if add_generation_prompt }}")
+    assert "open-end" in said_of_the_file(model, CHATS)
+    assert list(found(sft(model, CHATS), tmp_path)) == ["open-end"]
+    assert found(sft(model, [{"text": rendered(model) + "<|im_end|>"}]), tmp_path) == {}

@@ -138,6 +138,7 @@ def _prepare(model: Model, audit: Audit, rows: Iterable[tuple[int, Row]]) -> lis
         except BadRow as bad:
             audit.note_broken(str(bad), number, row)
             continue
+        reading.troubles += row.troubles
         audit.usable += 1
         audit.with_labels += encoded[0].labels is not None
         audit.pairs += reading.is_preference

@@ -40,6 +40,8 @@ class ChatRules:
         if chat.messages[-1]["role"] == "assistant":
             if norms.closes_last_reply and norms.ends and self._role_tokens.isdisjoint(ids[-12:]):
                 yield "template-end", norms.show_end(ids)
+            elif norms.leaves_last_reply_open(text):
+                yield "open-end", norms.show_end(ids)
         elif not any(message["role"] == "assistant" for message in chat.messages):
             yield "no-reply", str(chat)
         yield from norms.of_length(len(ids))

@@ -1,16 +1,19 @@
 """Render and encode examples as a trainer would."""
 
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.core.display import quote
+from pytest_tokcheck.core.display import common_length, quote
 from pytest_tokcheck.core.errors import Skip
-from pytest_tokcheck.template.sandbox import RenderError
+from pytest_tokcheck.template.sandbox import FROZEN_TIME, RenderError
 from pytest_tokcheck.training.columns import BadRow
 from pytest_tokcheck.training.forms import IGNORED, Example, Ids, Messages, Text
 
 MAX_TEXT_LENGTH = 4 * 2**20  # characters. A tokenizer needs some hundred bytes of memory for each.
+_OTHER_TIME = datetime(2031, 10, 28, 9, 41, 37)  # Each of its fields ends in another character than FROZEN_TIME's.
+_ANCHOR = 8  # characters
 
 
 @dataclass(slots=True)
@@ -23,6 +26,7 @@ class Encoded:
     labels: list[int] | None = None  # as long as the ids
     prompt: str = ""  # as the model gets it at inference
     prompt_ids: list[int] = field(default_factory=list)
+    later_prompt: str = ""  # as on another day, if the template reads the clock
 
 
 def prepare(model: Model, example: Example) -> Encoded:
@@ -33,6 +37,8 @@ def prepare(model: Model, example: Example) -> Encoded:
     encoded = _unpadded(model, example)
     if example.source and example.source.prompt and (model.chat.exists or isinstance(example.source, Text)):
         encoded.prompt = _encodable(_prompt(model, example.source))
+        if model.chat.exists and any("strftime_now" in source for source in model.chat.template.sources.values()):
+            encoded.later_prompt = _prompt(model, example.source, _OTHER_TIME)
     return encoded
 
 
@@ -40,29 +46,44 @@ def tokenize(model: Model, batch: list[Encoded]) -> None:
     view = model.tokenizer.view
     texts = [each for each in batch if not isinstance(each.example, Ids)]
     numbered = [each for each in batch if isinstance(each.example, Ids)]
-    prompted = [each for each in batch if each.prompt]
     for each, ids in zip(texts, view.encode_all([each.text for each in texts]), strict=True):
         each.ids = ids
-    for each, ids in zip(prompted, view.encode_all([each.prompt for each in prompted]), strict=True):
-        each.prompt_ids = ids
     for each, text in zip(numbered, view.decode_all([each.ids for each in numbered]), strict=True):
         each.text = text
+        if each.later_prompt:
+            each.prompt = _with_the_date_of(text, each.prompt, each.later_prompt)
+    prompted = [each for each in batch if each.prompt]
+    for each, ids in zip(prompted, view.encode_all([each.prompt for each in prompted]), strict=True):
+        each.prompt_ids = ids
 
 
-def _prompt(model: Model, example: Messages | Text) -> str:
+def _with_the_date_of(row: str, prompt: str, later: str) -> str:
+    """Ids hold the day on which they were rendered. Empty if that cannot be found in them."""
+    if prompt == later:
+        return prompt
+    before, after = (
+        prompt[: common_length(prompt, later)],
+        prompt[len(prompt) - common_length(prompt[::-1], later[::-1]) :],
+    )
+    start = row.find(before) + len(before)
+    stop = row.find(after[:_ANCHOR], start)
+    return before + row[start:stop] + after if before in row and after and stop >= 0 else ""
+
+
+def _prompt(model: Model, example: Messages | Text, now: datetime = FROZEN_TIME) -> str:
     if isinstance(example, Text):
         return example.prompt or ""
     chat = example.chat
-    return _rendered(model, replace(chat, messages=chat.messages[: example.prompt], add_generation_prompt=True))
+    return _rendered(model, replace(chat, messages=chat.messages[: example.prompt], add_generation_prompt=True), now)
 
 
-def _rendered(model: Model, chat: Chat) -> str:
+def _rendered(model: Model, chat: Chat, now: datetime = FROZEN_TIME) -> str:
     if not model.chat.exists:
         raise Skip("the rows are chats, and the model has no template: pass --tokcheck-template FILE")
     template = model.chat.template
     try:
         has_fields = any(len(message) > 2 for message in chat.messages)
-        return template.render_as_is(template.prepare(chat, adapt=False) if has_fields else chat)
+        return template.render_as_is(template.prepare(chat, adapt=False) if has_fields else chat, now=now)
     except RenderError as error:
         raise BadRow(f"the template raises on it ({error})") from None
 

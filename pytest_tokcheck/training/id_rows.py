@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from pytest_tokcheck.core.display import common_length, excerpt
 from pytest_tokcheck.training.encoding import Encoded
-from pytest_tokcheck.training.forms import IGNORED, Ids, Trouble
+from pytest_tokcheck.training.forms import IGNORED, Ids, Messages, Trouble
 from pytest_tokcheck.training.labels import judge_mask, masked_end, repeats_the_end, with_mask
-from pytest_tokcheck.training.layout import Layout
+from pytest_tokcheck.training.layout import Layout, Spelled
 from pytest_tokcheck.training.norms import END_OF_TURN_TEXT, Norms
 
 
@@ -19,7 +19,8 @@ def judge_ids(norms: Norms, layout: Layout | None, row: Ids, encoded: Encoded, *
     elif len(labels) != len(row.ids):
         yield "labels", f"{len(labels)} labels for {len(row.ids)} ids"
     elif labels != row.ids and any(label != n for label, n in zip(labels, row.ids, strict=True) if label != IGNORED):
-        yield "labels", f"ids {row.ids[-6:]}, labels {labels[-6:]}"
+        at = next(n for n, label in enumerate(labels) if label not in (IGNORED, row.ids[n]))
+        yield "labels", f"from position {at}: ids {row.ids[at : at + 6]}, labels {labels[at : at + 6]}"
     else:
         yield from _of_sampled(norms, row)
         yield from _of_attention(norms, row)
@@ -42,8 +43,11 @@ def _of_turns(norms: Norms, layout: Layout | None, row: Ids, encoded: Encoded, i
     if labels.count(IGNORED) == len(labels):
         yield from [("no-label", norms.show_end(ids))] * is_whole
     elif is_whole and (trouble := _unfinished(norms, row, ids, encoded.text)):
-        yield trouble
+        is_prose = trouble[0] == "format" and IGNORED not in labels[1:-1] and norms.is_prose(encoded.text)
+        yield ("prose", trouble[1]) if is_prose else trouble
     elif layout and spelled:
+        if is_whole:
+            yield from _of_the_last_turn(layout, spelled, row, encoded.text)
         if encoded.labels and not any(kind.startswith("header") for kind, _ in misplaced):
             found = judge_mask(layout, spelled, labels)
             yield from (
@@ -51,6 +55,21 @@ def _of_turns(norms: Norms, layout: Layout | None, row: Ids, encoded: Encoded, i
             )
     elif (at := masked_end(norms, ids, labels)) is not None:
         yield "masked", with_mask(norms.view, ids, labels, at)
+    elif is_whole:
+        yield from norms.of_answer_label(encoded.text)
+
+
+def _of_the_last_turn(layout: Layout, spelled: Spelled, row: Ids, text: str) -> Iterator[Trouble]:
+    """Of a row whose replies all end as the template ends them."""
+    norms, ids = layout.norms, spelled.ids
+    if norms.leaves_last_reply_open(text):
+        yield "cut" if is_cut(norms, row, ids) else "open-end", norms.show_end(ids)
+    elif len(ids) == norms.limit:
+        stop = max((reply.stop for reply in layout.replies(spelled) if reply.is_closed), default=len(ids))
+        said = row.source.chat.messages[-1].get("content") if isinstance(row.source, Messages) else None
+        is_missing = isinstance(said, str) and squeezed(said)[-8:] not in squeezed(text)
+        if is_missing or layout.words_of(spelled, stop):
+            yield "turns-cut", norms.show_end(ids)
 
 
 def _follows_a_label(norms: Norms, encoded: Encoded) -> bool:

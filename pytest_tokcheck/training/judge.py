@@ -56,7 +56,7 @@ class Judge:
             troubles = judge_ids(norms, self._layout, example, encoded, is_whole=is_whole)
             # Ids from a plain prompt and completion were never meant to be a chat.
             is_plain = isinstance(example.source, Text) and example.source.prompt is not None
-            yield from (("plain-pair", t[1]) if is_plain and t[0] == "format" else t for t in troubles)
+            yield from (("plain-pair", t[1]) if is_plain and t[0] in ("format", "prose") else t for t in troubles)
             if isinstance(example.source, Messages) and not cut:
                 yield from self._chats.judge_content(example.source.chat, encoded.text)
         if "[{'" in encoded.text and (printed := _PRINTED_LIST.search(encoded.text)) and not _has_parts(example):

@@ -52,7 +52,8 @@ def _ends_keep_their_labels(replies: list[Reply], labels: list[int]) -> tuple[st
             last = max(at for at in range(reply.start, reply.stop) if labels[at] != IGNORED)
             return ("masked", reply.stop - 1) if reply.stop - last <= _HOLE else ("labels-stop", last + 1)
     if closed and not learnt:
-        return "masked", closed[-1].stop - 1
+        is_empty = closed[-1].stop - closed[-1].start == 1
+        return ("masked", closed[-1].stop - 1) if is_empty else ("replies-masked", closed[-1].start)
     return ("reply-unlabelled", replies[-1].start) if replies[-1].is_closed and replies[-1] not in learnt else None
 
 

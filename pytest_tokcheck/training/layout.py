@@ -17,6 +17,7 @@ from pytest_tokcheck.training.norms import Norms
 _ROLES = ("system", "user", "assistant", "tool", "developer")
 _WORD = re.compile(r"\w+|\S")
 _BYTE = re.compile(r"<0x([0-7][0-9A-F])>")
+_EMPTY_REPLY = 120  # characters, at most, from its header on
 
 
 @dataclass(slots=True)
@@ -90,8 +91,16 @@ class Layout:
             found.append(Reply(row.token_at(header.start()), start, limit if end is None else end + 1, end is not None))
         return found
 
+    def words_of(self, row: Spelled, start: int, stop: int | None = None) -> str:
+        """Without whitespace, and without what may stand between chats."""
+        tokens = zip(row.ids[start:stop], row.pieces[start:stop], strict=True)
+        return "".join("".join(piece for n, piece in tokens if n not in self.norms.separators).split())
+
     def judge(self, row: Spelled) -> Iterator[Trouble]:
-        laws = (self._turns_open, self._headers_are_whole, self._roles_are_known, self._reasoning_is_closed)
+        laws = (
+            *(self._turns_open, self._headers_are_whole, self._roles_are_known),
+            *(self._reasoning_is_closed, self._last_reply_says_something),
+        )
         return (trouble for law in laws for trouble in law(row) if trouble[0] not in self._usual)
 
     def _after_ends(self, row: Spelled) -> Iterator[tuple[int, int, str]]:
@@ -146,6 +155,18 @@ class Layout:
             text = row.text[row.place_of(reply.start) : row.place_of(reply.stop)].lstrip()
             if reply.is_closed and text.startswith(opener) and closer not in text:
                 yield "reasoning-open", excerpt(text)
+
+    def _last_reply_says_something(self, row: Spelled) -> Iterator[Trouble]:
+        if not self._header.search(row.text, max(0, len(row.text) - _EMPTY_REPLY)):
+            return
+        *earlier, last = self.replies(row)
+        if not self.prefill.startswith(self.words_of(row, last.start)):
+            return
+        if earlier and earlier[-1].is_closed and not self.words_of(row, earlier[-1].stop, last.header):
+            if self.norms.closes_last_reply:
+                yield "prompt-at-end", excerpt(row.text, len(row.text))
+        elif last.is_closed:
+            yield "empty-reply", excerpt(row.text, len(row.text))
 
     def _roles_are_known(self, row: Spelled) -> Iterator[Trouble]:
         for found in self._role.finditer(row.text):

@@ -17,6 +17,10 @@ from pytest_tokcheck.training.forms import Trouble
 TRL_LENGTH = 1024  # SFTConfig.max_length by default
 # A reply that ends in any family's end-of-turn token has it as text, unless the vocabulary has it too.
 END_OF_TURN_TEXT = re.compile(r"(</s>|<eos>|<[|｜]?(?:im_end|eot_id|eom_id|end|end[_▁]?of[_▁]?\w+)[|｜]?>)\s*\Z")
+# How people mark the parts of an example without a template.
+_ROLE_LABEL = r"(?:^|\n|#|\s\s)[#*\[< ]*(?i:{})[*\]> ]*(?::|\n)"
+_TURN_LABEL = re.compile(_ROLE_LABEL.format("user|human|instruction|question|q|assistant|bot|gpt|response|answer"))
+_OPEN_ANSWER = re.compile(_ROLE_LABEL.format("assistant|response|answer") + r"\s*\Z")
 
 
 class Norms:
@@ -103,6 +107,24 @@ class Norms:
             if text.count(role_token) > ids.count(end):
                 return "as-text", f"{excerpt(text, text.rindex(role_token), 60)} ends in {self.show_end(ids)}"
         return None
+
+    def is_prose(self, text: str) -> bool:
+        """Whether it has no mark of any chat format, as the text of continued pretraining."""
+        for token in filter(None, (self.eos_text, *map(self.view.piece, self.adds_bos))):
+            text = text.replace(token, "\n")
+        return not (SPECIAL_TOKEN_SHAPE.search(text) or _TURN_LABEL.search(text) or re.search("[A-Z]{4}:", text))
+
+    def of_answer_label(self, text: str) -> Iterator[Trouble]:
+        if _OPEN_ANSWER.search(text[-80:].rstrip().removesuffix(self.eos_text)):
+            yield "empty-reply", excerpt(text, len(text))
+
+    def leaves_last_reply_open(self, text: str) -> bool:
+        """In a format that writes nothing after the last reply."""
+        if self.closes_last_reply or not self.header.strip():
+            return False
+        _, found, reply = text.rpartition(self.header.strip())
+        ends = (*self.end_texts, self.eos_text, *map(self.view.piece, self.stop_ids))
+        return bool(found) and not any(end in reply for end in ends if end)
 
     def open_reply(self, text: str, header: str, next_turn: str, *, last: bool) -> str | None:
         """The first reply without an end-of-turn token. `last`: whether the last reply needs one too."""

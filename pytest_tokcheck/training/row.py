@@ -10,6 +10,7 @@ class Row(NamedTuple):
     value: Any
     problem: str | None = None  # why it cannot be read
     file: str = ""  # where there are several
+    troubles: tuple[tuple[str, str], ...] = ()  # that only its batch shows, each a kind and the evidence
 
 
 class TooLong(Exception):

@@ -17,8 +17,10 @@ def judge_text(norms: Norms, layout: Layout | None, row: Text, ids: list[int]) -
         return
     if is_pair and not text[len(row.prompt or "") :].strip():
         yield "empty-reply", excerpt(text, len(text))
+    if not norms.is_chat:
+        yield from norms.of_answer_label(text)
     if norms.is_chat and not formatted:
-        yield "plain-pair" if is_pair else "format", excerpt(text)
+        yield "plain-pair" if is_pair else "prose" if norms.is_prose(text) else "format", excerpt(text)
     else:
         yield from norms.of_start(ids, norms.adds_bos)
         yield from norms.of_inner_bos(norms.adds_bos + ids)

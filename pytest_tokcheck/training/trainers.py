@@ -1,17 +1,21 @@
 """The rows that a real trainer feeds its model: its prepared data set, through its collator."""
 
 import copy
+import re
 from collections.abc import Iterator, Mapping, Sized
-from itertools import islice
+from contextlib import suppress
+from itertools import chain, islice, repeat
 from typing import Any
 
 from pytest_tokcheck.backends.private import collator_of
 from pytest_tokcheck.core.errors import Skip, first_line
 from pytest_tokcheck.training.columns import KNOWN_COLUMNS, MASKS, SAMPLED
+from pytest_tokcheck.training.forms import IGNORED, Trouble
 from pytest_tokcheck.training.row import Row
 
 MOST_STREAMED = 10_000  # rows, since a stream may have no end
 _FED = ("input_ids", "labels", "attention_mask", "position_ids")
+_MEDIA = re.compile("pixel|image|audio|features")
 _REPLACED = frozenset((*_FED, *MASKS, "seq_lengths", "prompt_ids", "chosen_ids", "rejected_ids")) - set(SAMPLED)
 
 
@@ -26,6 +30,7 @@ class TrainerRows:
         self.keeps_start = getattr(settings, "truncation_mode", "keep_start") == "keep_start"
         self.total = len(self._rows) if isinstance(self._rows, Sized) else None
         self.given = None if packs else given or _before_filtering(trainer)
+        self.embedding_rows = _embedding_rows(trainer.model)
 
     def __iter__(self) -> Iterator[Row]:
         collate, size = collator_of(self._trainer), self._trainer.args.per_device_train_batch_size
@@ -44,7 +49,39 @@ class TrainerRows:
             except Exception as error:
                 yield from (Row(None, None, f"the collator raises on its batch ({first_line(error)})") for _ in batch)
             else:
-                yield from (Row(None, value) for value in _rows_of(fed, batch))
+                values = _rows_of(fed, batch)
+                # A model replaces the placeholders of images and sound before it looks ids up.
+                table = None if any(_MEDIA.search(key) for key in fed) else self.embedding_rows
+                for value, given in zip(values, batch if len(values) == len(batch) else repeat(None), strict=False):
+                    yield Row(None, value, troubles=(*_of_table(value, table), *self._of_lost_mask(given, value)))
+
+    def _of_lost_mask(self, given: Any, fed: dict[str, Any]) -> Iterator[Trouble]:
+        if not isinstance(given, Mapping) or "labels" not in fed or "input_ids" not in given:
+            return
+        length = len(given["input_ids"])
+        real = sum(map(bool, _plain(given["attention_mask"]))) if "attention_mask" in given else length
+        seen = fed.get("attention_mask") or repeat(1)
+        trained = sum(label != IGNORED and bool(bit) for label, bit in zip(fed["labels"], seen, strict=False))
+        wants_prompts = getattr(self._trainer.args, "completion_only_loss", None) is False
+        for key in ("labels", *MASKS):
+            cells = _plain(given.get(key))
+            if isinstance(cells, list) and len(cells) == length and not (wants_prompts and key == "completion_mask"):
+                meant = length - cells.count(IGNORED if key == "labels" else 0)
+                # A collator may add a label or two, as for an EOS that it appends.
+                if meant + 2 < real <= trained + 2 and meant + 2 < trained:
+                    yield "mask-lost", f"{key} has a loss on {meant} of {real} tokens, and the batch on {trained}"
+
+
+def _embedding_rows(model: Any) -> int | None:
+    with suppress(AttributeError, NotImplementedError):
+        return int(model.get_input_embeddings().num_embeddings)
+    return None
+
+
+def _of_table(fed: dict[str, Any], rows: int | None) -> Iterator[Trouble]:
+    ids = (fed.get(key, ()) for key in ("input_ids", "prompt_ids", "chosen_ids", "rejected_ids"))
+    if rows and (highest := max(chain(*ids), default=0)) >= rows:
+        yield "no-embedding", f"the id {highest}"
 
 
 def _before_filtering(trainer: Any) -> int | None:

@@ -46,8 +46,7 @@ def trainer_of(config: TrainerConfig, model: Model) -> Iterator[tuple[Any, int |
 
 
 def _deepest(error: BaseException) -> str:
-    error = error.__cause__ or error
-    return f"{type(error).__name__}: {first_line(error)[:300]}"
+    return first_line(error.__cause__ or error)
 
 
 def _local(name: str, config: TrainerConfig) -> str:

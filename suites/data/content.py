@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.conversations.examples import ANSWER, QUESTION
+from pytest_tokcheck.conversations.examples import ANSWER, ONE_TURN, QUESTION, THOUGHT, assistant
+from pytest_tokcheck.conversations.leaves import REASONING_FIELDS
 from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
@@ -48,8 +49,7 @@ def content(model: Model, run: Run) -> Iterator[Finding]:
             "have reasoning that is dropped",
             "It does not reach the ids, so it is not trained on. Many templates write reasoning only for the last "
             "turn, and only from one field.",
-            "split such a chat into one row for each reply, and use the field that the template reads, or put the "
-            "reasoning in the content (tokcheck formats shows which)",
+            _how_to_keep_reasoning(model),
         ),
         "unread": (
             "warn",
@@ -101,9 +101,26 @@ def content(model: Model, run: Run) -> Iterator[Finding]:
             "A conversion called str() on it, so the model learns that notation.",
             "take the text out of the parts before converting",
         ),
-        "empty-reply": ("warn", "have an empty reply", "The model learns to stop at once.", "remove these rows"),
+        "empty-reply": (
+            "warn",
+            "have an empty reply",
+            "The model learns to stop at once.",
+            "add the reply, or remove these rows",
+        ),
     }
     yield from findings(usable(model, run), meanings)
+
+
+def _how_to_keep_reasoning(model: Model) -> str:
+    replies = {f'in "{field}"': assistant(ANSWER) | {field: THOUGHT} for field in REASONING_FIELDS}
+    replies["in the content, between <think> and </think>"] = assistant(f"<think>{THOUGHT}</think>{ANSWER}")
+    for place, reply in replies.items() if model.chat.exists else ():
+        if THOUGHT in (model.chat.template.attempt(Chat([*ONE_TURN, reply], False)) or ""):
+            return f"split such a chat into one row for each reply, and put the reasoning {place}"
+    return (
+        "this template drops the reasoning of the last reply too, so give each row as text: the rendered prompt, "
+        "then the reply with its reasoning and its end-of-turn token"
+    )
 
 
 def _what_becomes_of_sharegpt(model: Model) -> str:

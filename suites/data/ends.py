@@ -17,8 +17,8 @@ from .meanings import Meanings, findings, usable
 def end_of_turn(model: Model, run: Run) -> Iterator[Finding]:
     """Each reply ends in a stop id, which keeps its label.
 
-    A model learns to stop only from that one token. What is the fault of the model or of a collator, such as a pad
-    token that is also the end-of-turn token, is at most a warning.
+    A model learns to stop only from that one token. A pad token that is also the end-of-turn token is a warning,
+    until labels show that it was masked.
 
     Example: the rows were encoded so that "</s>" is three ordinary tokens, and the fine-tune writes it as text.
 
@@ -40,7 +40,7 @@ def end_of_turn(model: Model, run: Run) -> Iterator[Finding]:
         "no-end": (
             "fail",
             "have a reply with no end-of-turn token",
-            f"No {end} follows the reply, so the model does not learn to stop.",
+            f"No {end} follows the reply, so the model does not learn to stop with it.",
             f"end each reply in {end}",
         ),
         "masked": (
@@ -49,6 +49,12 @@ def end_of_turn(model: Model, run: Run) -> Iterator[Finding]:
             f"{end} has the label -100, so the model does not learn to stop. "
             f"Masking every pad id does that when pad is the end-of-turn token.",
             "mask padding by position (attention_mask), or use another pad token",
+        ),
+        "replies-masked": (
+            "fail",
+            "have labels on the prompt, and on no reply",
+            "Each reply and its end-of-turn token have the label -100. The loss mask is inverted, or in another place.",
+            "give the prompt the label -100, and each token of a reply its own id",
         ),
         "labels-stop": (
             "fail",
@@ -99,6 +105,13 @@ def end_of_turn(model: Model, run: Run) -> Iterator[Finding]:
             "are rendered without an end-of-turn token",
             "The template does not close the last reply.",
             "see the stop suite",
+        ),
+        "open-end": (
+            "warn",
+            "end in a reply that no stop id follows",
+            "The template leaves the last reply of a chat open, so that reply does not teach the model to stop.",
+            f"render the rows, and append {end} to each, with a label. With assistant_only_loss, TRL does so for the "
+            "stock templates that it knows",
         ),
         "trainer-ends": (
             "note" if eos_stops else "warn",
@@ -155,6 +168,12 @@ def length(model: Model, run: Run) -> Iterator[Finding]:
             f"max_length={limit} truncates them inside the chat, so they do not teach the model to stop."
             if is_known
             else "They end at a length limit, inside the chat.",
+            fix,
+        ),
+        "turns-cut": (
+            "warn",
+            "lose their later turns",
+            f"They end at the limit of {limit or 0:,} tokens, between two replies. The later one is not trained on.",
             fix,
         ),
         "start-cut": (

@@ -33,11 +33,23 @@ def chat_format(model: Model, run: Run) -> Iterator[Finding]:
             lacks,
             f"{_RENDER}; for another format, pass --tokcheck-template",
         ),
+        "prose": (
+            "warn",
+            "are plain text, and not in the model's chat format",
+            f"{lacks} That suits continued pretraining, and not questions with their answers.",
+            f"for continued pretraining, accept this finding; else {_RENDER}",
+        ),
+        "prompt-at-end": (
+            "warn",
+            "end in a generation prompt, after their last reply",
+            "They were rendered with add_generation_prompt=True. An appended EOS makes an empty reply of it.",
+            "render training rows with add_generation_prompt=False",
+        ),
         "double-bos": (
             "fail",
             "start with a double BOS",
             "The rendered text had one, and another was added.",
-            "encode rendered text with add_special_tokens=False",
+            "encode rendered text with add_special_tokens=False; where the trainer encodes it, strip its BOS",
         ),
         "no-bos": (
             "fail",
@@ -115,8 +127,9 @@ def chat_format(model: Model, run: Run) -> Iterator[Finding]:
         "labels": (
             "fail",
             "have labels that are not their ids",
-            "A causal model shifts the labels itself, so each must be its own id, or -100.",
-            "copy input_ids to labels, and only mask",
+            "A causal model shifts the labels itself, so each must be its own id, or -100. "
+            "DataCollatorForLanguageModeling replaces ids, unless it has mlm=False.",
+            "copy input_ids to labels, and only mask; give that collator mlm=False",
         ),
         "trainer-bos": (
             "warn",

@@ -24,10 +24,19 @@ def labels(model: Model, run: Run) -> Iterator[Finding]:
     Fix: make the mask from the ids of the whole row, as `assistant_only_loss` does.
     """
     audit = usable(model, run)
+    if audit.norms.seq2seq:
+        raise Inapplicable("an encoder-decoder model's labels are its targets, and no loss mask")
     if not audit.with_labels:
         raise Skip("the rows have no labels or loss mask yet: to see a trainer's, pass --tokcheck-trainer FILE")
     fix = "count the prompt in the ids of the whole row, or mask with {% generation %} (tokcheck fix --assistant-mask)"
     meanings: Meanings = {
+        "mask-lost": (
+            "warn",
+            "have a loss mask that does not reach the batch",
+            "The prompt is trained on too. DataCollatorForLanguageModeling overwrites labels, and TRL reads the "
+            "completion_mask of encoded rows only with completion_only_loss=True.",
+            "use a collator that keeps labels, such as DataCollatorForSeq2Seq; in TRL, set completion_only_loss=True",
+        ),
         "first-token": (
             "warn",
             "have no label on the first token of a reply",

@@ -32,8 +32,9 @@ def rows(model: Model, run: Run) -> Iterator[Finding]:
             f"The trainer of {audit.name} cannot take its rows.",
             key="refused",
             cause=f"{audit.refusal[0].upper()}{audit.refusal[1:]}.",
-            fix="if it names assistant_only_loss, run: tokcheck fix M --assistant-mask. Else audit the rows by "
-            "themselves, with --tokcheck-data and no trainer",
+            fix="in the model's folder, run: tokcheck fix . --assistant-mask"
+            if re.search(r"\{% generation|generation (marker|keyword)", audit.refusal)
+            else "audit the rows by themselves, with --tokcheck-data and no trainer",
             file=audit.name,
         )
     elif not audit.rows:
@@ -55,6 +56,17 @@ def rows(model: Model, run: Run) -> Iterator[Finding]:
             key="stream",
             cause="A stream may have no end.",
             fix="to audit all, give the trainer a data set that has a length",
+        )
+    if audit.trainer and "no-embedding" in audit.troubles:
+        yield finding(
+            audit,
+            audit.troubles["no-embedding"],
+            "no-embedding",
+            "fail",
+            "are fed with an id that has no embedding",
+            f"The model's table has {audit.trainer.embedding_rows:,} rows, so the training step raises. "
+            "A token, such as a pad token, was added to the tokenizer alone.",
+            "call model.resize_token_embeddings(len(tokenizer)) before you build the trainer",
         )
     for reason, tally in audit.broken.items():
         fix = (

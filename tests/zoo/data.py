@@ -117,7 +117,9 @@ _third_row(
     "fail",
     lambda m, text: {"input_ids": ids_of(m, text), "labels": [*ids_of(m, text)[1:], -100]},
     "shifts",
+    "from position 0",
 )
+_third_row("prose", "data.format", "warn", lambda *_: {"text": "Tides rise twice a day."}, "continued pretraining")
 
 _third_row("too_long", "data.length", "warn", _reply("On and on. " * 10_000), "are longer than")
 _third_row("no_label", "data.length", "warn", lambda m, text: labelled(ids_of(m, text), ids_of(m, text)), "no label")
@@ -153,6 +155,7 @@ _third_row(
     "fail",
     lambda m, text: {"input_ids": ids_of(m, text), "labels": ids_of(m, text)[:3] + [-100] * len(ids_of(m, text)[3:])},
     "-100",
+    "on no reply",
 )
 
 
