@@ -214,7 +214,7 @@ def test_a_row_is_shown_with_its_loss_mask(make):
 @pytest.mark.parametrize(
     ("written", "advice"),
     [
-        ("{{ m.thinking }}{{ m.content }}", 'put the reasoning in "thinking"'),
+        ("{{ m.reasoning_content }}{{ m.content.split('</think>')[-1] }}", 'in "reasoning_content"'),
         ("{{ m.content }}", "between <think> and </think>"),
         ("{{ m.content.split('</think>')[-1] }}", "give each row as text"),
     ],
@@ -222,5 +222,6 @@ def test_a_row_is_shown_with_its_loss_mask(make):
 def test_the_advice_on_dropped_reasoning_fits_the_template(make, written, advice):
     turns = f"{{% for m in messages %}}<|im_start|>{{{{ m.role }}}}\n{written}<|im_end|>\n{{% endfor %}}"
     model = make("smollm").write("chat_template.jinja", turns)
-    rows = write_rows(model, [{"messages": [CHAT[0], CHAT[1] | {"reasoning_content": "I wonder why."}]}])
+    reply = examples.assistant("<think>Let me see.</think>Yes.", reasoning_content="I wonder why.")
+    rows = write_rows(model, [{"messages": [CHAT[0], reply]}])
     assert advice in run_check(model, "data.content", **rows).findings[0].fix

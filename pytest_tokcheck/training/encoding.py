@@ -12,7 +12,7 @@ from pytest_tokcheck.training.columns import BadRow
 from pytest_tokcheck.training.forms import IGNORED, Example, Ids, Messages, Text
 
 MAX_TEXT_LENGTH = 4 * 2**20  # characters. A tokenizer needs some hundred bytes of memory for each.
-_OTHER_TIME = datetime(2031, 10, 28, 9, 41, 37)  # Each of its fields ends in another character than FROZEN_TIME's.
+_OTHER_TIME = datetime(2031, 10, 27, 9, 41, 37)  # Each of its fields ends in another character than FROZEN_TIME's.
 _ANCHOR = 8  # characters
 
 

@@ -68,7 +68,7 @@ class TrainerRows:
             if isinstance(cells, list) and len(cells) == length and not (wants_prompts and key == "completion_mask"):
                 meant = length - cells.count(IGNORED if key == "labels" else 0)
                 # A collator may add a label or two, as for an EOS that it appends.
-                if meant + 2 < real <= trained + 2 and meant + 2 < trained:
+                if trained - meant > max(2, (real - meant) / 2):
                     yield "mask-lost", f"{key} has a loss on {meant} of {real} tokens, and the batch on {trained}"
 
 

@@ -1,6 +1,7 @@
 """Does all that a row holds reach the model?"""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations.chat import Chat
@@ -10,6 +11,7 @@ from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
 from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.template.sandbox import RenderError
 
 from .meanings import Meanings, findings, usable
 
@@ -115,8 +117,9 @@ def _how_to_keep_reasoning(model: Model) -> str:
     replies = {f'in "{field}"': assistant(ANSWER) | {field: THOUGHT} for field in REASONING_FIELDS}
     replies["in the content, between <think> and </think>"] = assistant(f"<think>{THOUGHT}</think>{ANSWER}")
     for place, reply in replies.items() if model.chat.exists else ():
-        if THOUGHT in (model.chat.template.attempt(Chat([*ONE_TURN, reply], False)) or ""):
-            return f"split such a chat into one row for each reply, and put the reasoning {place}"
+        with suppress(RenderError):
+            if THOUGHT in model.chat.template.render_as_is(Chat([*ONE_TURN, reply], False)):
+                return f"split such a chat into one row for each reply, and put the reasoning {place}"
     return (
         "this template drops the reasoning of the last reply too, so give each row as text: the rendered prompt, "
         "then the reply with its reasoning and its end-of-turn token"
