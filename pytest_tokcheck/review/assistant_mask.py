@@ -1,10 +1,10 @@
 """Give a model's template {% generation %} blocks, if it then renders as before and they cover the replies."""
 
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
-from pytest_tokcheck.backends.loader import quiet
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.conversations.examples import ANSWER, ANSWERED
@@ -56,15 +56,11 @@ def leaves_last_reply_open(model: Model) -> bool:
 
 
 def _trl_has_a_copy(source: str) -> bool:
-    # TRL may be missing, and raises for a template that it does not know.
-    with suppress(Exception), quiet():
-        from tokenizers import Tokenizer, models
-        from transformers import PreTrainedTokenizerFast
-        from trl.chat_template_utils import get_training_chat_template
-
-        blank = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()), chat_template=source)
-        return get_training_chat_template(blank) is not None
-    return False
+    """Its files are read, since importing TRL would load torch."""
+    spec = find_spec("trl")
+    copies = Path(spec.origin).parent.glob("chat_templates/*_training.jinja") if spec and spec.origin else ()
+    stock = (path.with_name(path.name.replace("_training", "")) for path in copies)
+    return any(path.is_file() and path.read_text(encoding="utf-8").strip() == source.strip() for path in stock)
 
 
 def _outcome(template: Template, chat: Chat) -> str | None:
