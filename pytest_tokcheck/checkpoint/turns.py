@@ -77,7 +77,7 @@ class Turns:
         self.user_role_tokens = control_ids(view, closed)[:1]
 
     def reply(self) -> Ending:
-        last = between(self._template.attempt(Chat(examples.ANSWERED, add_generation_prompt=False)), examples.ANSWER)
+        last = self._format.after_last_reply
         earlier = between(self._template.attempt(Chat(examples.TWO_TURNS)), examples.ANSWER, examples.FOLLOW_UP)
         if last is None and earlier is None:
             raise Skip("the template does not write a reply as it was given: see the template suite")

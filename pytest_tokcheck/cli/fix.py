@@ -71,7 +71,7 @@ def fix(folder: str, write: bool, assistant_mask: bool, **given: Any) -> int:
 
 
 def _add_assistant_mask(options: Options, path: Path, write: bool) -> int:
-    from pytest_tokcheck.review.assistant_mask import leaves_last_reply_open, plan_assistant_mask
+    from pytest_tokcheck.review.assistant_mask import plan_assistant_mask
 
     try:
         plan = plan_assistant_mask(model := open_model(options.model[0], options), path)
@@ -81,10 +81,9 @@ def _add_assistant_mask(options: Options, path: Path, write: bool) -> int:
     if not plan.texts:
         say("The template has {% generation %} blocks. To test them: tokcheck check -k template.assistant-mask")
         return 0
-    is_open = leaves_last_reply_open(model)
     saved = listing(path.name for path in plan.write()) if write else None
     say("With these blocks every generated conversation renders as before, and the mask covers its replies.", "green")
-    if is_open:
+    if model.chat.format.leaves_last_reply_open:
         say("The template writes nothing after the last reply, so that reply trains no stop: append one.", "yellow")
     say("If assistant_only_loss works already, leave the template as it is. TRL then uses a copy of its own.")
     _show_patch(plan, saved, f"tokcheck fix {options.model[0].label} --assistant-mask")

@@ -48,6 +48,10 @@ def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     return next((index for index in range(start, most) if first[index] != second[index]), most)
 
 
+def common_end_length(first: Sequence[object], second: Sequence[object]) -> int:
+    return common_length(first[::-1], second[::-1])
+
+
 def contrast(first: str, second: str) -> tuple[str, str]:
     """Quote two texts around their first difference."""
     at = common_length(first, second)

@@ -93,7 +93,7 @@ class Writer:
 
     def _without_end(self, body: str) -> tuple[str, str]:
         form = self.format
-        plain = between(form.template.attempt(Chat.of(examples.ANSWERED)), examples.ANSWER) or ""
+        plain = form.after_last_reply or ""
         # An end-of-turn token may look like no tag, and the template may append EOS to it.
         ends = form.reply_ends or {plain.strip()} - {""}
         if places := [(body.rfind(end), end) for end in ends if end in body]:

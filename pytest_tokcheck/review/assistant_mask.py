@@ -7,7 +7,6 @@ from pathlib import Path
 
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.conversations.examples import ANSWER, ANSWERED
 from pytest_tokcheck.core.display import common_length, excerpt
 from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.core.front import Front
@@ -17,7 +16,6 @@ from pytest_tokcheck.engine.needs import Cost, Need, require
 from pytest_tokcheck.engine.runner import Runner
 from pytest_tokcheck.review.repair import Plan
 from pytest_tokcheck.template.generation_blocks import with_generation_blocks
-from pytest_tokcheck.template.markup import between
 from pytest_tokcheck.template.renderer import Template, TemplateFile
 from pytest_tokcheck.template.sandbox import RenderError
 
@@ -34,7 +32,7 @@ def plan_assistant_mask(model: Model, folder: Path) -> Plan:
     files = [copy.file for copy in model.files.templates if copy.sources == template.sources]
     if not (folder / template.file).is_file():
         raise Skip(f"the template is not this folder's own. Copy {template.file} into it first")
-    if leaves_last_reply_open(model) and _trl_has_a_copy(template.sources["default"]):
+    if model.chat.format.leaves_last_reply_open and _trl_has_a_copy(template.sources["default"]):
         raise Skip(
             "the template writes no end-of-turn token after the last reply, so the blocks would train no stop there. "
             "With assistant_only_loss, TRL trains on its own copy of this template, as long as you leave it unchanged"
@@ -48,11 +46,6 @@ def plan_assistant_mask(model: Model, folder: Path) -> Plan:
             return plan
         reason = reason or fault
     raise Skip(reason or "the template writes no header or end-of-turn token by which a reply could be found")
-
-
-def leaves_last_reply_open(model: Model) -> bool:
-    after = between(model.chat.template.attempt(Chat(ANSWERED, False)), ANSWER)
-    return after is not None and not after.strip()
 
 
 def _trl_has_a_copy(source: str) -> bool:

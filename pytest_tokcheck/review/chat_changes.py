@@ -8,7 +8,7 @@ from difflib import SequenceMatcher
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.views import contrast_ids
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.core.display import common_length, count, excerpt, listing, quote
+from pytest_tokcheck.core.display import common_end_length, common_length, count, excerpt, listing, quote
 from pytest_tokcheck.reports.comparison import Change, Example
 from pytest_tokcheck.review.text_changes import view_pairs
 from pytest_tokcheck.snapshots.passages import pattern_of
@@ -185,6 +185,6 @@ def _differing(old: list[str], new: list[str], gap: int) -> list[_Span]:
 def _middle(old: list[str], new: list[str]) -> list[_Span]:
     """All between the first difference and the last."""
     start = common_length(old, new)
-    end = common_length(old[start:][::-1], new[start:][::-1])
+    end = common_end_length(old[start:], new[start:])
     head, tail = sum(map(len, old[:start])), sum(map(len, old[len(old) - end :]))
     return [(head, sum(map(len, old)) - tail, head, sum(map(len, new)) - tail)]

@@ -16,7 +16,7 @@ from pytest_tokcheck.checkpoint.files import Files
 from pytest_tokcheck.checkpoint.folder import Folder, open_folder
 from pytest_tokcheck.config.options import Options
 from pytest_tokcheck.config.sources import Source
-from pytest_tokcheck.core.display import common_length, listing
+from pytest_tokcheck.core.display import common_end_length, common_length, listing
 from pytest_tokcheck.core.errors import UsageError
 from pytest_tokcheck.core.front import Front
 from pytest_tokcheck.core.json_text import set_value
@@ -153,7 +153,7 @@ def _patch(name: str, old: str, new: str) -> Iterator[str]:
     """A unified diff. The lines that both ends share are set aside first: tokenizer.json has a million."""
     before, after = (re.findall(r"[^\n]*\n|[^\n]+", text) for text in (old, new))
     head = max(0, common_length(before, after) - 3)
-    tail = max(0, common_length(before[head + 3 :][::-1], after[head + 3 :][::-1]) - 3)
+    tail = max(0, common_end_length(before[head + 3 :], after[head + 3 :]) - 3)
     old_name = f"a/{name}" if old else "/dev/null"
     for line in difflib.unified_diff(
         before[head : len(before) - tail], after[head : len(after) - tail], old_name, f"b/{name}"

@@ -16,7 +16,7 @@ _STOPS = "stop strings"
 def _inputs(model: Model) -> list[Section]:
     server = server_of(model)
     sections = [Section("raw text", ["Größe: a  12\n\n1. 🦜"])] * server.endpoint.has_raw
-    if server.endpoint.has_chat and model.chat.exists and "strftime_now" not in str(model.chat.template.sources):
+    if server.endpoint.has_chat and model.chat.exists and not model.chat.template.reads_clock:
         sections += [
             Section("a chat", list(examples.TWO_TURNS)),
             Section("a system message", [examples.system(examples.INSTRUCTION), *examples.ONE_TURN]),

@@ -44,7 +44,7 @@ class Format:
     @lazy
     def task(self) -> str | None:
         """What a template that is not for chats does, as a transcriber's, a reranker's or a guard's."""
-        last, syntax = self._after(e.ANSWER, e.ANSWERED), self.template.syntax
+        last, syntax = self.after_last_reply, self.template.syntax
         if last is not None and len(re.findall(r"[^\W\d]{2,} ", TAG.sub("", last))) >= _INSTRUCTIONS:
             return "quotes a chat and asks about it"
         if self._two_turns is None and self._text(e.ONE_TURN, asks=True) and not syntax.names_role("assistant"):
@@ -189,11 +189,20 @@ class Format:
         return tags[0][0] if tags[0] and tags[1] and tags[0][0] == tags[1][0] else ""
 
     @lazy
+    def after_last_reply(self) -> str | None:
+        """None if the template does not write that reply as it was given."""
+        return self._after(e.ANSWER, e.ANSWERED)
+
+    @property
+    def leaves_last_reply_open(self) -> bool:
+        return self.after_last_reply is not None and not self.after_last_reply.strip()
+
+    @lazy
     def reply_end(self) -> str:
         """The tag that closes a reply which a question follows."""
         tags = [tag for tag in TAG.findall(self.before_question) if not ASSISTANT_WORD.search(tag) or is_closer(tag)]
         opening = TAG.findall((self._two_turns or "").partition(e.QUESTION)[0])
-        last = TAG.findall(self._after(e.ANSWER, e.ANSWERED) or "")
+        last = TAG.findall(self.after_last_reply or "")
         closes_both = [tag for tag in tags if tag in TAG.findall(self.user_end)]
         closes_last = [tag for tag in tags if tag in last and (tag not in opening or is_closer(tag))]
         return next(iter((*closes_both, *reversed(closes_last), *(tag for tag in tags[:1] if is_closer(tag)))), "")
@@ -201,7 +210,7 @@ class Format:
     @lazy
     def last_reply_end(self) -> str:
         """What the model writes. gpt-oss has another tag for this than for an earlier reply."""
-        tags = TAG.findall(self._after(e.ANSWER, e.ANSWERED) or "")
+        tags = TAG.findall(self.after_last_reply or "")
         return self.reply_end if self.reply_end in tags or not tags or tags[0] in self.reply_header else tags[0]
 
     @lazy

@@ -228,6 +228,10 @@ class Template:
             raise Skip(f"the template cannot render {what}: see template.renders") from None
 
     @lazy
+    def reads_clock(self) -> bool:
+        return any("strftime_now" in source for source in self.sources.values())
+
+    @lazy
     def free_variables(self) -> list[str]:
         """The template's own arguments, such as enable_thinking."""
         try:

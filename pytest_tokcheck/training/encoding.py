@@ -5,7 +5,7 @@ from datetime import datetime
 
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.core.display import common_length, quote
+from pytest_tokcheck.core.display import common_end_length, common_length, quote
 from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.template.sandbox import FROZEN_TIME, RenderError
 from pytest_tokcheck.training.columns import BadRow
@@ -37,7 +37,7 @@ def prepare(model: Model, example: Example) -> Encoded:
     encoded = _unpadded(model, example)
     if example.source and example.source.prompt and (model.chat.exists or isinstance(example.source, Text)):
         encoded.prompt = _encodable(_prompt(model, example.source))
-        if model.chat.exists and any("strftime_now" in source for source in model.chat.template.sources.values()):
+        if model.chat.exists and model.chat.template.reads_clock:
             encoded.later_prompt = _prompt(model, example.source, _OTHER_TIME)
     return encoded
 
@@ -61,10 +61,8 @@ def _with_the_date_of(row: str, prompt: str, later: str) -> str:
     """Ids hold the day on which they were rendered. Empty if that cannot be found in them."""
     if prompt == later:
         return prompt
-    before, after = (
-        prompt[: common_length(prompt, later)],
-        prompt[len(prompt) - common_length(prompt[::-1], later[::-1]) :],
-    )
+    before = prompt[: common_length(prompt, later)]
+    after = prompt[len(prompt) - common_end_length(prompt, later) :]
     start = row.find(before) + len(before)
     stop = row.find(after[:_ANCHOR], start)
     return before + row[start:stop] + after if before in row and after and stop >= 0 else ""

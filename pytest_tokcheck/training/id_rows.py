@@ -7,7 +7,7 @@ from pytest_tokcheck.training.encoding import Encoded
 from pytest_tokcheck.training.forms import IGNORED, Ids, Messages, Trouble
 from pytest_tokcheck.training.labels import judge_mask, masked_end, repeats_the_end, with_mask
 from pytest_tokcheck.training.layout import Layout, Spelled
-from pytest_tokcheck.training.norms import END_OF_TURN_TEXT, Norms
+from pytest_tokcheck.training.norms import END_OF_TURN_TEXT, Norms, squeezed
 
 
 def judge_ids(norms: Norms, layout: Layout | None, row: Ids, encoded: Encoded, *, is_whole: bool) -> Iterator[Trouble]:
@@ -42,9 +42,8 @@ def _of_turns(norms: Norms, layout: Layout | None, row: Ids, encoded: Encoded, i
     yield from misplaced
     if labels.count(IGNORED) == len(labels):
         yield from [("no-label", norms.show_end(ids))] * is_whole
-    elif is_whole and (trouble := _unfinished(norms, row, ids, encoded.text)):
-        is_prose = trouble[0] == "format" and IGNORED not in labels[1:-1] and norms.is_prose(encoded.text)
-        yield ("prose", trouble[1]) if is_prose else trouble
+    elif is_whole and (trouble := _unfinished(norms, row, ids, labels, encoded.text)):
+        yield trouble
     elif layout and spelled:
         if is_whole:
             yield from _of_the_last_turn(layout, spelled, row, encoded.text)
@@ -81,19 +80,16 @@ def is_cut(norms: Norms, row: Ids, ids: list[int]) -> bool:
     return len(ids) == norms.limit or (not len(ids) % 128 and len(ids) == len(row.ids))
 
 
-def squeezed(text: str) -> str:
-    """Whitespace is not compared, since special tokens strip some and SentencePiece adds some."""
-    return "".join(text.split())
-
-
-def _unfinished(norms: Norms, row: Ids, ids: list[int], text: str) -> Trouble | None:
+def _unfinished(norms: Norms, row: Ids, ids: list[int], labels: list[int], text: str) -> Trouble | None:
     cut, packed, header = is_cut(norms, row, ids), squeezed(text), squeezed(norms.header)
     if not norms.is_chat:
         reply = packed if norms.ends.isdisjoint(ids) else None
     elif header in packed:
         reply = norms.open_reply(packed, header, squeezed(norms.next_turn), last=True)
+    elif cut:
+        return "cut", excerpt(text)
     else:
-        return "cut" if cut else "format", excerpt(text)
+        return "prose" if IGNORED not in labels[1:-1] and norms.is_prose(text) else "format", excerpt(text)
     if reply is None:
         return None
     if END_OF_TURN_TEXT.search(text) and norms.separators.isdisjoint(ids[-1:]) and packed.endswith(reply):

@@ -6,7 +6,7 @@ from itertools import groupby
 from pytest_tokcheck.checkpoint.views import View
 from pytest_tokcheck.training.forms import IGNORED, Trouble
 from pytest_tokcheck.training.layout import Layout, Reply, Spelled
-from pytest_tokcheck.training.norms import Norms
+from pytest_tokcheck.training.norms import Norms, squeezed
 
 _HOLE = 3  # tokens. A longer stretch without labels is a tool's output, masked on purpose.
 
@@ -76,7 +76,7 @@ def _replies_are_whole(layout: Layout, row: Spelled, replies: list[Reply], label
 
 def _is_prefill(layout: Layout, row: Spelled, said: list[int]) -> bool:
     """What the prompt holds, or a block of markup such as empty reasoning."""
-    text = "".join("".join(row.pieces[n] for n in said).split())
+    text = squeezed("".join(row.pieces[n] for n in said))
     return layout.prefill.startswith(text) or (
         len(said) > 1 and (row.ids[said[-1]] in layout.norms.view.added or text.endswith("think>"))
     )

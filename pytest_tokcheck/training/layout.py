@@ -12,7 +12,7 @@ from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import excerpt
 from pytest_tokcheck.template.markup import TAG
 from pytest_tokcheck.training.forms import Trouble
-from pytest_tokcheck.training.norms import Norms
+from pytest_tokcheck.training.norms import Norms, squeezed
 
 _ROLES = ("system", "user", "assistant", "tool", "developer")
 _WORD = re.compile(r"\w+|\S")
@@ -61,7 +61,7 @@ class Layout:
         self.norms, self._pieces, form = norms, _Pieces(norms), model.chat.format
         self._header, self.user_turn = _loosely(norms.header), _loosely(norms.next_turn)
         self._header_breaks = norms.header[len(norms.header.rstrip()) :].count("\n")
-        self.prefill = "".join(form.prompt_tail.partition(norms.header.strip() or "\0")[2].split())
+        self.prefill = squeezed(form.prompt_tail.partition(norms.header.strip() or "\0")[2])
         self._think_tags = form.think_tags
         self.opens_after_result = bool(form.reply_opener) and form.opens_after_result
         self._closes_user_turns = any(end in form.user_end for end in norms.end_texts)
@@ -94,7 +94,7 @@ class Layout:
     def words_of(self, row: Spelled, start: int, stop: int | None = None) -> str:
         """Without whitespace, and without what may stand between chats."""
         tokens = zip(row.ids[start:stop], row.pieces[start:stop], strict=True)
-        return "".join("".join(piece for n, piece in tokens if n not in self.norms.separators).split())
+        return squeezed("".join(piece for n, piece in tokens if n not in self.norms.separators))
 
     def judge(self, row: Spelled) -> Iterator[Trouble]:
         laws = (
@@ -176,7 +176,7 @@ class Layout:
 
 def _loosely(text: str) -> re.Pattern[str]:
     """Special tokens strip whitespace, and SentencePiece adds some."""
-    return re.compile(r"\s*".join(map(re.escape, "".join(text.split()))) or "(?!)")
+    return re.compile(r"\s*".join(map(re.escape, squeezed(text))) or "(?!)")
 
 
 def _opener(text: str) -> str:

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from pytest_tokcheck.training.forms import Trouble
+
 MAX_ROW_LENGTH = 64 * 2**20  # characters in the file
 
 
@@ -10,7 +12,7 @@ class Row(NamedTuple):
     value: Any
     problem: str | None = None  # why it cannot be read
     file: str = ""  # where there are several
-    troubles: tuple[tuple[str, str], ...] = ()  # that only its batch shows, each a kind and the evidence
+    troubles: tuple[Trouble, ...] = ()  # that only its batch shows
 
 
 class TooLong(Exception):
