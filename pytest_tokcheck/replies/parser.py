@@ -13,7 +13,7 @@ from pytest_tokcheck.replies.message import Call, Parsed, difference
 from pytest_tokcheck.replies.values import Unreadable
 from pytest_tokcheck.replies.writer import Tools, Writer, Written
 from pytest_tokcheck.template.format import Format
-from pytest_tokcheck.template.markup import TAG
+from pytest_tokcheck.template.markup import TAG, squeezed
 from pytest_tokcheck.template.renderer import Template, TemplateFile
 
 Delta = dict[str, Any]
@@ -54,7 +54,7 @@ def parse(
     form: ReplyForm, prompt: str, chunks: Iterable[str], tools: Tools, *, special: Iterable[str] = (), salt: str = ""
 ) -> Iterator[Delta]:
     """`special` tokens never reach a text. `salt` makes the ids of calls differ from those of other replies."""
-    opened = _squeezed(prompt[-200:]).endswith(tuple(map(_squeezed, form.reasoning_openers)))
+    opened = squeezed(prompt[-200:]).endswith(tuple(map(squeezed, form.reasoning_openers)))
     parser = _Parser(form, tools, special, "reasoning" if opened else "start")
     for chunk in chunks:
         yield from parser.feed(chunk)
@@ -88,10 +88,6 @@ def _delta(index: int, call: Call, salt: str) -> Delta:
     return {"tool_calls": [{"index": index, "id": call.id or made_up, "type": "function", "function": function}]}
 
 
-def _squeezed(text: str) -> str:
-    return "".join(text.split())
-
-
 class _Parser:
     """Text is held back only while it may be the beginning of markup, or whitespace at an end."""
 
@@ -116,7 +112,7 @@ class _Parser:
             "content": [((*special, *form.content_closers), "content"), (after_text, "calls")],
         }
         self._moves = {
-            state: {key: to for texts, to in rules for text in texts if (key := _squeezed(text.partition(ID)[0]))}
+            state: {key: to for texts, to in rules for text in texts if (key := squeezed(text.partition(ID)[0]))}
             for state, rules in moves.items()
         }
         self._firsts = {state: {key[0] for key in keys} for state, keys in self._moves.items()}

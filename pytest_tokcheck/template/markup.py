@@ -19,6 +19,11 @@ _CLOSER = re.compile(r"^.\|?/|(?<![a-z])(end|eo[a-z]|suffix|return|stop)(?![a-z]
 _ALWAYS_CLOSED = re.compile(r"<\w*(tool|call|function|param|arg|invoke|response|result)\w*>")
 
 
+def squeezed(text: str) -> str:
+    """Whitespace is not compared, since special tokens strip some and SentencePiece adds some."""
+    return "".join(text.split())
+
+
 def between(text: str | None, first: str, second: str | None = None) -> str | None:
     """What stands between two messages, or after the last."""
     if text is None or first not in text:

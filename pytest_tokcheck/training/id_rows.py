@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from pytest_tokcheck.core.display import common_length, excerpt
+from pytest_tokcheck.template.markup import squeezed
 from pytest_tokcheck.training.encoding import Encoded
 from pytest_tokcheck.training.forms import IGNORED, Ids, Messages, Trouble
 from pytest_tokcheck.training.labels import judge_mask, masked_end, repeats_the_end, with_mask
 from pytest_tokcheck.training.layout import Layout, Spelled
-from pytest_tokcheck.training.norms import END_OF_TURN_TEXT, Norms, squeezed
+from pytest_tokcheck.training.norms import END_OF_TURN_TEXT, Norms
 
 
 def judge_ids(norms: Norms, layout: Layout | None, row: Ids, encoded: Encoded, *, is_whole: bool) -> Iterator[Trouble]:

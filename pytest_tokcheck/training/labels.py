@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from pytest_tokcheck.checkpoint.views import View
+from pytest_tokcheck.template.markup import squeezed
 from pytest_tokcheck.training.forms import IGNORED, Trouble
 from pytest_tokcheck.training.layout import Layout, Reply, Spelled
-from pytest_tokcheck.training.norms import Norms, squeezed
+from pytest_tokcheck.training.norms import Norms
 
 _HOLE = 3  # tokens. A longer stretch without labels is a tool's output, masked on purpose.
 

@@ -10,9 +10,9 @@ from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import excerpt
-from pytest_tokcheck.template.markup import TAG
+from pytest_tokcheck.template.markup import TAG, squeezed
 from pytest_tokcheck.training.forms import Trouble
-from pytest_tokcheck.training.norms import Norms, squeezed
+from pytest_tokcheck.training.norms import Norms
 
 _ROLES = ("system", "user", "assistant", "tool", "developer")
 _WORD = re.compile(r"\w+|\S")

@@ -23,11 +23,6 @@ _TURN_LABEL = re.compile(_ROLE_LABEL.format("user|human|instruction|question|q|a
 _OPEN_ANSWER = re.compile(_ROLE_LABEL.format("assistant|response|answer") + r"\s*\Z")
 
 
-def squeezed(text: str) -> str:
-    """Whitespace is not compared, since special tokens strip some and SentencePiece adds some."""
-    return "".join(text.split())
-
-
 class Norms:
     def __init__(self, model: Model, limit: int | None = None) -> None:
         self.view = view = model.tokenizer.view
