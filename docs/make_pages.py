@@ -21,7 +21,7 @@ def settings_table():
     rows = ["| Setting | Flag | Meaning |", "|---|---|---|"]
     for name, setting in SETTINGS.items():
         flag = f"`{f'--tokcheck-{name} {setting.metavar}'.strip()}`".replace("|", "\\|") if setting.is_flag else ""
-        rows.append(f"| `{name}` | {flag} | {flag_help(setting)} |")
+        rows.append(f"| {f'`{name}`' if setting.is_in_files else ''} | {flag} | {flag_help(setting)} |")
     return "\n".join(rows) + "\n"
 
 

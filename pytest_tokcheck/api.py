@@ -1,11 +1,8 @@
 """`check`: the checks as a function. The command runs them in the same way."""
 
 import os
-import random
-import sys
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +10,14 @@ from typing import Any
 from pytest_tokcheck.config.options import SETTINGS, Options
 from pytest_tokcheck.config.settings import load_options, report_files
 from pytest_tokcheck.config.sources import Source
+from pytest_tokcheck.config.trust import TRUST
 from pytest_tokcheck.core.display import suggestion
 from pytest_tokcheck.core.errors import UsageError
 from pytest_tokcheck.core.front import Front
+from pytest_tokcheck.core.process import process_as_it_was
 from pytest_tokcheck.core.results import Result
 from pytest_tokcheck.reports.report import Report
+from pytest_tokcheck.reports.retire import NOT_FINISHED, retire_reports
 
 __all__ = ["Report", "check", "check_trainer"]
 
@@ -31,6 +31,7 @@ def check(model: Any, *, weights: Any = None, select: str | None = None, **setti
 
     A fault of the model is a finding of the report. A bad argument raises ValueError.
     """
+    _retire_reports(model, settings)
     return _check(model, weights, None, select, settings)
 
 
@@ -43,6 +44,7 @@ def check_trainer(trainer: Any, *, select: str | None = None, **settings: Any) -
     from pytest_tokcheck.engine.needs import Need
     from pytest_tokcheck.engine.registry import all_checks
 
+    _retire_reports(trainer, settings)
     if select is None:
         select = " or ".join(entry.id for entry in all_checks().values() if Need.DATA in entry.needs)
     if not all(hasattr(trainer, name) for name in ("data_collator", "train_dataset", "args", "model")):
@@ -58,7 +60,14 @@ def check_trainer(trainer: Any, *, select: str | None = None, **settings: Any) -
     return _check(getattr(processor, "tokenizer", processor), weights, trainer, select, settings)
 
 
+def _retire_reports(model: Any, settings: dict[str, Any]) -> None:
+    label = os.fspath(model) if isinstance(model, str | os.PathLike) else "."
+    flags = {"model": [label], "report": settings.get("report"), TRUST: settings.get("trust_settings")}
+    retire_reports(report_files(flags, Path.cwd()), NOT_FINISHED)
+
+
 def _check(model: Any, weights: Any, trainer: Any, select: str | None, settings: dict[str, Any]) -> Report:
+    flags = {name.replace("_", "-"): value for name, value in settings.items()}
     keywords = [name.replace("-", "_") for name in (*SETTINGS, "snapshot-update")]
     if unknown := next((name for name in settings if name not in keywords), None):
         raise UsageError(f'there is no setting "{unknown}".{suggestion(unknown, keywords)}')
@@ -66,18 +75,11 @@ def _check(model: Any, weights: Any, trainer: Any, select: str | None, settings:
     if weights is not None and not in_memory:
         raise UsageError("weights go with a tokenizer in memory. A folder or a Hub id has its own.")
     # Objects may have been loaded from the current folder, so its settings count as theirs.
-    flags = {name.replace("_", "-"): value for name, value in settings.items()}
     flags["model"] = ["." if in_memory else os.fspath(model)]
-    try:
-        if not isinstance(select, str | None):
-            raise UsageError('select must be a string, such as "template or stop".')
-        options = load_options(flags, Path.cwd(), wary=lambda said: warnings.warn(said, stacklevel=6), spelling="{}")
-    except UsageError as error:
-        from pytest_tokcheck.reports.files import retire_reports
-
-        retire_reports(report_files(flags, Path.cwd(), wary=True), f"the run did not start: {error}")
-        raise
-    with _process_as_it_was(), ExitStack() as stack:
+    if not isinstance(select, str | None):
+        raise UsageError('select must be a string, such as "template or stop".')
+    options = load_options(flags, Path.cwd(), spelling="{}", unused=("data", "trainer") if trainer else ())
+    with process_as_it_was(), ExitStack() as stack:
         if in_memory:
             from pytest_tokcheck.checkpoint.in_memory import source_of
 
@@ -89,12 +91,13 @@ def run_checks(
     options: Options, select: str | None, front: Front, on_result: Callable[[Source, Result], None] = lambda *_: None
 ) -> Report:
     """Writes the reports that the options name, also when it is interrupted."""
+    from pytest_tokcheck.checkpoint.files import with_all_parts
+    from pytest_tokcheck.engine.requests import checks_named_in
     from pytest_tokcheck.engine.runner import Runner
-    from pytest_tokcheck.reports.files import retire_reports
     from pytest_tokcheck.reports.tally import Tally, origin_of
 
-    retire_reports(options.report, "the run did not finish.")
-    tally, stopped = Tally(options), None
+    options = with_all_parts(options)
+    tally, stopped = Tally(options, checks_named_in(select)), None
     with closing(Runner(options)) as runner:
         runner.validate()
         tally.planned = runner.select(select)
@@ -105,6 +108,9 @@ def run_checks(
                     result = runner.run(source, check_id, front)
                     tally.add(source, result, origin_of(runner.repo(source)))
                     on_result(source, result)
+            for source, result in tally.unmet_requests():
+                tally.add(source, result)
+                on_result(source, result)
         except KeyboardInterrupt:
             stopped = "the run was interrupted"
             raise
@@ -113,25 +119,3 @@ def run_checks(
             for path in options.report:
                 report.write(path)
     return report
-
-
-@contextmanager
-def _process_as_it_was() -> Iterator[None]:
-    """A template and the user's code can draw random numbers, and importing a library can change any of these."""
-    numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
-    torch_state = torch and torch.get_rng_state()
-    python_state, numpy_state = random.getstate(), numpy and numpy.random.get_state()
-    path, environment = list(sys.path), dict(os.environ)
-    try:
-        with warnings.catch_warnings():
-            yield
-    finally:
-        random.setstate(python_state)
-        if numpy:
-            numpy.random.set_state(numpy_state)
-        if torch:
-            torch.set_rng_state(torch_state)
-        sys.path[:] = path
-        os.environ.update(environment)
-        for name in os.environ.keys() - environment.keys():
-            del os.environ[name]

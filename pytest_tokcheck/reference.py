@@ -67,7 +67,7 @@ def truncate(chunks: Iterable[str], stops: Iterable[str]) -> Iterator[str]:
 
     Text that could begin a stop string is held back until it is known not to, or the stream ends.
     """
-    stops = [stops] if isinstance(stops, str) else [stop for stop in stops if stop]
+    stops = [stop for stop in ([stops] if isinstance(stops, str) else stops) if stop]
     beginnings = {stop[:length] for stop in stops for length in range(1, len(stop))}
     longest = max(map(len, beginnings), default=0)
     held = ""

@@ -1,4 +1,4 @@
-"""Hypothesis strategies for text and chats, as the checks use them.
+"""Hypothesis strategies for text and chats.
 
 They are built from `sampled_from` alone. `text()` and `integers()` mix in constants from whatever modules are imported,
 so a seed would not fix them.
@@ -8,20 +8,11 @@ from typing import Any
 
 from hypothesis import strategies as st
 
+from pytest_tokcheck.core import alphabet
+
 __all__ = ["chats", "texts", "whitespace"]
 
 _Message = dict[str, Any]
-_SPACES = (" ", "\n", "\t", "  ", "\n\n", "\r\n", "    ", "\r", "\xa0", "\u3000", "\u2009", "\u2028", "\x85", "\x0c")
-_WORDS = ("a", "I", "the", "Hello", "don't", "1", "12", "2024", "3.14", ".", ",", "!=", "()", "_", '"', "\\", "&")
-_EMOJI = ("🦜", "👍🏽", "🇯🇵", "👩\u200d💻", "👨\u200d👩\u200d👧", "1\ufe0f\u20e3", "❤\ufe0f", "🏳\ufe0f\u200d🌈")
-_MARKED = ("é", "e\u0301", "a\u0323\u0308", "Å", "ß", "İ", "ﬁ", "½", "한", "\u1112\u1161\u11ab", "क्षि", "น้ำ")
-_CONTROLS = ("\x00", "\x04", "\x1b", "\x7f", "\xad", "\u200b", "\u200d", "\u202e", "\ufeff", "\ufffd", "\u2581")
-# The first code point and the size of some blocks: Latin, Greek, Cyrillic, Hebrew, Arabic, Indic, Thai, marks,
-# symbols, kana, Han, Hangul, mathematical letters, emoji, rare Han and private use.
-_BLOCKS = (
-    (0x21, 94), (0xC0, 192), (0x3B1, 25), (0x410, 64), (0x5D0, 27), (0x627, 20), (0x905, 73), (0xE01, 58), (0x300, 112),
-    (0x2190, 256), (0x3041, 86), (0x4E00, 256), (0xAC00, 256), (0x1D400, 52), (0x1F600, 80), (0x20000, 64), (0xE000, 8),
-)  # fmt: skip
 
 
 def _joined(parts: st.SearchStrategy[str], min_size: int, max_size: int) -> st.SearchStrategy[str]:
@@ -34,15 +25,17 @@ def _letter(block: tuple[int, int], high: int, low: int) -> str:
 
 def whitespace(*, max_size: int = 8) -> st.SearchStrategy[str]:
     """Runs of one to `max_size` kinds of space and line break, ASCII and not."""
-    return _joined(st.sampled_from(_SPACES), 1, max_size)
+    return _joined(st.sampled_from(alphabet.SPACES), 1, max_size)
 
 
 def texts(*, min_size: int = 0, max_size: int = 16) -> st.SearchStrategy[str]:
     """Text of `min_size` to `max_size` parts: words, whitespace, scripts, combining marks, emoji and controls."""
     # Three small draws: one from more than a hundred items is swayed by those constants too.
     digit = st.sampled_from(range(16))
-    letter = st.builds(_letter, st.sampled_from(_BLOCKS), digit, digit)
-    words, spaces, *others = map(st.sampled_from, (_WORDS, _SPACES, _MARKED, _EMOJI, _CONTROLS))
+    letter = st.builds(_letter, st.sampled_from(alphabet.BLOCKS), digit, digit)
+    words, spaces, *others = map(
+        st.sampled_from, (alphabet.WORDS, alphabet.SPACES, alphabet.MARKED, alphabet.EMOJI, alphabet.CONTROLS)
+    )
     return _joined(st.one_of(words, spaces, letter, *others), min_size, max_size)
 
 

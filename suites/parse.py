@@ -51,6 +51,7 @@ class _Parser:
     file: str
     line: int | None = None
     gives_ids: bool = True
+    streams: bool = False
 
 
 @check("parse.user-code", Need.USER_CODE, *_NEEDS)
@@ -132,6 +133,7 @@ def _users(model: Model, run: Run, name: str, read: Callable[[Any], Parsed]) -> 
         f"use pytest_tokcheck.reference.{name}, which learns the form of a reply from the template",
         code.path.name,
         code.line_of(name),
+        streams=name == "parse_stream",
     )
 
 
@@ -185,7 +187,7 @@ def _finding(parser: _Parser, reply: Generated, harm: str, got: str) -> Finding:
     fails = (
         reply.is_ordinary
         and harm not in (*_ONLY_WARN, _NO_STRING, _NO_INDEX)
-        and not (harm.endswith("tokens") and "stream" not in parser.name)
+        and not (harm.endswith("tokens") and not parser.streams)
     )
     kind = next((kind for kind in _CAUSES if harm.startswith(kind)), None)
     return Finding(

@@ -1,10 +1,11 @@
 """Does the model still behave as it was recorded?"""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from pytest_tokcheck.checkpoint.folder import inspect_file
-from pytest_tokcheck.checkpoint.gguf_model import LLAMA_CPP
+from pytest_tokcheck.checkpoint.gguf_model import CONVERTED, LLAMA_CPP
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.trial import require_replies, trial_of
 from pytest_tokcheck.core.display import common_length, count, listing
@@ -15,7 +16,7 @@ from pytest_tokcheck.endpoints.protocol import ServerError
 from pytest_tokcheck.engine.needs import Cost, Need
 from pytest_tokcheck.engine.registry import check
 from pytest_tokcheck.engine.run import Run
-from pytest_tokcheck.snapshots.chats import ALL_IDS, CHATS
+from pytest_tokcheck.snapshots.chats import ALL_IDS, CHATS, CODE
 from pytest_tokcheck.snapshots.digests import ENCODING, VOCABULARY
 from pytest_tokcheck.snapshots.document import RECORD_AGAIN, Section, dump, parse
 from pytest_tokcheck.snapshots.endpoint import endpoint_topic
@@ -28,7 +29,27 @@ _MOST_LINES = 6
 _WHOSE_IDS = "whose ids these are"
 
 
-@check("snapshot.texts", Need.SNAPSHOTS, Need.TOKENS)
+def _uncompared(topic: str, model: Model, skip: Skip) -> Finding | None:
+    """What was recorded is compared, or the run fails. Weights are wanted only by a strict run that may load them."""
+    options = model.options
+    path = options.snapshot_folder(model.source) / f"{topic}.snap"
+    if model.source.objects or options.snapshot_update or not path.exists():
+        return None
+    if topic == "generation" and (options.generate == "never" or not options.strict):
+        return None
+    file = path.relative_to(options.home).as_posix()
+    return Finding(
+        "fail",
+        f"{file} cannot be compared.",
+        key="uncompared",
+        same_as=tuple(f"snapshot.{name}/uncompared" for name in ("chats", "encoding", "special", "stops", "streams")),
+        cause=f"It was recorded, and the check would skip: {skip}.",
+        fix="give the check what it needs; if the model no longer has this, delete the file",
+        file=file,
+    )
+
+
+@check("snapshot.texts", Need.SNAPSHOTS, Need.TOKENS, on_skip=partial(_uncompared, "texts"))
 def texts(model: Model, run: Run) -> Iterator[Finding]:
     """Fixed texts, and your own, have the ids that were recorded.
 
@@ -41,11 +62,11 @@ def texts(model: Model, run: Run) -> Iterator[Finding]:
     return _compare(TEXTS, model, run)
 
 
-@check("snapshot.chats", Need.SNAPSHOTS)
+@check("snapshot.chats", Need.SNAPSHOTS, on_skip=partial(_uncompared, "chats"))
 def chats(model: Model, run: Run) -> Iterator[Finding]:
     """Chats render as they were recorded, in every branch of the template.
 
-    The chats are chosen to reach each branch. The text of a branch that none reaches is recorded too.
+    The chats are chosen to reach each branch. A digest of the template's syntax tree sees an edit that none shows.
 
     Example: one word of the tool instructions changes.
 
@@ -54,7 +75,7 @@ def chats(model: Model, run: Run) -> Iterator[Finding]:
     return _compare(CHATS, model, run)
 
 
-@check("snapshot.streams", Need.SNAPSHOTS, Need.GENERATIVE, Need.TOKENIZER)
+@check("snapshot.streams", Need.SNAPSHOTS, Need.GENERATIVE, Need.TOKENIZER, on_skip=partial(_uncompared, "streams"))
 def streams(model: Model, run: Run) -> Iterator[Finding]:
     """Texts stream in the chunks that were recorded, and join to the same text.
 
@@ -67,7 +88,7 @@ def streams(model: Model, run: Run) -> Iterator[Finding]:
     return _compare(STREAMS, model, run)
 
 
-@check("snapshot.stops", Need.SNAPSHOTS, Need.GENERATIVE, Need.TOKENIZER)
+@check("snapshot.stops", Need.SNAPSHOTS, Need.GENERATIVE, Need.TOKENIZER, on_skip=partial(_uncompared, "stops"))
 def stops(model: Model, run: Run) -> Iterator[Finding]:
     """Stop strings cut a reply at the token and the character that were recorded.
 
@@ -80,7 +101,7 @@ def stops(model: Model, run: Run) -> Iterator[Finding]:
     return _compare(STOPS, model, run)
 
 
-@check("snapshot.special", Need.SNAPSHOTS, Need.TOKENS)
+@check("snapshot.special", Need.SNAPSHOTS, Need.TOKENS, on_skip=partial(_uncompared, "special"))
 def special(model: Model, run: Run) -> Iterator[Finding]:
     """Stop ids, special tokens, their flags and the stored settings are as they were recorded.
 
@@ -93,7 +114,9 @@ def special(model: Model, run: Run) -> Iterator[Finding]:
     return _compare(SPECIAL, model, run)
 
 
-@check("snapshot.vocabulary", Need.SNAPSHOTS, Need.VOCABULARY, cost=Cost.HEAVY)
+@check(
+    "snapshot.vocabulary", Need.SNAPSHOTS, Need.VOCABULARY, cost=Cost.HEAVY, on_skip=partial(_uncompared, "vocabulary")
+)
 def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
     """Every id has the token, and every merge the rank, that was recorded.
 
@@ -106,7 +129,7 @@ def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
     return _compare(VOCABULARY, model, run)
 
 
-@check("snapshot.encoding", Need.SNAPSHOTS, Need.TOKENS, cost=Cost.HEAVY)
+@check("snapshot.encoding", Need.SNAPSHOTS, Need.TOKENS, cost=Cost.HEAVY, on_skip=partial(_uncompared, "encoding"))
 def encoding(model: Model, run: Run) -> Iterator[Finding]:
     """Every code point of planes 0 and 1, and thousands of mixes of character classes, encode as recorded.
 
@@ -119,7 +142,7 @@ def encoding(model: Model, run: Run) -> Iterator[Finding]:
     return _compare(ENCODING, model, run)
 
 
-@check("snapshot.generation", Need.SNAPSHOTS, Need.GENERATIVE, Need.WEIGHTS)
+@check("snapshot.generation", Need.SNAPSHOTS, Need.GENERATIVE, Need.WEIGHTS, on_skip=partial(_uncompared, "generation"))
 def generation(model: Model, run: Run) -> Iterator[Finding]:
     """The weights end a reply on the token that was recorded.
 
@@ -189,7 +212,7 @@ def _compare(topic: Topic, model: Model, run: Run) -> Iterator[Finding]:
             line=damage.line,
         )
         return
-    recorded = _of_the_same_encoder(model, recorded, file)
+    model, recorded = _of_the_same_encoder(model, recorded)
     try:
         observed = topic.observe(model, recorded)
     except BadInput as bad:
@@ -224,14 +247,23 @@ def _compare(topic: Topic, model: Model, run: Run) -> Iterator[Finding]:
         )
 
 
-def _of_the_same_encoder(model: Model, recorded: list[Section], file: str) -> list[Section]:
-    """A GGUF's ids depend on who reads it, so its snapshots begin by saying who did. Skips if that was another."""
+def _of_the_same_encoder(model: Model, recorded: list[Section]) -> tuple[Model, list[Section]]:
+    """A GGUF's ids depend on who reads it, so its snapshots begin by saying who did."""
     if not recorded or recorded[0].title != _WHOSE_IDS:
-        return recorded
-    if (whose := recorded[0].lines) != [model.tokenizer.encoders[0].name]:
-        wanted = "put llama-tokenize on PATH" if whose == [LLAMA_CPP] else "record it again"
-        raise Skip(f"{file} holds the ids of {listing(whose)}: {wanted}")
-    return recorded[1:]
+        return model, recorded
+    whose = recorded[0].lines
+    if whose == [CONVERTED] and model.files.gguf:
+        return model.once(_without_llama_cpp), recorded[1:]
+    if whose != [model.tokenizer.encoders[0].name]:
+        advice = "put llama-tokenize on PATH" if whose == [LLAMA_CPP] else "record it again"
+        raise Skip(f"it holds the ids of {listing(whose)}: {advice}")
+    return model, recorded[1:]
+
+
+def _without_llama_cpp(model: Model) -> Model:
+    twin = Model(model.source, model.options, model.files)
+    vars(twin.tokenizer.view)["encoder"] = twin.tokenizer.view
+    return twin
 
 
 def _no_baseline(run: Run, path: Path) -> Finding:
@@ -277,7 +309,8 @@ def _changes(
     topic: Topic, model: Model, file: str, changed: list[tuple[Section, Section]], total: int
 ) -> Iterator[Finding]:
     """A change that several sections share stands once."""
-    changed = [pair for pair in changed if pair[0].title != ALL_IDS] or changed  # Other text has different ids.
+    for digest in (CODE, ALL_IDS):  # These say less than any chat that changed.
+        changed = [pair for pair in changed if pair[0].title != digest] or changed
     alike: dict[tuple[tuple[str, ...], ...], list[Section]] = {}
     for old, new in changed:
         alike.setdefault(tuple(map(tuple, changed_in_views(old.lines, new.lines))), []).append(old)

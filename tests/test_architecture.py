@@ -14,8 +14,8 @@ from pytest_tokcheck.engine.registry import _FIRST, all_checks
 ROOT = Path(__file__).parent.parent
 # Each part may import only those of earlier layers, and itself.
 LAYERS = (
-    "core strategies",
-    "conversations backends",
+    "core",
+    "conversations backends strategies",
     "config inputs template",
     "replies",
     "checkpoint reference",
@@ -85,7 +85,7 @@ def surface():
             yield f"{module.__name__}.{name}{inspect.Signature([p.replace(annotation=p.empty) for p in parameters])}"
     yield from (f"fixture {name}" for name in plugin.__all__ if not name.startswith("_"))
     yield from (f"flag {name}" for name in FLAGS)
-    yield from (f"setting {name}" for name in SETTINGS)
+    yield from (f"setting {name}" for name, setting in SETTINGS.items() if setting.is_in_files)
     yield from (f"endpoint {kind}" for kind in ENDPOINT_KINDS)
     for name, command in tokcheck.commands.items():
         yield from (f"tokcheck {name} {option}" for parameter in command.params for option in parameter.opts)

@@ -13,6 +13,8 @@ env:
   # Anything that pip can install. The repository variable wins.
   TOKCHECK_SOURCE: ${{ vars.TOKCHECK_SOURCE || '.' }}
   HF_TOKEN: ${{ secrets.HF_TOKEN }}
+  # The settings are this repository's own, so they may name code and servers.
+  TOKCHECK_TRUST_SETTINGS: "1"
 
 jobs:
   check:
@@ -31,6 +33,12 @@ jobs:
           python -m venv "$RUNNER_TEMP/venv"
           "$RUNNER_TEMP/venv/bin/pip" install --upgrade torch peft "${TOKCHECK_SOURCE:?set this repository variable to where pip can get pytest-tokcheck}"
           echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
+      - name: Install llama.cpp, if the snapshots hold its ids
+        run: |
+          if grep -rqx 'llama.cpp' snapshots 2> /dev/null && ! command -v llama-tokenize; then
+            conda create --yes --quiet --prefix "$RUNNER_TEMP/llama" --override-channels --channel conda-forge 'llama.cpp=*=cpu*'
+            ln -s "$RUNNER_TEMP/llama/bin/llama-tokenize" "$RUNNER_TEMP/venv/bin/"
+          fi
       - name: Check
         run: |
           seed=$((RANDOM * 32768 + RANDOM))

@@ -12,6 +12,8 @@ env:
   # Anything that pip can install. A fork's pull request gets no variables or secrets, and uses the quoted value.
   TOKCHECK_SOURCE: ${{ vars.TOKCHECK_SOURCE || '.' }}
   HF_TOKEN: ${{ secrets.HF_TOKEN }}
+  # The settings are this repository's own, so they may name code and servers.
+  TOKCHECK_TRUST_SETTINGS: "1"
 
 jobs:
   check:
@@ -29,6 +31,7 @@ jobs:
         run: |
           if git grep --quiet filter=lfs -- '*.gitattributes'; then
             files='*.json,*.jinja,*.model,*.model.v*,*.spm,*.codes,*.txt,*.tiktoken,*.jsonl,*.csv,*.parquet,*.arrow'
+            files+=',*.gguf,*.gz,*.zst,*.bz2,*.xz'
             git lfs pull --include "$files"
             git lfs fetch --include "$files" origin "$(git rev-parse --quiet --verify 'HEAD^1' || echo HEAD)"
           fi
@@ -37,6 +40,12 @@ jobs:
           python -m venv "$RUNNER_TEMP/venv"
           "$RUNNER_TEMP/venv/bin/pip" install "${TOKCHECK_SOURCE:?in this workflow, put where pip can get pytest-tokcheck between the quotes of TOKCHECK_SOURCE}"
           echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
+      - name: Install llama.cpp, if the snapshots hold its ids
+        run: |
+          if grep -rqx 'llama.cpp' snapshots 2> /dev/null && ! command -v llama-tokenize; then
+            conda create --yes --quiet --prefix "$RUNNER_TEMP/llama" --override-channels --channel conda-forge 'llama.cpp=*=cpu*'
+            ln -s "$RUNNER_TEMP/llama/bin/llama-tokenize" "$RUNNER_TEMP/venv/bin/"
+          fi
       - name: Check
         # To run your own tests too, remove --noconftest and --ignore-glob.
         run: pytest --noconftest --ignore-glob='*' --tokcheck-generate=never --tokcheck-report="$RUNNER_TEMP/tokcheck.json"

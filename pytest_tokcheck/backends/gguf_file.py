@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from pytest_tokcheck.backends import llama_cpp
-from pytest_tokcheck.core.errors import Skip, Unusable, first_line
+from pytest_tokcheck.backends.gguf_header import EMBEDDINGS, Header, read_header
+from pytest_tokcheck.core.errors import Skip, Unusable
 from pytest_tokcheck.core.lazy import lazy
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
@@ -12,6 +13,7 @@ _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
 _END_GENERATION = frozenset(
     [
         "<|eot_id|>",
+        "<|eot|>",
         "<|im_end|>",
         "<|end|>",
         "<|return|>",
@@ -32,25 +34,37 @@ _END_GENERATION = frozenset(
         "<turn|>",
         "<|tool_response>",
         "<｜end▁of▁sentence｜>",
+        "[e~[",
+        "<|ifm|im_end|>",
     ]
 )
 # With all the tokens of a key, it does not stop on the value.
-_UNLESS = {("<|return|>", "<|call|>"): "<|end|>", ("<|calls|>", "<|flush|>"): "<|end|>", ("<|tool_response>",): "</s>"}
+_UNLESS = {
+    ("<|return|>", "<|call|>"): "<|end|>",
+    ("<|return|>", "<|calls|>"): "<|end|>",
+    ("<|flush|>", "<|call|>"): "<|end|>",
+    ("<|flush|>", "<|calls|>"): "<|end|>",
+    ("<|tool_response>",): "</s>",
+    ("<|plamo:eos|>",): "</s>",
+    ('<rfl:parameter name="',): "</s>",
+}
+_SOUGHT = _END_GENERATION.union(*_UNLESS)
+_ITEM_TYPES = {"tokens": (str,), "merges": (str,), "token_type": (int,), "scores": (int, float)}
 
 
 class GgufFile:
-    def __init__(self, path: Path) -> None:
-        from gguf import GGUFReader
-
+    def __init__(self, path: Path, header: Header | None = None) -> None:
+        """With a `header`, the file may be a copy that has no tensors."""
         self.path, self.name = path, path.name
-        try:
-            reader = GGUFReader(path)
-            self.metadata: dict[str, Any] = {key: field.contents() for key, field in reader.fields.items()}
-        except Exception as error:
-            problem = f"is cut short, or is no GGUF file ({first_line(error)[:120]})"
-            raise Unusable(self.name, problem, "download it again, or export it again") from None
-        self.rows = next((int(t.shape[-1]) for t in reader.tensors if t.name == "token_embd.weight"), None)
+        self.header = header or read_header(path)
+        self.metadata = self.header.metadata
+        embeddings = self.header.tensors.get(EMBEDDINGS)
+        self.rows = embeddings.shape[-1] if embeddings and embeddings.shape else None
         self.architecture = str(self.metadata.get("general.architecture"))
+        for key, types in _ITEM_TYPES.items():
+            value = self.value(key)
+            if value and not (isinstance(value, list) and isinstance(value[0], types)):
+                raise Unusable(self.name, f"has values of a wrong type in tokenizer.ggml.{key}", "export it again")
         self.tokens: list[str] = self.value("tokens") or []
         if not self.tokens:
             raise Unusable(self.name, "holds no tokenizer", "give the model's own file, or its first shard")
@@ -75,20 +89,24 @@ class GgufFile:
 
     @lazy
     def _by_text(self) -> dict[str, int]:
-        return {text: n for n, text in enumerate(self.tokens) if text in _END_GENERATION}
+        return {text: n for n, text in enumerate(self.tokens) if text in _SOUGHT}
+
+    @property
+    def _known_ends(self) -> list[int]:
+        return [n for text, n in self._by_text.items() if text in _END_GENERATION]
 
     @lazy
     def stop_ids(self) -> list[int]:
         exempt = {end for others, end in _UNLESS.items() if self._by_text.keys() >= set(others)}
         declared = [n for role in ("eos", "eot", "eom") if (n := self.id_of(role)) is not None]
-        return [n for n in dict.fromkeys((*declared, *self._by_text.values())) if self.tokens[n] not in exempt]
+        return [n for n in dict.fromkeys((*declared, *self._known_ends)) if self.tokens[n] not in exempt]
 
     @lazy
     def added(self) -> dict[int, bool]:
         """The ids that are matched whole in a text, and whether decoding hides each."""
         kinds = enumerate((self.value("token_type") or ())[: len(self.tokens)])
         added = {n: kind != _USER_DEFINED for n, kind in kinds if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)}
-        added |= dict.fromkeys(self._by_text.values(), True)
+        added |= dict.fromkeys(self._known_ends, True)
         return dict(sorted(added.items()))
 
     @lazy

@@ -2,15 +2,21 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from textwrap import shorten
+from urllib.parse import quote
+
+import msgspec
 
 from pytest_tokcheck.backends.private import hub_cache_folder
 from pytest_tokcheck.core.errors import NotFound, Skip, first_line
+from pytest_tokcheck.core.storage import write_atomically
 
+MAX_UNASKED_DOWNLOAD = 2 * 2**30
 OFFLINE = "HF_HUB_OFFLINE is set"
+_OURS = "tokcheck"  # a folder in the cache of each repo
 _TIMEOUT = 20  # seconds to wait for the list of files
 
 
@@ -21,11 +27,25 @@ class HubRepo:
     names: frozenset[str]
     fallback: str | None = None  # why the cache stands in for the Hub
     prefix: str = ""  # of a subfolder, with its slash. The names are without it.
+    uncached: frozenset[str] = frozenset()  # the commit's other files, where the cache stands in
 
     def subfolder(self, path: str) -> "HubRepo":
         start = f"{path}/"
-        names = frozenset(name.removeprefix(start) for name in self.names if name.startswith(start))
-        return replace(self, names=names, prefix=self.prefix + start)
+
+        def inside(names: frozenset[str]) -> frozenset[str]:
+            return frozenset(name.removeprefix(start) for name in names if name.startswith(start))
+
+        return replace(self, names=inside(self.names), uncached=inside(self.uncached), prefix=self.prefix + start)
+
+    @property
+    def root(self) -> Path:
+        """Where its files are, once they are downloaded."""
+        return hub_cache_folder(self.id) / "snapshots" / self.commit / self.prefix
+
+    @property
+    def own_cache(self) -> Path:
+        """For the parts of its files that were read by range."""
+        return hub_cache_folder(self.id) / _OURS / "parts" / self.commit / self.prefix
 
     @property
     def online(self) -> bool:
@@ -77,15 +97,28 @@ class HubRepo:
             raise Skip(f"{name} cannot be fetched: {first_line(error)[:120]}") from None
 
     def size(self, name: str) -> int | None:
-        from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
         if path := self.cached(name):
             return path.stat().st_size
+        return getattr(self._metadata(name), "size", None)
+
+    def checksum(self, name: str) -> str | None:
+        """The SHA-256 of a file in large-file storage, and else its git blob id."""
+        return getattr(self._metadata(name), "etag", None)
+
+    def _metadata(self, name: str) -> object:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
         try:
-            size: int | None = get_hf_file_metadata(hf_hub_url(self.id, self.prefix + name, revision=self.commit)).size
+            return get_hf_file_metadata(hf_hub_url(self.id, self.prefix + name, revision=self.commit))
         except Exception:
             return None
-        return size
+
+
+class _Seen(msgspec.Struct):
+    """What the Hub last said of a revision."""
+
+    commit: str
+    names: frozenset[str]
 
 
 def find_repo(repo_id: str, revision: str | None) -> HubRepo:
@@ -106,17 +139,30 @@ def find_repo(repo_id: str, revision: str | None) -> HubRepo:
     return repo
 
 
+def _reference(repo_id: str, revision: str | None) -> Path:
+    return hub_cache_folder(repo_id) / "refs" / (revision or "main")
+
+
+def _record(repo_id: str, revision: str | None) -> Path:
+    return hub_cache_folder(repo_id) / _OURS / "refs" / quote(revision or "main", safe="")
+
+
 def _remember(repo: HubRepo, revision: str | None) -> None:
-    """A download by commit leaves no reference in the cache, and an offline run starts from one."""
-    if revision == repo.commit or ".." in (revision or ""):
-        return
-    reference = hub_cache_folder(repo.id) / "refs" / (revision or "main")
+    """In a record of our own: moving the cache's reference to a commit without weights would break offline loads."""
+    with suppress(OSError):  # a read-only cache
+        write_atomically(_record(repo.id, revision), msgspec.json.encode(_Seen(repo.commit, repo.names)))
+
+
+def _last_seen(repo_id: str, revision: str | None) -> _Seen:
+    """By us or by another program, whichever looked later."""
+    reference, record = _reference(repo_id, revision), _record(repo_id, revision)
+    theirs = _Seen(reference.read_text().strip() if reference.is_file() else revision or "main", frozenset())
     try:
-        if not reference.exists():
-            reference.parent.mkdir(parents=True, exist_ok=True)
-            reference.write_text(repo.commit)
-    except OSError:
-        pass  # a read-only cache
+        ours = msgspec.json.decode(record.read_bytes(), type=_Seen)
+    except (OSError, msgspec.DecodeError):
+        return theirs
+    moved_since = reference.is_file() and reference.stat().st_mtime_ns > record.stat().st_mtime_ns
+    return theirs if moved_since and theirs.commit != ours.commit else ours
 
 
 def _why_unreached(error: Exception) -> str:
@@ -128,11 +174,15 @@ def _why_unreached(error: Exception) -> str:
 
 
 def _from_cache(repo_id: str, revision: str | None, why: str) -> HubRepo | None:
-    reference = hub_cache_folder(repo_id) / "refs" / (revision or "main")
-    commit = reference.read_text().strip() if reference.is_file() else revision or "main"
-    folder = hub_cache_folder(repo_id) / "snapshots" / commit
-    names = frozenset(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    return HubRepo(repo_id, commit, names, why) if names else None
+    seen = _last_seen(repo_id, revision)
+    repo = HubRepo(repo_id, seen.commit, frozenset(), why)
+    names = frozenset(
+        path.relative_to(folder).as_posix()
+        for folder in (repo.root, repo.own_cache)
+        for path in folder.rglob("*")
+        if path.is_file() and (folder == repo.root or path.suffix.lower() == ".gguf")
+    )
+    return replace(repo, names=names, uncached=seen.names - names) if names else None
 
 
 def _status(error: Exception) -> int | None:

@@ -75,3 +75,16 @@ def config_errors(folder: Path) -> set[str]:
             except Exception as error:
                 errors.add(f"{file}: {first_line(error).replace(str(folder), '.')}")
     return errors
+
+
+def default_stop_ids(folder: Path) -> list[int] | None:
+    """What the config's class gives a config.json that names none. None if transformers has no such class."""
+    with quiet():
+        from transformers import AutoConfig, GenerationConfig
+
+        try:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            ids = GenerationConfig.from_model_config(config).eos_token_id
+        except Exception:
+            return None
+    return [] if ids is None else list(ids) if isinstance(ids, list | tuple) else [ids]

@@ -38,11 +38,9 @@ def reset_backend(backend: Any, saved: str) -> None:
     backend.__setstate__(saved.encode())
 
 
-def hypothesis_home() -> Path | None:
-    """The setting has a setter only."""
-    from hypothesis import configuration
-
-    return vars(configuration).get("__hypothesis_home_directory")
+def pass_over_conftest(plugin_manager: Any, folder: Path) -> None:
+    """At its start, pytest imports the conftest.py of each folder named test*, unless it has been there before."""
+    plugin_manager._dirpath2confmods.setdefault(folder, [])
 
 
 def hub_cache_folder(repo_id: str) -> Path:

@@ -3,13 +3,14 @@
 import gc
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_tokcheck.backends.devices import Placement, choose_dtype, is_out_of_memory
 from pytest_tokcheck.backends.loader import quiet
 from pytest_tokcheck.core.errors import Skip, first_line
+from pytest_tokcheck.core.process import is_only_thread
 
 _CANNOT_LOAD = "transformers cannot load the weights as a text generator: "
 Batch = Sequence[Sequence[int]]
@@ -26,8 +27,7 @@ def _working(device: str) -> Iterator[None]:
     import torch
 
     try:
-        # Loading draws random numbers too.
-        with quiet(), torch.no_grad(), _own_random_state(device):
+        with quiet(), torch.no_grad():
             yield
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
@@ -36,9 +36,11 @@ def _working(device: str) -> Iterator[None]:
 
 
 def _own_random_state(device: str) -> Any:
-    """Without a list of devices, torch would start every GPU to save its state."""
+    """Loading draws random numbers. Without a list of devices, torch would start every GPU to save its state."""
     import torch
 
+    if not is_only_thread():  # Another would get the same numbers twice.
+        return nullcontext()
     where = torch.device(device)
     if where.type == "cpu":
         return torch.random.fork_rng([])
@@ -46,16 +48,33 @@ def _own_random_state(device: str) -> Any:
     return torch.random.fork_rng([current if where.index is None else where.index], device_type=where.type)
 
 
-def _seed(device: str, seed: int) -> None:
-    """Only the generators that `_own_random_state` restores."""
-    import torch
+class _Sampler:
+    """A logits processor with a generator of its own, where generate() would draw from the process's."""
 
-    torch.default_generator.manual_seed(seed)
-    if device.startswith("cuda"):
-        with torch.cuda.device(device):
-            torch.cuda.manual_seed(seed)
-    elif device.startswith("mps"):
-        torch.mps.manual_seed(seed)
+    def __init__(self, seed: int) -> None:
+        import torch
+        from transformers import TemperatureLogitsWarper, TopPLogitsWarper
+
+        self._generator = torch.Generator().manual_seed(seed % 2**63)
+        self._warpers = TemperatureLogitsWarper(0.7), TopPLogitsWarper(0.9)
+
+    def __call__(self, ids: Any, scores: Any) -> Any:
+        import torch
+
+        for warp in self._warpers:
+            scores = warp(ids, scores)
+        chances = scores.float().softmax(-1).nan_to_num(1.0).cpu()
+        picked = torch.multinomial(chances, 1, generator=self._generator).to(scores.device)
+        return torch.full_like(scores, -torch.inf).scatter(-1, picked, 0)
+
+
+def _refuse_overflow(_module: Any, _inputs: Any, output: Any) -> None:
+    """A forward hook, for weights that were trained in a type with a wider range than they run in."""
+    if not output.logits.isfinite().all():
+        raise Skip(
+            "the weights overflow in float16, which stands in for bfloat16 on this GPU: "
+            "use a newer GPU, or pass --tokcheck-device cpu"
+        )
 
 
 @contextmanager
@@ -81,7 +100,7 @@ def load(
 ) -> "TorchModel":
     """A model that takes images loads whole: its text-only class has other module names than an adapter may use."""
     device = placement.device
-    with _working(device):
+    with _working(device), _own_random_state(device):
         import transformers
 
         options: dict[str, Any] = {"dtype": choose_dtype(device, saved_as), "trust_remote_code": trust_remote_code}
@@ -93,6 +112,8 @@ def load(
         for name in ["AutoModelForSeq2SeqLM"] if seq2seq else ["AutoModelForImageTextToText", "AutoModelForCausalLM"]:
             try:
                 model = getattr(transformers, name).from_pretrained(folder, **options)
+                if options["dtype"] == "float16":
+                    model.register_forward_hook(_refuse_overflow)
                 return TorchModel((_adapted(model, adapter) if adapter else model).eval(), seq2seq)
             except Exception as error:
                 if is_out_of_memory(error):
@@ -172,13 +193,11 @@ class TorchModel:
         self, batch: dict[str, Any], limit: int, stop_ids: Sequence[int], seed: int | None, with_chances: bool = False
     ) -> tuple[list[list[int]], list[Any]]:
 
-        sampling = {} if seed is None else {"temperature": 0.7, "top_p": 0.9}
         with _working(self.device), _evaluating(self.native):
-            _seed(self.device, (seed or 0) % 2**63)
             output = self.native.generate(
                 **batch,
-                **sampling,
-                do_sample=seed is not None,
+                do_sample=False,
+                logits_processor=[] if seed is None else [_Sampler(seed)],
                 max_new_tokens=limit,
                 eos_token_id=list(stop_ids) or None,
                 pad_token_id=0,

@@ -13,6 +13,7 @@ from pytest_tokcheck.core.results import Edit
 
 SPECIAL_TOKEN_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
 GENERATION = "generation_config.json"
+GENAI = "genai_config.json"  # of ONNX Runtime GenAI
 TOKENIZER_CONFIG = "tokenizer_config.json"
 # Where a multimodal model keeps its language model's config.
 TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
@@ -20,6 +21,7 @@ TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 _INNER_SECTIONS = (*TEXT_SECTIONS, "thinker_config", "vlm_config", "lm_config", "language_model_config")
 _OWN_GENERATION = re.compile(r"^    def (generate|\w*chat|generate_\w+)\(", re.MULTILINE)
 
+_PASSES_STOPS = re.compile(r"eos_token_id|stopping_criteria|stop_(words|strings|token)|terminators")
 Kind = Literal["causal", "seq2seq", "encoder", "unknown"]
 
 
@@ -86,6 +88,22 @@ class Config:
         return max(found, key=lambda field: len(field.path), default=None)
 
     @property
+    def genai_stop_ids(self) -> Field | None:
+        if GENAI not in self._own:
+            return None
+        section = self._own.json(GENAI).get("model")
+        return Field(
+            GENAI, ("model", "eos_token_id"), section.get("eos_token_id") if isinstance(section, dict) else None
+        )
+
+    @property
+    def is_only_for_genai(self) -> bool:
+        """An ONNX export keeps its source's config.json, which no runtime then takes stop ids from."""
+        if self.genai_stop_ids is None or self._own.matching("*.safetensors", "pytorch_model*.bin"):
+            return False
+        return bool(self._own.matching("*.onnx")) or not self.has(GENERATION)
+
+    @property
     def has_ids_of_its_own(self) -> bool:
         """Whether the configs' ids are no tokens that the model reads: they are a CTC head's, or an audio codec's."""
         config = self.read("config.json")
@@ -105,8 +123,7 @@ class Config:
                 return None
         classes = config["auto_map"] if isinstance(config.get("auto_map"), dict) else {}
         files = {f"{str(name).partition('.')[0]}.py" for auto, name in classes.items() if "Model" in auto}
-        unread = any(file not in folder or not (folder.root / file).is_file() for file in files)
-        return "the model's own code" if unread or any(_OWN_GENERATION.search(folder.text(f)) for f in files) else None
+        return "the model's own code" if any(_may_pass_stops(folder, file) for file in files) else None
 
     @lazy
     def declared_special_tokens(self) -> dict[str, str]:
@@ -139,6 +156,17 @@ class Config:
         if self.has(GENERATION) and not re.search("Classification|MaskedLM", architectures):
             return "seq2seq" if "decoder_start_token_id" in self.read(GENERATION) else "causal"
         return "encoder" if architectures and "auto_map" not in config else "unknown"
+
+
+def _may_pass_stops(folder: Folder, file: str) -> bool:
+    """Code that cannot be had may do anything."""
+    try:
+        if folder.repo and file in folder:
+            folder.repo.download(file)
+        code = folder.text(file) if file in folder else None
+    except Unusable:
+        return True
+    return code is None or bool(_OWN_GENERATION.search(code) and _PASSES_STOPS.search(code))
 
 
 def read_card(folder: Folder) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from typing import Any
 from pytest_tokcheck.backends.gguf_file import GgufFile
 from pytest_tokcheck.backends.hub import HubRepo
 from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG, Config, read_card
-from pytest_tokcheck.checkpoint.embedder import Embedder, transformer_path
-from pytest_tokcheck.checkpoint.folder import NAMED_TEMPLATES, VOCABULARIES, Folder, open_folder, read_text
+from pytest_tokcheck.checkpoint.embedder import Embedder, tokenizer_paths
+from pytest_tokcheck.checkpoint.folder import GGUFS, NAMED_TEMPLATES, VOCABULARIES, Folder, open_folder, read_text
 from pytest_tokcheck.checkpoint.gguf_model import GgufFolder
 from pytest_tokcheck.config.options import Options
 from pytest_tokcheck.config.sources import Source, parse_source
@@ -18,6 +18,8 @@ from pytest_tokcheck.core.json_text import line_of
 from pytest_tokcheck.core.lazy import lazy
 from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.template.renderer import TemplateFile
+
+TEMPLATE_HOLDERS = (TOKENIZER_CONFIG, "chat_template.json")
 
 
 class Files:
@@ -35,12 +37,21 @@ class Files:
     @lazy
     def folder(self) -> Folder:
         """The one that is given, unless that only holds a GGUF file, or an embedder in a subfolder."""
+        part = self.source.part or next(iter(self.parts), "")
+        if not part:
+            return self.given
+        return GgufFolder(self.given, part) if part.lower().endswith(".gguf") else self.given.subfolder(part)
+
+    @lazy
+    def parts(self) -> list[str]:
+        """In a folder without a vocabulary of its own: each GGUF file, or the subfolder of each tokenizer."""
         given = self.given
         if given.matching(*VOCABULARIES, "adapter_config.json"):
-            return given
-        if given.ggufs and (not given.repo or len(given.names) == 1):
-            return GgufFolder(given)
-        return given.subfolder(path) if (path := transformer_path(given)) else given
+            return []
+        ggufs = given.matching(*GGUFS, *(f"*/{pattern}" for pattern in GGUFS))
+        if len(ggufs) == 1:
+            return ggufs
+        return given.models_among(ggufs) or tokenizer_paths(given) or ggufs[:1]
 
     @property
     def gguf(self) -> GgufFile | None:
@@ -92,7 +103,7 @@ class Files:
             return [TemplateFile(file.name, {"default": read_text(file, file.name)})]
         if gguf := self.gguf:
             return [TemplateFile(gguf.name, gguf.templates)] if gguf.templates else []
-        return _templates_in(self.folder) or _templates_in(self.tokenizer_folder)
+        return templates_in(self.folder) or templates_in(self.tokenizer_folder)
 
     def line_at_fault(self, finding: Finding) -> int | None:
         """In a JSON file: of the value that the fix edits, or of the template that a chat shows to be wrong."""
@@ -111,7 +122,9 @@ class Files:
             raise Skip(f"the base {source.label} cannot be reached: pass a copy as --tokcheck-base") from None
         return base
 
-    def _named_base(self) -> Source:
+    @property
+    def base_label(self) -> str:
+        """As the model's own files name it. Raises Skip."""
         if self.options.base == "none":
             raise Skip("the base is turned off")
         adapter = self.folder.json("adapter_config.json")
@@ -119,14 +132,29 @@ class Files:
         label = named[0] if isinstance(named, list) and named else named
         if not isinstance(label, str) or not label or label == self.source.repo:
             raise Skip("no base model is named: pass --tokcheck-base M")
-        label += f"@{adapter['revision']}" if adapter.get("revision") else ""
+        return f"{label}@{adapter['revision']}" if adapter.get("revision") else label
+
+    def _named_base(self) -> Source:
+        label = self.base_label
         # A trainer records the path as it was typed, relative to where it ran.
         places = [self.options.home, *([self.folder.root, self.folder.root.parent] if self.source.path else [])]
         place = next((place for place in places if (place / Path(label)).is_dir()), places[0])
         return parse_source(label, place)
 
 
-def _templates_in(folder: Folder) -> list[TemplateFile]:
+def with_all_parts(options: Options) -> Options:
+    """Each further GGUF file or route of a model becomes a model of the run."""
+    sources = []
+    for source in options.model:
+        sources.append(source)
+        with suppress(Unusable):  # files.load reports it
+            for part in Files(source, options).parts[1:]:
+                name = f"{source.name}--{part.replace('/', '--').removesuffix('.gguf')}"
+                sources.append(replace(source, label=f"{source.label.rstrip('/')}/{part}", name=name, part=part))
+    return replace(options, model=tuple(sources))
+
+
+def templates_in(folder: Folder) -> list[TemplateFile]:
     """The copy that a tokenizer uses comes first; chat_template.json is for a multimodal processor."""
     files = {name.split("/")[-1].removesuffix(".jinja"): name for name in folder.matching(f"{NAMED_TEMPLATES}/*.jinja")}
     if "chat_template.jinja" in folder:
@@ -135,7 +163,7 @@ def _templates_in(folder: Folder) -> list[TemplateFile]:
     if files:
         sources = {name: read_text(folder.root / file, file) for name, file in files.items()}
         copies.append(TemplateFile(files.get("default", NAMED_TEMPLATES), sources))
-    for file in (TOKENIZER_CONFIG, "chat_template.json"):
+    for file in TEMPLATE_HOLDERS:
         value = folder.json(file).get("chat_template")
         if isinstance(value, list) and all(isinstance(entry, dict) for entry in value):
             value = {entry.get("name"): entry.get("template") for entry in value}

@@ -12,13 +12,16 @@ from typing import Any
 
 import msgspec
 
+from pytest_tokcheck.backends.gguf_file import GgufFile
+from pytest_tokcheck.backends.gguf_header import Header, read_header
+from pytest_tokcheck.backends.gguf_remote import fetch_header
 from pytest_tokcheck.backends.hub import HubRepo, find_repo
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.core.errors import NotFound, Unusable
+from pytest_tokcheck.core.lazy import lazy
 from pytest_tokcheck.core.scratch import scratch_folder
 
 MAX_FILE_BYTES = 512 * 2**20
-MAX_UNASKED_DOWNLOAD = 2 * 2**30
 NAMED_TEMPLATES = "additional_chat_templates"
 POOLING = "*Pooling/config.json"
 VOCABULARIES = (
@@ -55,11 +58,14 @@ SMALL_FILES = (
     f"{NAMED_TEMPLATES}/*.jinja",
     "*.index.json",
     "modules.json",
+    "router_config.json",
+    "genai_config.json",
     "sentence_*_config.json",
     "config_sentence_transformers.json",
     POOLING,
 )
-_WITHOUT_TOKENIZER = re.compile(r"mmproj|^imatrix|imatrix\.gguf|-(?!00001)\d{5}-of-\d{5}", re.IGNORECASE)
+GGUFS = ("*.gguf", "*.GGUF")
+SHARD = re.compile(r"-(\d{5})-of-(\d{5})")
 _RESTORE = "restore the file from version control, or download it again"
 
 
@@ -81,10 +87,39 @@ class Folder:
         """The name and revision that `from_pretrained` takes."""
         return (self.repo.id, self.repo.commit) if self.repo and not self.repo.prefix else (str(self.root), None)
 
-    @property
+    @lazy
     def ggufs(self) -> list[str]:
-        """Those that hold a tokenizer, by llama.cpp's ways of naming the others."""
-        return [name for name in self.matching("*.gguf", "*.GGUF") if not _WITHOUT_TOKENIZER.search(name)]
+        """Those that hold a model, and those that cannot be read, which may."""
+        return self.models_among(self.matching(*GGUFS))
+
+    def models_among(self, ggufs: Iterable[str]) -> list[str]:
+        models = []
+        for name in ggufs:
+            if (shard := SHARD.search(name)) and name.replace(shard[0], f"-00001-of-{shard[2]}") in models:
+                continue
+            with suppress(Unusable):
+                if not self.gguf_header(name)[1].is_of_a_model:
+                    continue
+            models.append(name)
+        return models
+
+    def gguf(self, name: str) -> GgufFile:
+        """Raises Unusable, also if a later shard is missing."""
+        file = GgufFile(*self.gguf_header(name))
+        if (shard := SHARD.search(name)) and int(shard[1]) == 1:
+            for number in range(2, int(shard[2]) + 1):
+                later = name.replace(shard[0], f"-{number:05}-of-{shard[2]}")
+                if not self.repo:
+                    read_header(self.root / later)
+                elif later not in self.repo.names | self.repo.uncached:
+                    raise Unusable(later, "is missing", "upload it")
+        return file
+
+    def gguf_header(self, name: str) -> tuple[Path, Header]:
+        if self.repo:
+            return fetch_header(self.repo, name)
+        inspect_file(self.root / name, name)
+        return self.root / name, read_header(self.root / name)
 
     def subfolder(self, path: str) -> "Folder":
         return _fetch(self.repo.subfolder(path), with_code=False) if self.repo else _listed(self.root / path, path)
@@ -106,9 +141,11 @@ class Folder:
         """A copy of the small files, to try a change on."""
         with scratch_folder() as scratch:
             for name in self.matching(*SMALL_FILES, "*.py"):
-                if (self.root / name).is_file():
-                    (scratch / name).parent.mkdir(exist_ok=True)
+                (scratch / name).parent.mkdir(exist_ok=True)
+                if os.access(self.root / name, os.R_OK):
                     shutil.copyfile(self.root / name, scratch / name)
+                elif not self.repo:  # The copy is damaged in the same way.
+                    (scratch / name).symlink_to(self.root.absolute() / name)
             yield scratch
 
 
@@ -135,6 +172,7 @@ def _is_gguf(name: str) -> bool:
 def _listed(path: Path, label: str) -> Folder:
     try:
         files = [*path.iterdir(), *path.glob(f"{NAMED_TEMPLATES}/*"), *path.glob(POOLING)]
+        files += [file for pattern in GGUFS for file in path.glob(f"*/{pattern}")]
     except OSError as error:
         raise NotFound(label, f"cannot be listed: {error.strerror}", "check its permissions") from None
     return Folder(path, (file.relative_to(path).as_posix() for file in files if not file.is_dir()))
@@ -152,23 +190,24 @@ def _inside(repo: HubRepo, source: Source) -> HubRepo:
 def _fetch(repo: HubRepo, with_code: bool) -> Folder:
     label = f"{repo.id}/{repo.prefix}".rstrip("/")
     wanted = _matching(repo.names, (*SMALL_FILES, *(["*.py"] if with_code else [])))
-    if not _matching(wanted, (*VOCABULARIES, "adapter_config.json", "modules.json")):
-        inner = [name.rpartition("/")[0] for name in sorted(repo.names) if name.endswith("/tokenizer_config.json")]
-        if parts := inner or Folder(Path(), repo.names).ggufs:
-            raise NotFound(label, "holds no tokenizer at its top", f"name a part of it, such as {label}/{parts[0]}")
-    if not wanted:
+    has_ggufs = _matching(repo.names, (*GGUFS, *(f"*/{pattern}" for pattern in GGUFS)))
+    if missing := _matching(repo.uncached, SMALL_FILES):
+        problem = f"is cached without its {missing[0]} at commit {repo.commit[:12]}, and {repo.fallback}"
+        raise NotFound(label, problem, "run again when the Hub answers")
+    inner = [name.rpartition("/")[0] for name in sorted(repo.names) if name.endswith("/tokenizer_config.json")]
+    if inner and not _matching(wanted, (*VOCABULARIES, "adapter_config.json", "modules.json")):
+        raise NotFound(label, "holds no tokenizer at its top", f"name a part of it, such as {label}/{inner[0]}")
+    if not wanted and not has_ggufs:
         raise NotFound(label, "holds no tokenizer or config file", "give the model that it was made from")
-    paths = [repo.download(name) for name in wanted]
-    return Folder(paths[0].parents[wanted[0].count("/")], repo.names, repo)
+    for name in wanted:
+        repo.download(name)
+    return Folder(repo.root, repo.names, repo)
 
 
 def _fetch_gguf(repo: HubRepo, name: str) -> Folder:
-    if not repo.cached(name) and (repo.size(name) or 0) > MAX_UNASKED_DOWNLOAD:
-        problem = f"is a download of over {MAX_UNASKED_DOWNLOAD >> 30} GiB"
-        raise NotFound(name, problem, f"first run: hf download {repo.id} {repo.prefix}{name}")
     if "Modelfile" in repo.names:
         repo.download("Modelfile")
-    return Folder(repo.download(name).parent, [name], repo)
+    return Folder(repo.root, [name], repo)
 
 
 def _matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:

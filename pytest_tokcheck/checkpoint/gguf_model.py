@@ -8,7 +8,7 @@ from pytest_tokcheck.backends.gguf_file import GgufFile
 from pytest_tokcheck.backends.loader import quiet
 from pytest_tokcheck.backends.private import tokenizer_of_gguf
 from pytest_tokcheck.checkpoint.config import GENERATION, TOKENIZER_CONFIG
-from pytest_tokcheck.checkpoint.folder import Folder, inspect_file
+from pytest_tokcheck.checkpoint.folder import Folder
 from pytest_tokcheck.checkpoint.token_table import table_spec, with_added_tokens
 from pytest_tokcheck.checkpoint.views import View
 from pytest_tokcheck.core.errors import Skip
@@ -21,14 +21,13 @@ _IMPLIED = ("config.json", GENERATION, TOKENIZER_CONFIG)
 
 
 class GgufFolder(Folder):
-    def __init__(self, folder: Folder) -> None:
-        self.name = folder.ggufs[0]
-        super().__init__(folder.root, [self.name], folder.repo)
+    def __init__(self, folder: Folder, name: str) -> None:
+        self.name = name
+        super().__init__(folder.root, [name], folder.repo)
 
     @lazy
     def file(self) -> GgufFile:
-        inspect_file(self.root / self.name, self.name)
-        return GgufFile(self.root / self.name)
+        return self.gguf(self.name)
 
     def __contains__(self, name: str) -> bool:
         return name in _IMPLIED or name == self.name

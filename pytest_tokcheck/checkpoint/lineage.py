@@ -1,21 +1,57 @@
 """Whether a model with a chat template was ever trained to chat."""
 
 import re
+from contextlib import suppress
 
 from pytest_tokcheck.checkpoint.config import GENERATION
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.config.sources import Source
+from pytest_tokcheck.core.errors import Unusable
+
+_BASE_TAGS = {"base", "base-model", "base_model", "pretrained", "pre-trained", "pretraining"}
+_CHAT_TAGS = {"chat", "instruct", "sft", "dpo", "rlhf"}
+_BASE = r"(base|pre-?trained|foundation)\b"
+_SAYS_BASE = re.compile(
+    rf"\bthis (\w+ )?(is|contains|holds|hosts) (the|a|an|our) ([\w.]+ ){{0,2}}{_BASE}(?![^.\n]*\b(fine-?tun|instruct))"
+    r"|training stage\W+pre-?training\s*$"
+    r"|\bnot (been )?(instruction|chat)[- ](fine-?)?tuned",
+    re.IGNORECASE | re.MULTILINE,
+)
+_BASE_SUFFIX = re.compile(r"[-_](base|pt|pretrain(ed)?)$", re.IGNORECASE)
 
 
 def may_be_base(model: Model) -> bool:
-    """Some base models ship their family's template. Then no config names any token that the template writes."""
-    card = model.files.card
+    """Some base models ship their family's template. Only their publisher's word tells them from a faulty fine-tune."""
+    return _is_called_base(model) and looks_like_a_base(model) and not _was_trained_further(model)
+
+
+def looks_like_a_base(model: Model) -> bool:
+    """No config names a token of the template, and nothing says that the model derives from another."""
     if model.options.template or isinstance(model.options.base, Source) or model.files.is_adapter:
         return False
-    if "base_model" in card or re.search(r"\b(chat|conversational|instruct|sft)\b", str(card.get("tags"))):
-        return False
+    return not _tags(model) & _CHAT_TAGS and not _names_a_chat_token(model)
+
+
+def _tags(model: Model) -> set[str]:
+    tags = model.files.card.get("tags")
+    return {str(tag).lower() for tag in (tags if isinstance(tags, list) else [tags])}
+
+
+def _is_called_base(model: Model) -> bool:
+    folder, card = model.files.given, ""
+    with suppress(Unusable):
+        card = folder.text("README.md").replace("*", "") if "README.md" in folder else ""
+    return bool(_tags(model) & _BASE_TAGS or _SAYS_BASE.search(card) or _BASE_SUFFIX.search(model.source.repo or ""))
+
+
+def _was_trained_further(model: Model) -> bool:
+    """A fine-tune often keeps its base's card."""
+    return bool(model.files.folder.matching("trainer_state.json", "training_args.bin"))
+
+
+def _names_a_chat_token(model: Model) -> bool:
     bos, eos = map(model.tokenizer.special_id, ("bos_token", "eos_token"))
     named = {bos, eos}
     for file in ("config.json", GENERATION):
         named |= {n for field in model.config.fields(file, "bos_token_id", "eos_token_id") for n in field.ids}
-    return model.stops.ids == (eos,) and not named & set(model.chat.control_ids)
+    return model.stops.ids != (eos,) or not named.isdisjoint(model.chat.control_ids)

@@ -10,7 +10,7 @@ import msgspec
 
 from pytest_tokcheck.backends.loader import load_tokenizer, transformers_version
 from pytest_tokcheck.backends.sentencepiece import control_pieces, is_tiktoken
-from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG
+from pytest_tokcheck.checkpoint.config import GENAI, TOKENIZER_CONFIG
 from pytest_tokcheck.checkpoint.folder import CONFIGS, VOCABULARIES, Folder, inspect_file
 from pytest_tokcheck.checkpoint.views import RAW, View
 from pytest_tokcheck.core.errors import Skip, Unusable, first_line
@@ -28,7 +28,7 @@ _TYPES: tuple[tuple[str, str, Any, str], ...] = (
 
 def inspect_folder(folder: Folder) -> None:
     """Raise Unusable for the first damaged file that a loader will read."""
-    for name in CONFIGS:
+    for name in (*CONFIGS, GENAI):
         folder.json(name)
     for name, key, kind, wanted in _TYPES:
         if not isinstance(value := folder.json(name).get(key), kind | None):

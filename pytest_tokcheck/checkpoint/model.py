@@ -36,7 +36,14 @@ class Model:
 
     @lazy
     def stops(self) -> Stops:
-        return Stops(self.config, self.tokenizer, self.chat)
+        """Those of the runtime that the folder is for."""
+        field = self.config.genai_stop_ids if self.config.is_only_for_genai else None
+        return Stops(self.config, self.tokenizer, self.chat, field)
+
+    @lazy
+    def stops_of_each_runtime(self) -> list[Stops]:
+        field = None if self.config.is_only_for_genai else self.config.genai_stop_ids
+        return [self.stops, Stops(self.config, self.tokenizer, self.chat, field)] if field else [self.stops]
 
     @lazy
     def weights(self) -> Weights:

@@ -11,15 +11,18 @@ from pytest_tokcheck.core.results import Edit
 
 
 class Stops:
-    def __init__(self, config: Config, tokenizer: Tokenizer, chat: ChatFormat) -> None:
-        """`generate()` reads generation_config.json if there is one, even an empty one, and else config.json."""
+    def __init__(self, config: Config, tokenizer: Tokenizer, chat: ChatFormat, field: Field | None = None) -> None:
+        """Those of `field`, and else those of `generate()`.
+
+        That reads generation_config.json if there is one, even an empty one, and else config.json.
+        """
         self._chat = chat
         self._eos = tokenizer.special_id("eos_token")
         fields = config.fields(GENERATION if config.has(GENERATION) else "config.json", "eos_token_id")
         if not fields and config.own_generation:  # A wrapper leaves generation to its inner model.
             fields = config.fields("config.json", "eos_token_id")
         fields += [Field(GENERATION, ("eos_token_id",), None)] if config.has(GENERATION) else []
-        self.field = fields[0] if fields else None  # None: the tokenizer's EOS stands in
+        self.field = field or next(iter(fields), None)  # None: the tokenizer's EOS stands in
         self.ids = tuple(self.field.ids if self.field else [] if self._eos is None else [self._eos])
 
     @property

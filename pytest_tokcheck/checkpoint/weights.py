@@ -5,8 +5,9 @@ from contextlib import suppress
 
 from pytest_tokcheck.backends import devices, torch_model
 from pytest_tokcheck.backends.extras import need
+from pytest_tokcheck.backends.hub import MAX_UNASKED_DOWNLOAD
 from pytest_tokcheck.checkpoint.files import Files
-from pytest_tokcheck.checkpoint.folder import MAX_UNASKED_DOWNLOAD, Folder
+from pytest_tokcheck.checkpoint.folder import Folder
 from pytest_tokcheck.checkpoint.tensors import StoredTensors, Tensors, require_real_file
 from pytest_tokcheck.checkpoint.tokenizer import BARE_TEMPLATE, Tokenizer
 from pytest_tokcheck.core.errors import Skip

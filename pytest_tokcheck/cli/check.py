@@ -6,31 +6,14 @@ from typing import Any
 import click
 
 from pytest_tokcheck.api import run_checks
-from pytest_tokcheck.cli.common import STYLES, Terminal, as_flags, flags, options_for, say_marked
-from pytest_tokcheck.config.settings import report_files
+from pytest_tokcheck.cli.common import STYLES, Terminal, as_flags, flags, say_marked
+from pytest_tokcheck.config.settings import load_options
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.core.errors import UsageError
 from pytest_tokcheck.core.results import Result
 
 
-def _retire_reports(given: dict[str, Any], error: Exception) -> None:
-    from pytest_tokcheck.reports.files import retire_reports
-
-    named = as_flags(given.get("models") or (), given)
-    retire_reports(report_files(named, Path.cwd(), wary=True), f"the run did not start: {error}")
-
-
-class _Check(click.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        try:
-            return super().parse_args(ctx, list(args))
-        except click.UsageError as error:
-            lenient = self.make_context(ctx.info_name, args, resilient_parsing=True, ignore_unknown_options=True)
-            _retire_reports(lenient.params, error)
-            raise
-
-
-@click.command(cls=_Check)
+@click.command()
 @click.argument("models", nargs=-1, metavar="[MODEL]...")
 @click.option("-k", "select", metavar="EXPRESSION", help='Select checks, as pytest does: -k "stop and not strings".')
 @click.option("-v", "--verbose", is_flag=True, help="Show all evidence, all notes, and the checks that do not apply.")
@@ -48,13 +31,9 @@ def check(models: tuple[str, ...], select: str | None, verbose: bool, **given: A
         if result.failed:
             say_marked(describe(source.label, result) + "\n", STYLES)
 
-    try:
-        options = options_for(models, given)
-        if not options.model:
-            raise UsageError("name a model, such as: tokcheck check .")
-    except UsageError as error:
-        _retire_reports({**given, "models": models}, error)
-        raise
+    options = load_options(as_flags(models, given), Path.cwd(), spelling="--{}")
+    if not options.model:
+        raise UsageError("name a model, such as: tokcheck check .")
     report = run_checks(options, select, Terminal(), say_failure)
     say_marked(summary(report, verbose=verbose), STYLES)
     return int(report.failed)

@@ -10,6 +10,7 @@ import click
 from pytest_tokcheck.config.options import FLAGS, Options, flag_help
 from pytest_tokcheck.config.settings import load_options
 from pytest_tokcheck.config.sources import Source
+from pytest_tokcheck.config.trust import TRUST
 from pytest_tokcheck.core.front import Front
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def flags(*names: str) -> Callable[[_F], _F]:
 
     def add(command: _F) -> _F:
         for name, setting in reversed(FLAGS.items()):
-            if name in names or not (names or name == "model"):
+            if name in (*names, TRUST) or not (names or name == "model"):
                 shape: dict[str, Any] = {"is_flag": True, "default": None}
                 if not setting.is_switch:
                     shape = {"multiple": setting.repeatable, "metavar": setting.metavar}
@@ -54,8 +55,10 @@ def as_flags(models: Iterable[str], given: dict[str, Any]) -> dict[str, Any]:
     return {name.replace("_", "-"): value for name, value in given.items()} | {"model": list(models)}
 
 
-def options_for(models: Iterable[str], given: dict[str, Any]) -> Options:
-    return load_options(as_flags(models, given), Path.cwd(), wary=Terminal().progress, spelling="--{}")
+def options_for(models: Iterable[str], given: dict[str, Any], *, uses: Iterable[str] = ()) -> Options:
+    """For a command that runs no more than the model's files. Of the settings that act, it takes those in `uses`."""
+    unused = {"code", "trainer", "data", "endpoint", "against", "report"}.difference(uses)
+    return load_options(as_flags(models, given), Path.cwd(), spelling="--{}", unused=unused)
 
 
 def open_model(source: Source, options: Options) -> "Model":

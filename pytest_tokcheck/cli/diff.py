@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pytest_tokcheck.cli.common import STYLES, as_flags, flags, hide_torch, say, say_marked
-from pytest_tokcheck.config.settings import find_settings, load_options
+from pytest_tokcheck.cli.common import STYLES, flags, hide_torch, options_for, say, say_marked
+from pytest_tokcheck.config.settings import find_settings
 from pytest_tokcheck.conversations.requests import read_request_file
 from pytest_tokcheck.core.display import printable
 from pytest_tokcheck.core.errors import UsageError
@@ -38,18 +38,18 @@ def diff(old: str, new: str, chat: Path | None, **given: Any) -> int:
       tokcheck diff org/model@v1 org/model@v2 --chat requests.jsonl
     """
     from pytest_tokcheck.reports.comparison import VERDICTS, Comparison
-    from pytest_tokcheck.reports.files import retire_reports, write_report
+    from pytest_tokcheck.reports.files import write_report
     from pytest_tokcheck.review.pull_request import review
     from pytest_tokcheck.review.revisions import versions
 
     start = Path.cwd()
     has_models = "model" in find_settings(start)[1]
-    options = load_options(as_flags([] if has_models else ["."], given), start, wary=lambda _: None, spelling="--{}")
-    retire_reports(options.report, "the comparison did not finish.")
+    options = options_for([] if has_models else ["."], given, uses=["against"])
     requests = [request for request, _ in read_request_file(chat)] if chat else []
     hide_torch(options)
     with versions(old, new, options if has_models else replace(options, model=()), start) as pairs:
-        comparison = Comparison([review(*pair, requests) for pair in pairs])
+        own_files = frozenset([chat.absolute()] if chat else [])
+        comparison = Comparison([review(*pair, requests, own_files) for pair in pairs])
     for path in options.report:
         write_report(comparison, path)
     for model in comparison.worst_first:

@@ -85,7 +85,6 @@ def _add_assistant_mask(options: Options, path: Path, write: bool) -> int:
     say("With these blocks every generated conversation renders as before, and the mask covers its replies.", "green")
     if model.chat.format.leaves_last_reply_open:
         say("The template writes nothing after the last reply, so that reply trains no stop: append one.", "yellow")
-    say("If assistant_only_loss works already, leave the template as it is. TRL then uses a copy of its own.")
     _show_patch(plan, saved, f"tokcheck fix {options.model[0].label} --assistant-mask")
     return 0
 

@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 
 import click
 
-from pytest_tokcheck.cli.common import Terminal, as_flags, flags, say
-from pytest_tokcheck.config.settings import find_settings, load_options
+from pytest_tokcheck.cli.common import Terminal, flags, options_for, say
+from pytest_tokcheck.config.settings import find_settings
 from pytest_tokcheck.core.display import count, printable, quote
 from pytest_tokcheck.core.errors import UsageError
 from pytest_tokcheck.core.storage import write_atomically
@@ -45,12 +45,13 @@ def init(models: tuple[str, ...], source: str | None, **given: Any) -> int:
 
     Run it in the root of a repository. The default MODEL is that folder. It overwrites nothing.
     """
+    from pytest_tokcheck.checkpoint.files import with_all_parts
     from pytest_tokcheck.engine.runner import Runner
 
     start = Path.cwd()
     file, settings = find_settings(start)
     labels = list(models) or ([] if "model" in settings else ["."])
-    options = load_options(as_flags(labels, given), start, wary=lambda _: None)
+    options = with_all_parts(options_for(labels, given))
     runner = Runner(replace(options, snapshot_update=True, require=()))
     runner.validate()
     source = source or _installed_from()

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import click
 
+from pytest_tokcheck.reports.retire import NOT_FINISHED, retire_reports
+
 
 @click.command()
 @click.argument("runs", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="REPORT.json...")
@@ -25,6 +27,8 @@ def report(runs: tuple[Path, ...], output: tuple[Path, ...], annotations: bool) 
     from pytest_tokcheck.reports.files import merge, read_report, write_report
     from pytest_tokcheck.reports.markdown import to_markdown
 
+    inputs = {path.resolve() for path in runs}
+    retire_reports((path for path in output if path.resolve() not in inputs), NOT_FINISHED)
     merged = merge([read_report(path) for path in runs])
     for path in output:
         write_report(merged, path)

@@ -50,7 +50,7 @@ def show(
     asks_for_row = bool(row or given["data"] or given["trainer"])
     if (text is not None) + (chat is not None) + (ids is not None) + asks_for_row != 1:
         raise UsageError("give either a TEXT or --chat FILE, or --ids IDS, or --data FILE with --row N.")
-    options = options_for([model], given)
+    options = options_for([model], given, uses=("data", "trainer") if asks_for_row else ())
     if given["data"] and not given["trainer"]:
         options = replace(options, trainer=None)
     hide_torch(options)

@@ -44,8 +44,7 @@ class Setting:
     # From what the user writes to what the checks use. Raises ValueError if the value is not as wanted.
     resolve: Callable[[Any, Place], Any] = lambda value, _: value
     repeatable: bool = False
-    # It runs code, writes files or sends requests, so settings that come with a model may not have it.
-    needs_trust: bool = False
+    is_in_files: bool = True  # whether a settings file may hold it
     secret: bool = False  # Its value is never printed.
 
     @property
@@ -100,16 +99,14 @@ class Options:
         metavar="PATH",
         resolve=values.other_form,
         repeatable=True,
-        needs_trust=True,
     )
-    code: Path | None = _file("A Python file with your own encode_chat, stream_decode or truncate.", needs_trust=True)
+    code: Path | None = _file("A Python file with your own encode_chat, stream_decode or truncate.")
     endpoint: tuple[str, str] | None = _setting(  # its kind and its target
         None,
         _Text,
         f"A running server. Kinds: {', '.join(ENDPOINT_KINDS)}.",
         metavar="KIND=TARGET",
         resolve=values.endpoint,
-        needs_trust=True,
         secret=True,
     )
     endpoint_model: str | None = _setting(
@@ -127,7 +124,6 @@ class Options:
         dict[str, _Text],
         "Headers for each request to the server. ${NAME} is an environment variable.",
         wanted='a table of strings, such as { x-api-key = "${MY_KEY}" }',
-        needs_trust=True,
         secret=True,
     )
     data: Data | None = _setting(
@@ -144,7 +140,6 @@ class Options:
         "A TRL YAML config. The batches of its trainer are audited, and no weights are loaded for that.",
         metavar="FILE",
         resolve=trainer_config,
-        needs_trust=True,
     )
     max_length: int | None = _setting(
         None,
@@ -152,6 +147,13 @@ class Options:
         "The length at which your trainer truncates a dataset row.",
         metavar="N",
         wanted="a whole number of tokens",
+    )
+    max_rows: int | None = _setting(
+        None,
+        Annotated[int, Meta(gt=0)],
+        "Audit only so many dataset rows, as a stream without an end needs. Default: all.",
+        metavar="N",
+        wanted="a whole number of rows",
     )
     generate: str = _setting(
         "auto",
@@ -183,13 +185,19 @@ class Options:
         wanted="a file that ends in .json or .md or .html",
         resolve=values.report_file,
         repeatable=True,
-        needs_trust=True,
     )
     strict: bool = _setting(False, bool, "A warning, or a missing snapshot, fails.")
     require: tuple[str, ...] = _setting(
         (), Suite, "Fail if no check of this suite can run.", metavar="SUITE", repeatable=True
     )
-    trust_remote_code: bool = _setting(False, bool, "Allow the model's own Python code to run.", needs_trust=True)
+    trust_remote_code: bool = _setting(False, bool, "Allow the model's own Python code to run.")
+    trust_settings: bool = _setting(
+        False,
+        bool,
+        "Obey settings that run code, send requests or read the environment, though their file comes with the model. "
+        "Also: TOKCHECK_TRUST_SETTINGS=1.",
+        is_in_files=False,
+    )
     texts: tuple[str, ...] = _setting(
         (),
         list[str],

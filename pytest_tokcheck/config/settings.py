@@ -3,38 +3,48 @@
 import os
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from pytest_tokcheck.config.options import SETTINGS, Options, Setting
-from pytest_tokcheck.config.sources import name_of, name_sources, parse_source
+from pytest_tokcheck.config.options import FLAGS, SETTINGS, Options, Setting
+from pytest_tokcheck.config.sources import locate, name_of, name_sources, parse_source
+from pytest_tokcheck.config.trust import comes_with_a_model, is_trusted, refuse_untrusted, what_it_risks
 from pytest_tokcheck.config.values import Place
 from pytest_tokcheck.conversations.requests import BadRequest
 from pytest_tokcheck.core.display import suggestion
 from pytest_tokcheck.core.errors import UsageError
 from pytest_tokcheck.core.storage import read_user_file
 
-Wary = Callable[[str], None]
-_Given = dict[str, tuple[Any, Place]]
+_REPORT_SETTING = re.compile(r"^\s*report\s*=\s*(\[.*?\]|[^\n]*)", re.MULTILINE | re.DOTALL)
 
 
 def load_options(
-    flags: Mapping[str, Any], start: Path, *, wary: Wary | None = None, spelling: str = "--tokcheck-{}"
+    flags: Mapping[str, Any], start: Path, *, spelling: str = "--tokcheck-{}", unused: Collection[str] = ()
 ) -> Options:
     """`flags` maps the names of settings to their values, or to None. `start` is the folder that the user is in.
 
-    With `wary`, settings that come with the model may not run code, write files or send requests, and it is told of
-    each one. `spelling` is how the user writes a flag.
+    `spelling` is how the user writes a flag. `unused` are the settings that this command has no use for.
     """
     file, settings = find_settings(start)
     if unknown := next((name for name in settings if name not in SETTINGS), None):
         raise UsageError(f'{file}: there is no setting "{unknown}".{suggestion(unknown.lower(), SETTINGS)}')
+    if only_flag := next((name for name in settings if not SETTINGS[name].is_in_files), None):
+        raise UsageError(f'{file}: "{only_flag}" cannot be a setting. Remove it, and pass --tokcheck-{only_flag}.')
     home = file.parent if file else start
-    given = _laid_over(file, settings, flags, start, wary, spelling)
+    flagged = {name: value for name, value in flags.items() if name in SETTINGS and _is_given(value)}
+    obeyed = {name: value for name, value in settings.items() if name not in (*flagged, *unused)}
+    if "endpoint" not in obeyed | flagged:
+        obeyed.pop("endpoint-headers", None)
+    has_a_model = "model" in obeyed | flagged or "trainer" in flagged
+    if file and has_a_model and not _may_act(file, flagged, start):
+        refuse_untrusted(file, obeyed, spelling)
+    given = {name: (value, Place(home, f'{file}: "{name}"')) for name, value in obeyed.items()}
+    given |= {name: (value, Place(start, spelling.format(name))) for name, value in flagged.items()}
     if "model" not in given and flags.get("trainer"):
         config = _value(SETTINGS["trainer"], *given["trainer"])
         if not config.fields.get("model_name_or_path"):
@@ -57,20 +67,49 @@ def load_options(
     return Options(home, bool(flags.get("snapshot-update")), known, **values)
 
 
-def report_files(flags: Mapping[str, Any], start: Path, *, wary: bool = False) -> tuple[Path, ...]:
+def _may_act(file: Path, flags: Mapping[str, Any], start: Path) -> bool:
+    return is_trusted(flags) or not comes_with_a_model(file.parent, map(str, _items(flags.get("model") or [])), start)
+
+
+def report_files(flags: Mapping[str, Any], start: Path, *, has_a_model: bool = False) -> list[Path]:
     """Where a run would write its reports, as far as that can be told while something else is wrong."""
+    if flags.get("report"):
+        return [locate(str(label), start) for label in _items(flags["report"])]
     try:
         file, settings = find_settings(start)
     except UsageError:
-        file, settings = None, {}
-    given = _laid_over(file, settings, flags, start, (lambda _: None) if wary else None, "{}")
-    found: list[Path] = []
-    if "report" in given and ("model" in given or flags.get("report")):
-        value, place = given["report"]
-        for item in _items(value):
-            with suppress(UsageError):
-                found += _value(SETTINGS["report"], item, place)
-    return tuple(found)
+        file, settings = _salvaged_settings(start)
+    if file is None or not (has_a_model or flags.get("model") or flags.get("trainer") or "model" in settings):
+        return []
+    labels = list(map(str, _items(settings.get("report", []))))
+    if not _may_act(file, flags, start):
+        labels = [label for label in labels if not what_it_risks("report", label, file.parent)]
+    return [locate(label, file.parent) for label in labels]
+
+
+def _salvaged_settings(start: Path) -> tuple[Path | None, dict[str, Any]]:
+    """The line that names the reports, of a file that does not parse as a whole."""
+    for folder in (start, *start.parents):
+        for file in (folder / "tokcheck.toml", folder / "pyproject.toml"):
+            with suppress(ValueError):
+                if line := _REPORT_SETTING.search(read_user_file(file, errors="replace")):
+                    return file, {"model": [], **tomllib.loads(line[0].strip())}
+        if (folder / ".git").exists():
+            break
+    return None, {}
+
+
+def flags_in(arguments: Sequence[str], *prefixes: str) -> dict[str, Any]:
+    """Our flags on a command line that may not parse. Each that takes a value gives a list."""
+    found: dict[str, Any] = {}
+    spellings = {prefix + name: name for prefix in prefixes for name in FLAGS}
+    for argument, following in zip_longest(arguments, arguments[1:], fillvalue=""):
+        flag, equals, value = argument.partition("=")
+        if (name := spellings.get(flag)) and FLAGS[name].is_switch:
+            found[name] = True
+        elif name and (equals or not following.startswith("-")):
+            found.setdefault(name, []).append(value if equals else following)
+    return found
 
 
 def find_settings(start: Path) -> tuple[Path | None, dict[str, Any]]:
@@ -107,29 +146,8 @@ def _read_table(file: Path) -> Any:
     return document if ours else nested
 
 
-def _laid_over(
-    file: Path | None, settings: dict[str, Any], flags: Mapping[str, Any], start: Path, wary: Wary | None, spelling: str
-) -> _Given:
-    home = file.parent if file else start
-    flagged = {name: value for name, value in flags.items() if name in SETTINGS and _is_given(value)}
-    given = {name: (value, Place(home, f'{file}: "{name}"')) for name, value in settings.items() if name in SETTINGS}
-    if wary and _come_with_the_model(home, flagged.get("model"), start):
-        for name in [name for name in given if SETTINGS[name].needs_trust]:
-            if given.pop(name)[0] and name not in flagged:
-                wary(
-                    f'"{name}" in {file} is ignored, since that file comes with the model. Use a flag, '
-                    f"or settings of your own."
-                )
-    return given | {name: (value, Place(start, spelling.format(name))) for name, value in flagged.items()}
-
-
 def _is_given(value: Any) -> bool:
     return bool(value) if isinstance(value, list | tuple) else value is not None
-
-
-def _come_with_the_model(home: Path, labels: list[str] | None, start: Path) -> bool:
-    folders = [path.resolve() for label in labels or () if (path := parse_source(label, start).path)]
-    return not labels or any(f.is_relative_to(home.resolve()) or home.resolve().is_relative_to(f) for f in folders)
 
 
 def _items(value: Any) -> list[Any]:

@@ -34,7 +34,12 @@ class Source:
     repo: str | None = None
     revision: str | None = None
     inside: str = ""  # a subfolder of the Hub repo, or a GGUF file in it
+    part: str = ""  # a further GGUF file or tokenizer of the folder, whose first is checked under the folder's name
     objects: Objects | None = field(default=None, compare=False)  # `path` then holds what saving them writes
+
+    @property
+    def names_a_file(self) -> bool:
+        return self.inside.lower().endswith(".gguf") or bool(self.path and self.path.is_file())
 
 
 def locate(label: str, relative_to: Path) -> Path:

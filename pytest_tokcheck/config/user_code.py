@@ -2,9 +2,11 @@
 
 import importlib.util
 import inspect
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
@@ -23,7 +25,18 @@ SIGNATURES = {
 class UserCode:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._functions = _load(path)
+        with self._beside_its_neighbours():
+            self._functions = _load(path)
+
+    @contextmanager
+    def _beside_its_neighbours(self) -> Iterator[None]:
+        """So that it can import them."""
+        folder = f"{self.path.parent}{os.sep}"  # a string of our own
+        sys.path.append(folder)
+        try:
+            yield
+        finally:
+            sys.path[:] = [entry for entry in sys.path if entry is not folder]
 
     def function(self, name: str) -> Callable[..., Any]:
         """One of the user's functions, or a skip."""
@@ -32,8 +45,9 @@ class UserCode:
 
         def call(*arguments: Any) -> Any:
             try:
-                result = self._functions[name](*arguments)
-                return list(result) if isinstance(result, Iterator) else result
+                with self._beside_its_neighbours():
+                    result = self._functions[name](*arguments)
+                    return list(result) if isinstance(result, Iterator) else result
             except SystemExit as error:
                 raise RuntimeError(f"it calls sys.exit({error.code!r})").with_traceback(error.__traceback__) from None
 
@@ -50,7 +64,6 @@ def _load(path: Path) -> dict[str, Callable[..., Any]]:
     spec = importlib.util.spec_from_loader(loader.name, loader)
     assert spec
     module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # so that it can import its neighbours
     writes_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         loader.exec_module(module)

@@ -35,6 +35,10 @@ def _read_messages(entries: Any, content_is_optional: bool) -> list[Message]:
 def read_request(body: Mapping[str, Any], *, content_is_optional: bool = False) -> Chat:
     """An OpenAI request body, with vLLM's fields. Unless it says otherwise, a last reply closes the chat."""
     messages = _read_messages(body.get("messages"), content_is_optional)
+    blocks = [part for message in messages if isinstance(message.get("content"), list) for part in message["content"]]
+    kinds = [block.get("type") for block in blocks if isinstance(block, dict)]
+    if body.get("system") or "tool_use" in kinds or "tool_result" in kinds:
+        raise BadRequest("it is a request of Anthropic's API, and only OpenAI's chat requests are read")
     tools, arguments = body.get("tools"), body.get("chat_template_kwargs") or {}
     if not isinstance(tools, list | None) or not isinstance(arguments, dict):
         raise BadRequest('"tools" must be a list, and "chat_template_kwargs" an object')

@@ -1,10 +1,14 @@
 """The ways in which a run, or one check, cannot go on."""
 
 from pytest_tokcheck.core.display import printable
+from pytest_tokcheck.core.secrets import without_secrets
 
 
 class UsageError(ValueError):
     """A bad option or setting, or no such model: exit status 4."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(without_secrets(message))
 
 
 class Skip(Exception):
@@ -34,7 +38,7 @@ class NotFound(Unusable):
 
 def first_line(error: BaseException) -> str:
     """Describe another library's exception in one line."""
-    lines = str(error).strip().splitlines()
+    lines = without_secrets(str(error)).strip().splitlines()
     said = " ".join(line.strip() for line in lines[: 2 if lines and lines[0].endswith(":") else 1])
     return f"{type(error).__name__}: {said[:300]}" if said else type(error).__name__
 

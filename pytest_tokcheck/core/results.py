@@ -56,6 +56,7 @@ class Finding:
     accepted: str | None = None  # the reason that the settings give
     # The beginnings of the keys under which the same cause may have been reported already.
     same_as: tuple[str, ...] = ()
+    accepted_as: tuple[str, ...] = ()  # further keys by which stored settings accept it
 
     def evidence(self) -> list[tuple[str, str]]:
         rows = zip(self.labels, (self.input, self.expected, self.actual), strict=True)
@@ -75,6 +76,11 @@ class Result:
     @property
     def failed(self) -> bool:
         return self.outcome in ("fail", "error")
+
+    @property
+    def ran(self) -> bool:
+        """A check also skips when an earlier one has reported its cause."""
+        return self.outcome != "skip" or self.cases > 0
 
     @property
     def open_findings(self) -> list[Finding]:

@@ -2,10 +2,11 @@
 
 import json
 import os
-import shutil
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from stat import S_IMODE
 from typing import BinaryIO
 
 from pytest_tokcheck.core.errors import UsageError
@@ -27,17 +28,17 @@ def _open_draft(draft: Path) -> Iterator[BinaryIO]:
             os.link(str(unnamed), draft, src_dir_fd=descriptors)
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
-    """A link at `path` is replaced, not written through."""
+def write_atomically(path: Path, content: str | bytes, *, like: Path | None = None) -> None:
+    """It gets the permissions of `like`, or of the file that it replaces. A link is replaced, not written through."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         with _open_draft(draft) as file:
+            if (original := like or path).is_file() and (like or not path.is_symlink()):
+                os.chmod(file.fileno() if os.chmod in os.supports_fd else draft, S_IMODE(original.stat().st_mode))  # noqa: PTH101
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
-        if path.is_file() and not path.is_symlink():
-            shutil.copymode(path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -52,3 +53,11 @@ def read_user_file(path: Path, errors: str = "strict") -> str:
         raise UsageError(f"{path} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from None
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def is_our_report(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return bool(re.search(rb'"pytest-tokcheck":|tokcheck: ', file.read(2000)))
+    except OSError:
+        return False

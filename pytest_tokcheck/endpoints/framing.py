@@ -1,10 +1,17 @@
 """Turn a reply's bytes into JSON values, whether it is one value, JSON lines or server-sent events."""
 
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import httpx
+from httpx_sse import EventSource
+
 from pytest_tokcheck.endpoints.protocol import MAX_REPLY_BYTES, InvalidBytes, Rejected, ServerError, cut_stream
+
+_VALUE = re.compile(r"\S")
+_DONE = "[DONE]"
 
 
 def gather(parts: Iterable[bytes]) -> bytes:
@@ -44,19 +51,31 @@ def parse(text: str, status: int = 200) -> list[Any]:
 
 
 def _events(text: str) -> list[Any]:
-    values = []
-    # Not splitlines(), which also splits at characters that JSON may hold unescaped.
-    *lines, unfinished = text.split("\n")
-    for line in (*lines, unfinished):
-        payload = line.removeprefix("data:").strip(" \r")
-        if not payload or payload == "[DONE]" or line.startswith((":", "event:", "id:", "retry:")):
+    is_sse = re.search(r"(?:^|[\r\n])data:", text)
+    payloads = _data_of_events(text) if is_sse else [text]
+    return [value for payload in payloads for value in _values(payload, is_last=payload is payloads[-1])]
+
+
+def _data_of_events(text: str) -> list[str]:
+    """Some servers end the last event without its blank line, and mix bare JSON lines in for an error."""
+    text = re.sub(r"(?m)^(?=\{)", "data:", text.removeprefix("\ufeff"))
+    response = httpx.Response(200, headers={"content-type": "text/event-stream"}, text=f"{text}\n\n")
+    return [event.data for event in EventSource(response).iter_sse() if event.data]
+
+
+def _values(payload: str, *, is_last: bool) -> Iterator[Any]:
+    """More than one, from JSON lines or from a server that puts no blank line between its events."""
+    at = 0
+    while start := _VALUE.search(payload, at):
+        if payload.startswith(_DONE, start.start()):
+            at = start.start() + len(_DONE)
             continue
         try:
-            values.append(json.loads(payload))
+            value, at = json.JSONDecoder().raw_decode(payload, start.start())
         except (ValueError, RecursionError):
-            if line is unfinished and payload.startswith("{"):
+            rest = payload[start.start() :]
+            if is_last and rest.startswith("{") and not rest.rstrip().endswith("}"):
                 raise cut_stream() from None
-            raise ServerError(
-                "does not answer in JSON", "check the kind and the URL of the endpoint", payload[:200]
-            ) from None
-    return values
+            advice = "check the kind and the URL of the endpoint"
+            raise ServerError("does not answer in JSON", advice, rest.partition("\n")[0][:200]) from None
+        yield value

@@ -13,6 +13,7 @@ from email.utils import parsedate_to_datetime
 from ipaddress import ip_address
 from itertools import takewhile
 from typing import Any
+from urllib.request import getproxies, proxy_bypass
 
 import httpx
 
@@ -47,13 +48,20 @@ class Http(Transport):
         # llama.cpp closes a connection after a stream without saying so, so none is kept.
         limits = httpx.Limits(max_keepalive_connections=0)
         # With a transport of its own, the client uses no proxy of the environment.
-        direct = httpx.HTTPTransport(limits=limits) if _is_loopback(given.host) else None
+        is_in_clear = given.scheme == "http" and bool(self._headers or self._query)
+        direct = httpx.HTTPTransport(limits=limits) if _is_loopback(given.host) or is_in_clear else None
+        self._proxy_would_read_key = is_in_clear and not _is_loopback(given.host) and _is_proxied(given)
         self._client = httpx.Client(timeout=timeout, follow_redirects=False, limits=limits, transport=direct)
 
     def close(self) -> None:
         self._client.close()
 
     def send(self, path: str, body: Mapping[str, Any] | None = None, *, stream: bool = False) -> Response:
+        if self._proxy_would_read_key:
+            raise ServerError(
+                "is behind a proxy, which would read the key of an http:// URL, so nothing was sent",
+                "give an https:// URL, or put the server's host into NO_PROXY",
+            )
         for attempt in range(1, ATTEMPTS + 1):
             status, headers, text = self._exchange(path, body)
             wait = _retry_after(headers.get("retry-after"), attempt / 2)
@@ -136,6 +144,11 @@ def _is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return (address := ip_address(host)).is_loopback or address.is_unspecified
     return f".{host.lower()}".endswith(".localhost")
+
+
+def _is_proxied(url: httpx.URL) -> bool:
+    proxies = getproxies()
+    return bool(proxies.get("http") or proxies.get("all")) and not proxy_bypass(url.netloc.decode())
 
 
 def _retry_after(value: str | None, default: float) -> float:

@@ -24,6 +24,7 @@ from pytest_tokcheck.core.display import printable
 from pytest_tokcheck.core.errors import Inapplicable, Skip, Unusable, backtracking_in, first_line
 from pytest_tokcheck.core.front import Front
 from pytest_tokcheck.core.results import LEVELS, Finding, Result, slug, worst
+from pytest_tokcheck.core.secrets import without_secrets
 from pytest_tokcheck.engine.advice import fitted
 from pytest_tokcheck.engine.needs import OUTSIDE_THE_FILES, require
 from pytest_tokcheck.engine.registry import Check, all_checks, loading_check
@@ -93,16 +94,18 @@ class Examiner:
                 for finding in check.function(model, run):
                     findings.append(fitted(finding, check, model))
         except (Skip, Unusable) as skip:
+            if check.on_skip and isinstance(skip, Skip) and not findings:
+                findings += filter(None, [check.on_skip(model, skip)])
             if not findings:
                 reason = str(skip) if isinstance(skip, Skip) else UNREADABLE + loading_check().id
-                return Result(check.id, "skip", printable(reason), applies=not isinstance(skip, Inapplicable))
+                return Result(check.id, "skip", _safe(reason), applies=not isinstance(skip, Inapplicable))
         except BaseException as error:
             if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # of Rust code
                 raise
             if not (damage := backtracking_in(error)):
                 frame = traceback.extract_tb(error.__traceback__)[-1]
                 reason = f"{first_line(error)} (at {Path(frame.filename).name}:{frame.lineno})"
-                return Result(check.id, "error", printable(reason), run.cases, findings=_distinct(check, findings))
+                return Result(check.id, "error", _safe(reason), run.cases, findings=_distinct(check, findings))
             findings.append(_backtracking(damage, error))
         if not run.cases and not findings:
             return Result(check.id, "skip", "the model has nothing that this check applies to", applies=False)
@@ -116,6 +119,10 @@ class Examiner:
         except (Skip, Unusable):
             return set()
         return {(f.key, f.summary, f.actual) for f in self._attempt(check, base, self._run(front)).findings}
+
+
+def _safe(text: str) -> str:
+    return printable(without_secrets(text))
 
 
 def _backtracking(damage: Unusable, error: BaseException) -> Finding:
@@ -141,12 +148,12 @@ def _distinct(check: Check, findings: Iterable[Finding]) -> tuple[Finding, ...]:
         replace(
             finding,
             key=key,
-            summary=printable(finding.summary).replace("\n", "\\n"),
-            cause=printable(re.sub("^the ", "The ", finding.cause)),
-            fix=printable(finding.fix),
-            input=printable(finding.input),
-            expected=printable(finding.expected),
-            actual=printable(finding.actual),
+            summary=_safe(finding.summary).replace("\n", "\\n"),
+            cause=_safe(re.sub("^the ", "The ", finding.cause)),
+            fix=_safe(finding.fix),
+            input=_safe(finding.input),
+            expected=_safe(finding.expected),
+            actual=_safe(finding.actual),
         )
         for key, finding in kept.items()
     )

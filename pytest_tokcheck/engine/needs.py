@@ -91,6 +91,8 @@ _REQUIREMENTS: dict[Need, Callable[[Model], object]] = {
 def require(needs: Collection[Need], cost: Cost, model: Model) -> None:
     """Raises Skip."""
     _skip_unless(cost < Cost.SLOW or model.options.profile != "quick", "the quick profile leaves it out")
+    if model.source.part and {Need.DATA, Need.ENDPOINT} & set(needs):
+        raise Inapplicable("that is checked once, with the folder's first model")
     for each, requirement in _REQUIREMENTS.items():
         if each in needs:
             requirement(model)

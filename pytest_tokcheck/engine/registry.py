@@ -12,12 +12,14 @@ from pathlib import Path
 
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.config.options import SUITES
+from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.engine.needs import Cost, Need
 from pytest_tokcheck.engine.run import Run
 
 CheckFunction = Callable[[Model, Run], Iterable[Finding]]
 
+OnSkip = Callable[[Model, Skip], Finding | None]
 _PACKAGE = "pytest_tokcheck.suites"
 # In their suites, these name the cause of what the others would only see the effect of.
 _FIRST: tuple[str, ...] = ("files.load", "template.renders", "generate.tied-head", "parity.vocabulary")
@@ -34,6 +36,8 @@ class Check:
     loads: bool = False
     # Whether its running satisfies --tokcheck-require. Reading a file's header shows nothing about a GPU runner.
     proves_suite: bool = True
+    # Given the reason for a skip, it may give a finding instead.
+    on_skip: OnSkip | None = None
 
     @property
     def suite(self) -> str:
@@ -48,10 +52,15 @@ _checks: dict[str, Check] = {}
 
 
 def check(
-    check_id: str, *needs: Need, cost: Cost = Cost.LIGHT, loads: bool = False, proves_suite: bool = True
+    check_id: str,
+    *needs: Need,
+    cost: Cost = Cost.LIGHT,
+    loads: bool = False,
+    proves_suite: bool = True,
+    on_skip: OnSkip | None = None,
 ) -> Callable[[CheckFunction], CheckFunction]:
     def register(function: CheckFunction) -> CheckFunction:
-        _checks[check_id] = Check(check_id, function, frozenset(needs), cost, loads, proves_suite)
+        _checks[check_id] = Check(check_id, function, frozenset(needs), cost, loads, proves_suite, on_skip)
         return function
 
     return register

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sized
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from random import Random
+from typing import TypeVar
 
 from pytest_tokcheck.config.options import Options
 from pytest_tokcheck.config.user_code import UserCode
 from pytest_tokcheck.core.front import Front
-
-if TYPE_CHECKING:
-    from hypothesis.strategies import SearchStrategy
+from pytest_tokcheck.inputs import search
+from pytest_tokcheck.inputs.texts import shortened
 
 _T = TypeVar("_T")
 
@@ -48,21 +48,18 @@ class Run:
         self._cases += len(inputs)
         return inputs
 
-    def search_texts(self, goes_wrong: Callable[[str], object]) -> str | None:
-        from pytest_tokcheck.inputs.search import TEXTS
+    def search_texts(
+        self, goes_wrong: Callable[[str], object], draw: Callable[[Random], str] = search.draw_text
+    ) -> str | None:
+        """A short random text that goes wrong, if one is found."""
+        text = self.search(draw, goes_wrong)
+        return text and shortened(text, goes_wrong)
 
-        return self.search(TEXTS, goes_wrong)
+    def search_chats(self, goes_wrong: Callable[[search.Messages], object]) -> search.Messages | None:
+        messages = self.search(search.draw_chat, goes_wrong)
+        return messages and search.shortened_chat(messages, goes_wrong)
 
-    def search_chats(self, goes_wrong: Callable[[list[dict[str, str]]], object]) -> list[dict[str, str]] | None:
-        from pytest_tokcheck.inputs.search import CHATS
-
-        return self.search(CHATS, goes_wrong)
-
-    def search(self, strategy: "SearchStrategy[_T]", goes_wrong: Callable[[_T], object]) -> _T | None:
-        """The smallest random input that goes wrong, if there is one."""
-        from pytest_tokcheck.inputs.search import smallest
-
-        def counted(value: _T) -> bool:
-            return bool(goes_wrong(self.one(value)))
-
-        return smallest(strategy, counted, examples=self.options.by_profile(15, 100, 1000), seed=self.options.seed)
+    def search(self, draw: Callable[[Random], _T], goes_wrong: Callable[[_T], object]) -> _T | None:
+        chance = Random(self.options.seed)
+        drawn = (draw(chance) for _ in range(self.options.by_profile(15, 100, 1000)))
+        return next(filter(goes_wrong, self.each(drawn)), None)

@@ -9,17 +9,16 @@ from pytest_tokcheck.checkpoint.folder import open_folder
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.config.options import Options
 from pytest_tokcheck.config.sources import Source
-from pytest_tokcheck.core.display import listing, suggestion
+from pytest_tokcheck.core.display import suggestion
 from pytest_tokcheck.core.errors import NotFound, UsageError
 from pytest_tokcheck.core.front import Front
-from pytest_tokcheck.core.results import Finding, Result
+from pytest_tokcheck.core.results import Result
 from pytest_tokcheck.engine.examiner import UNREADABLE, Examiner
 from pytest_tokcheck.engine.registry import Check, all_checks, loading_check
+from pytest_tokcheck.engine.requests import REQUIRED, nothing_ran
 from pytest_tokcheck.engine.scheduler import Scheduler
 from pytest_tokcheck.engine.sharing import SharedAnswers
 from pytest_tokcheck.engine.verdicts import judge
-
-REQUIRED = ".required"
 
 
 class Runner:
@@ -113,17 +112,11 @@ class Runner:
     def _required(self, source: Source, check_id: str, front: Front) -> Result:
         suite = check_id.removesuffix(REQUIRED)
         proving = [check for check in all_checks().values() if check.suite == suite and check.proves_suite]
-        reasons = []
+        skipped = []
         for tried, check in enumerate(sorted(proving, key=lambda check: check.id not in self._found), start=1):
             result = self._found.get(check.id) or self._examine(source, check, front)
             if result.outcome != "skip":
                 return Result(check_id, "pass", cases=tried)
-            reasons.append(result.reason)
-        finding = Finding(
-            "fail",
-            f"The {suite} suite is required, and ran nothing.",
-            key=f"{check_id}/nothing-ran",
-            cause=f"Every check skipped: {listing(dict.fromkeys(reasons), 3)}",
-            fix=f"give the suite what it needs, or stop requiring {suite}",
-        )
-        return Result(check_id, "fail", cases=len(proving), findings=(finding,))
+            skipped.append(result)
+        summary = f"The {suite} suite is required, and ran nothing."
+        return nothing_ran(suite, summary, skipped, f"or stop requiring {suite}")

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from hashlib import sha256
 
-from pytest_tokcheck.checkpoint.config import GENERATION
 from pytest_tokcheck.checkpoint.fingerprint import fingerprint
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.weights import has_weights
@@ -28,11 +27,9 @@ class SharedAnswers:
         )
 
     def keep(self, model: Model, check: Check, answer: Answer) -> None:
-        """Not what names a place that is the model's own: its snapshot folder, or a line of its configs."""
+        """Not what names a place that is the model's own: its snapshot folder, or its path in an error."""
         result = answer.result
-        has_own_place = any(
-            Need.SNAPSHOTS in check.needs or f.file in ("config.json", GENERATION) for f in result.findings
-        )
+        has_own_place = Need.SNAPSHOTS in check.needs and result.findings
         is_unreadable = (result.reason or "").startswith(UNREADABLE) or (check.loads and result.failed)
         if not has_own_place and not is_unreadable and (key := _key(model, check)):
             self._answers[key] = answer
@@ -46,7 +43,7 @@ def _key(model: Model, check: Check) -> tuple[str, str, str] | None:
 
 def _own_inputs(model: Model) -> set[Need]:
     own = met_only_in_front(model) - {Need.OTHER_FORMS, Need.USER_CODE}
-    return own | ({Need.TENSORS, Need.WEIGHTS} if has_weights(model.files.folder) else set())
+    return own | ({Need.TENSORS, Need.WEIGHTS} if has_weights(model.files.folder) or model.files.is_adapter else set())
 
 
 def _baseline(model: Model) -> str:

@@ -58,7 +58,7 @@ def _with_acceptances(check: Check, result: Result, options: Options) -> Result:
     def reason_for(finding: Finding) -> str | None:
         if finding.level == "note" or (check.loads and finding.level == "fail"):  # Nothing else was checked then.
             return None
-        reason = options.accept.get(finding.key) or options.accept.get(check.id)
+        reason = next(filter(None, map(options.accept.get, (finding.key, *finding.accepted_as, check.id))), None)
         return reason and printable(reason)
 
     findings = tuple(replace(finding, accepted=reason_for(finding)) for finding in result.findings)

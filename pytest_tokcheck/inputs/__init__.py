@@ -1,1 +1,1 @@
-"""The texts that checks try, and the one Hypothesis runner."""
+"""The texts that checks try, fixed and random."""

@@ -1,4 +1,4 @@
-"""Thousands of short random texts, for comparisons that go in batches and so cannot use Hypothesis."""
+"""Thousands of short random texts, for comparisons that go in batches."""
 
 import random
 import re

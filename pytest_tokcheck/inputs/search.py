@@ -1,76 +1,63 @@
-"""The one Hypothesis runner. It leaves the user's profile, database and folder alone."""
+"""Draw random inputs, and shrink one that goes wrong.
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from copy import deepcopy
-from functools import lru_cache
-from itertools import islice
-from typing import Any, TypeVar
+Hypothesis would reseed the generators of Python and NumPy, which other threads of the user's draw from.
+"""
 
-import hypothesis
-from hypothesis import HealthCheck, Phase, Verbosity, configuration
-from hypothesis.errors import Flaky
-from hypothesis.strategies import SearchStrategy
-from platformdirs import user_cache_path
+from collections.abc import Callable
+from random import Random
 
-from pytest_tokcheck import strategies
-from pytest_tokcheck.backends.private import hypothesis_home
+from pytest_tokcheck.core import alphabet
+from pytest_tokcheck.inputs.texts import shortened
 
-_T = TypeVar("_T")
-
-# Drawing costs more than testing, so checks that use one of these objects share its draws.
-TEXTS = strategies.texts()
-TEXTS_AND_SPACES = TEXTS | strategies.whitespace()
-CHATS = strategies.chats()
+Messages = list[dict[str, str]]
+_KINDS = (alphabet.WORDS, alphabet.SPACES, alphabet.MARKED, alphabet.EMOJI, alphabet.CONTROLS)
 
 
-class _Found(Exception):
-    pass
+def draw_text(chance: Random, most_parts: int = 16) -> str:
+    return "".join(_draw_part(chance) for _ in range(chance.randint(1, most_parts)))
 
 
-def smallest(strategy: SearchStrategy[_T], goes_wrong: Callable[[_T], bool], *, examples: int, seed: int) -> _T | None:
-    found: list[_T] = list(islice(filter(goes_wrong, deepcopy(_drawn(strategy, examples, seed))), 1))
-
-    def attempt(value: _T) -> None:
-        if goes_wrong(value):
-            found[:] = [value]
-            raise _Found
-
-    if found:  # The same seed meets the same input again, and this time shrinks it.
-        _explore(strategy, attempt, examples, seed)
-    return found[0] if found else None
+def draw_text_or_spaces(chance: Random) -> str:
+    if chance.random() < 0.5:
+        return draw_text(chance)
+    return "".join(chance.choices(alphabet.SPACES, k=chance.randint(1, 8)))
 
 
-@lru_cache(maxsize=8)
-def _drawn(strategy: SearchStrategy[Any], examples: int, seed: int) -> list[Any]:
-    values: list[Any] = []
-    _explore(strategy, lambda value: values.append(value), examples, seed)
-    return values
+def _draw_part(chance: Random) -> str:
+    if chance.random() < 0.2:
+        first, size = chance.choice(alphabet.BLOCKS)
+        return chr(first + chance.randrange(size))
+    return chance.choice(chance.choice(_KINDS))
 
 
-def _explore(strategy: SearchStrategy[_T], attempt: Callable[[_T], None], examples: int, seed: int) -> None:
-    settings = hypothesis.settings(
-        hypothesis.settings.get_profile("default"),
-        max_examples=examples,
-        database=None,
-        deadline=None,
-        derandomize=False,
-        phases=(Phase.generate, Phase.shrink),
-        report_multiple_bugs=False,
-        suppress_health_check=list(HealthCheck),
-        verbosity=Verbosity.quiet,
-    )
-    # Code that goes wrong only sometimes has still gone wrong.
-    with _home_in_user_cache(), suppress(_Found, Flaky):
-        hypothesis.seed(seed)(settings(hypothesis.given(strategy)(attempt)))()
+def draw_chat(chance: Random) -> Messages:
+    """It waits for a reply."""
+    opening = ["system"] if chance.random() < 0.5 else []
+    roles = [*opening, *["user", "assistant"] * chance.randint(0, 3), "user"]
+    return [{"role": role, "content": _draw_message(chance)} for role in roles]
 
 
-@contextmanager
-def _home_in_user_cache() -> Iterator[None]:
-    """Hypothesis makes .hypothesis/ even without a database. The setting is global."""
-    previous = hypothesis_home()
-    configuration.set_hypothesis_home_dir(user_cache_path("pytest-tokcheck") / "hypothesis")
-    try:
-        yield
-    finally:
-        configuration.set_hypothesis_home_dir(previous)
+def _draw_message(chance: Random) -> str:
+    text = draw_text(chance, 6)
+    return text if text.strip() else f"{text}a"
+
+
+def shortened_chat(messages: Messages, goes_wrong: Callable[[Messages], object]) -> Messages:
+    while shorter := next(filter(goes_wrong, _with_fewer_turns(messages)), None):
+        messages = shorter
+    for number in range(len(messages)):
+        messages = _with_shorter_text(messages, number, goes_wrong)
+    return messages
+
+
+def _with_fewer_turns(messages: Messages) -> list[Messages]:
+    first = int(messages[0]["role"] == "system")
+    fewer = [messages[:at] + messages[at + 2 :] for at in range(first, len(messages) - 2, 2)]
+    return [messages[1:], *fewer] if first else fewer
+
+
+def _with_shorter_text(messages: Messages, number: int, goes_wrong: Callable[[Messages], object]) -> Messages:
+    def holding(text: str) -> Messages:
+        return [*messages[:number], {**messages[number], "content": text}, *messages[number + 1 :]]
+
+    return holding(shortened(messages[number]["content"], lambda text: text.strip() and goes_wrong(holding(text))))

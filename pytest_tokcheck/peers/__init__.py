@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from pytest_tokcheck.backends.sentencepiece import is_tiktoken
-from pytest_tokcheck.checkpoint.folder import MISTRAL_FILES, inspect_file
+from pytest_tokcheck.checkpoint.folder import MISTRAL_FILES, Folder, inspect_file
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.views import RAW
 from pytest_tokcheck.core.errors import Skip, Unusable, first_line
@@ -22,8 +23,15 @@ from pytest_tokcheck.peers.sentencepiece import SentencePiece
 @dataclass
 class Peers:
     opened: list[Peer] = field(default_factory=list)
-    damaged: list[tuple[Unusable, bool]] = field(default_factory=list)  # and whether the user asked for it
+    damaged: list[tuple[Unusable, bool]] = field(default_factory=list)  # and whether it has to be checked
     skipped: list[str] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)  # by name: why one that has to be checked is not
+
+
+class _Candidate(NamedTuple):
+    name: str
+    is_required: bool  # The user named it, or it is a GGUF file of the folder.
+    open: Callable[[], Peer | None]  # None for one that is like an earlier one
 
 
 class _Ollama(Peer):
@@ -42,49 +50,56 @@ def peers_of(model: Model) -> Peers:
 
 def _open_all(model: Model) -> Peers:
     peers = Peers()
-    for name, asked, open_peer in _candidates(model):
+    for name, is_required, open_peer in _candidates(model):
         try:
-            peers.opened.append(open_peer())
+            peers.opened += filter(None, [open_peer()])
         except Skip as skip:
             peers.skipped.append(str(skip))
+            if is_required:
+                peers.left_out[name] = str(skip)
         except Unusable as damage:
-            peers.damaged.append((damage, asked))
+            peers.damaged.append((damage, is_required))
         except Exception as error:
             problem = f"cannot be read ({first_line(error)})"
-            peers.damaged.append((Unusable(name, problem, "restore it, or export it again"), asked))
+            peers.damaged.append((Unusable(name, problem, "restore it, or export it again"), is_required))
     return peers
 
 
-def _candidates(model: Model) -> Iterator[tuple[str, bool, Callable[[], Peer]]]:
+def _candidates(model: Model) -> Iterator[_Candidate]:
     folder = model.files.tokenizer_folder
-    versioned = folder.matching(*MISTRAL_FILES)
-    # A Hub model's GGUF files are large, and are not fetched.
-    ggufs = [] if folder.repo or model.files.gguf else folder.ggufs
-    own = [*(versioned or folder.matching("*.model")), *ggufs[:1]] if not model.tokenizer.is_table else ggufs[:1]
-    if model.files.gguf and (folder.root / "Modelfile").is_file():
-        yield "Modelfile", False, partial(_Ollama, model)
     given = [target for target in model.options.against if isinstance(target, Path)]
-    for path in (folder.root / name for name in own):
-        if path not in given:
-            yield path.name, False, partial(_open_file, path, own=True)
+    if model.files.gguf and (folder.root / "Modelfile").is_file():
+        yield _Candidate("Modelfile", False, partial(_Ollama, model))
+    for name in () if model.tokenizer.is_table else folder.matching(*MISTRAL_FILES) or folder.matching("*.model"):
+        if folder.root / name not in given:
+            yield _Candidate(name, False, partial(_open_file, folder.root / name, own=True))
+    seen: list[dict[str, Any]] = []
+    for name in () if model.files.gguf else folder.ggufs:
+        if folder.root / name not in given:
+            yield _Candidate(name, True, partial(_open_new_gguf, folder, name, seen))
     for target in model.options.against:
         if isinstance(target, str):
-            yield f"keras:{target}", True, partial(Keras, target)
+            yield _Candidate(f"keras:{target}", True, partial(Keras, target))
         elif target.is_dir():
-            yield target.name, True, partial(OtherFolder, target, model)
+            yield _Candidate(target.name, True, partial(OtherFolder, target, model))
         else:
-            yield target.name, True, partial(_open_file, target, own=False)
+            yield _Candidate(target.name, True, partial(_open_file, target, own=False))
+
+
+def _open_new_gguf(folder: Folder, name: str, seen: list[dict[str, Any]]) -> Peer | None:
+    """The quantizations of one model mostly hold the same tokenizer."""
+    file = folder.gguf(name)
+    tokenizer = {key: value for key, value in file.metadata.items() if key.startswith("tokenizer.")}
+    if tokenizer in seen:
+        return None
+    seen.append(tokenizer)
+    return Gguf(file, folder.root)
 
 
 def _open_file(path: Path, *, own: bool) -> Peer:
-    try:
-        inspect_file(path, path.name)
-    except Unusable as stand_in:
-        if own and path.suffix == ".gguf":  # a clone without its large files
-            raise Skip(str(stand_in)) from None
-        raise
+    inspect_file(path, path.name)
     if path.suffix.lower() == ".gguf":
-        return Gguf(path)
+        return Gguf(Folder(path.parent, [path.name]).gguf(path.name), path.parent)
     if path.name == RAW:
         return open_tokenizer_file(path)
     if path.suffix == ".json" or ".model.v" in path.name:

@@ -14,15 +14,15 @@ from pytest_tokcheck.template.renderer import Template, TemplateFile
 class Gguf(Peer):
     has_chats = True
 
-    def __init__(self, path: Path) -> None:
-        self._file = file = GgufFile(path)
+    def __init__(self, file: GgufFile, folder: Path) -> None:
+        self._file = file
         self.name, self.refusal = file.name, file.refusal
         self.tokens = dict(enumerate(file.tokens))
         self.merges = file.value("merges") or None
         self.hidden = frozenset(n for n, is_hidden in file.added.items() if is_hidden)
         self.prefix, self.suffix = file.wrapping
         self.stop_ids = file.stop_ids
-        self.modelfile = modelfile_in(path.parent)
+        self.modelfile = modelfile_in(folder)
         try:
             file.llama_cpp  # noqa: B018
         except Skip as skip:

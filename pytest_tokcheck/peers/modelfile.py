@@ -7,9 +7,11 @@ from pathlib import Path
 from pytest_tokcheck.core.errors import Unusable, UsageError
 from pytest_tokcheck.core.storage import read_user_file
 
-# A quoted value may span lines.
+# As Ollama reads it: a quoted value goes on until a line ends in its closing quotes. The last form takes all the rest.
 _INSTRUCTION = re.compile(
-    r'''^[ \t]*(PARAMETER[ \t]+\w+|\w+)[ \t]+(?:"""(.*?)"""|"(.*?)"[ \t]*$|([^\n]*))''', re.I | re.M | re.S
+    r"""\s*(?:\#[^\n]*|((?:PARAMETER|MESSAGE)[ \t]+\w+|[A-Z]+)[ \t]+"""
+    r'''(?:"""(.*?)"""[ \t]*$|"(?!"")(.*?)"[ \t]*$|([^\n]*))|([^\n]+))''',
+    re.IGNORECASE | re.MULTILINE | re.DOTALL,
 )
 _ACTION = re.compile(r"\{\{(?:(?!\}\}).)*\.Role\s*-?\}\}")
 
@@ -23,14 +25,29 @@ class Modelfile:
         return any(text in _ACTION.sub(role, self.template or "") for role in ("user", "assistant"))
 
 
+def read_modelfile(path: Path) -> str:
+    try:
+        return read_user_file(path).replace("\r\n", "\n").replace("\r", "\n")
+    except UsageError:
+        raise Unusable(path.name, "cannot be read as UTF-8", "save it as UTF-8") from None
+
+
+def instructions_in(text: str) -> list[tuple[str, str]]:
+    """Each with its name in lower case. A line that is none has the name "other"."""
+    instructions = []
+    for name, in_triple_quotes, in_quotes, bare, other in _INSTRUCTION.findall(text):
+        if name:
+            kind, *rest = name.split()
+            instructions.append((" ".join([kind.lower(), *rest]), in_triple_quotes or in_quotes or bare.strip()))
+        elif other.strip():
+            instructions.append(("other", other.strip()))
+    return instructions
+
+
 def modelfile_in(folder: Path) -> Modelfile | None:
     if not (folder / "Modelfile").is_file():
         return None
-    try:
-        text = read_user_file(folder / "Modelfile").replace("\r\n", "\n").replace("\r", "\n")
-    except UsageError:
-        raise Unusable("Modelfile", "cannot be read as UTF-8", "save it as UTF-8") from None
-    lines = [(" ".join(name.lower().split()), a or b or c.strip()) for name, a, b, c in _INSTRUCTION.findall(text)]
+    lines = instructions_in(read_modelfile(folder / "Modelfile"))
     last = dict(lines)
     stops = [value for name, value in lines if name == "parameter stop"]
     return Modelfile(stops, None if "renderer" in last else last.get("template"))

@@ -6,9 +6,19 @@ from typing import Any
 
 import pytest
 
+from pytest_tokcheck.backends.private import pass_over_conftest
 from pytest_tokcheck.config.options import FLAGS, flag_help
-from pytest_tokcheck.config.settings import load_options, report_files
+from pytest_tokcheck.config.settings import flags_in, load_options, report_files
 from pytest_tokcheck.core.errors import UsageError
+from pytest_tokcheck.plugin.command_line import (
+    PREFIX,
+    all_arguments,
+    model_folders,
+    names_a_test_in,
+    runs_tests,
+    typed_arguments,
+    without_trust_from_the_model,
+)
 from pytest_tokcheck.plugin.fixtures import (
     _tokcheck_model_under_test,
     tokcheck_model,
@@ -16,28 +26,45 @@ from pytest_tokcheck.plugin.fixtures import (
     tokcheck_tokenizer,
 )
 from pytest_tokcheck.plugin.node_ids import take_node_ids
+from pytest_tokcheck.reports.retire import NOT_FINISHED, retire_reports
 
 __all__ = ["_tokcheck_model_under_test", "tokcheck_model", "tokcheck_snapshot", "tokcheck_tokenizer"]
 
-_PREFIX = "--tokcheck-"
-_STARTED = pytest.StashKey[bool]()
+_REQUESTS = ("data", "endpoint", "code", "against", "template", "require")
+_UNCOLLECTED = pytest.StashKey[list[Path]]()
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     group = parser.getgroup("tokcheck", "tokenizer, chat template, stream and stop checks")
     for name, setting in FLAGS.items():
         shape: dict[str, Any] = {"action": "store_true", "default": None}
         if not setting.is_switch:
             shape = {"action": "append" if setting.repeatable else "store", "metavar": setting.metavar}
-        group.addoption(_PREFIX + name, help=flag_help(setting), **shape)
+        group.addoption(PREFIX + name, help=flag_help(setting), **shape)
+    # No later hook is called if the command line does not parse.
+    if (config := pluginmanager.get_plugin("pytestconfig")) and runs_tests(config):
+        _retire_reports(config, NOT_FINISHED)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    def retire_unless_started() -> None:
-        if _STARTED not in early_config.stash:
-            _retire_reports(early_config, early_config.known_args_namespace, "pytest did not start.")
+    start, parsed = early_config.invocation_params.dir, early_config.known_args_namespace
+    folders = model_folders(early_config)
+    test_paths = [*parsed.file_or_dir, *(early_config.rootpath / path for path in early_config.getini("testpaths"))]
+    if any(early_config.rootpath.is_relative_to(folder) for folder in folders):
+        # pytest has taken the model's folder for the project, and its addopts may name test paths.
+        test_paths = parsed.file_or_dir = [path for path in parsed.file_or_dir if path in typed_arguments(early_config)]
+    early_config.stash[_UNCOLLECTED] = [folder for folder in folders if not names_a_test_in(folder, test_paths, start)]
+    for folder in early_config.stash[_UNCOLLECTED]:
+        pass_over_conftest(early_config.pluginmanager, folder)
 
-    early_config.add_cleanup(retire_unless_started)
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    folders = config.stash.get(_UNCOLLECTED, [])
+    if any(collection_path.resolve().is_relative_to(folder.resolve()) for folder in folders):
+        return True
+    return None
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -46,7 +73,6 @@ def pytest_cmdline_main(config: pytest.Config) -> int | pytest.ExitCode | None:
 
     Before plugins load, pytest takes such a value for a test path, and looks for its rootdir and settings there.
     """
-    config.stash[_STARTED] = True
     given = [str(argument) for argument in config.invocation_params.args]
     joined = _join_path_values(given, config.invocation_params.dir)
     if joined == given or hasattr(config, "workerinput"):
@@ -55,7 +81,7 @@ def pytest_cmdline_main(config: pytest.Config) -> int | pytest.ExitCode | None:
 
 
 def _join_path_values(arguments: list[str], start: Path) -> list[str]:
-    takes_value = {_PREFIX + name for name, setting in FLAGS.items() if not setting.is_switch}
+    takes_value = {PREFIX + name for name, setting in FLAGS.items() if not setting.is_switch}
     joined: list[str] = []
     for argument in arguments:
         if joined and joined[-1] in takes_value and os.path.exists(start / argument.partition("::")[0]):  # noqa: PTH110
@@ -70,7 +96,9 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("help", False) or config.getoption("version", 0):
         return
     try:
-        options = load_options(_flags(config.option), config.invocation_params.dir)
+        options = load_options(
+            without_trust_from_the_model(config, _flags(config.option)), config.invocation_params.dir
+        )
         named = take_node_ids(config.args)
         if options.model:
             from pytest_tokcheck.plugin.session import TokcheckSession
@@ -78,8 +106,10 @@ def pytest_configure(config: pytest.Config) -> None:
             config.pluginmanager.register(TokcheckSession(config, options, named), "tokcheck-session")
         elif named:
             raise UsageError("a check's id does not say where its model is. Pass --tokcheck-model M as well.")
+        elif asked := next((name for name in flags_in(typed_arguments(config), PREFIX) if name in _REQUESTS), None):
+            raise UsageError(f"{PREFIX}{asked} needs a model. Pass --tokcheck-model M as well.")
     except UsageError as error:
-        _retire_reports(config, config.option, f"the run did not start: {error}")
+        _retire_reports(config, f"the run did not start: {error}")
         raise pytest.UsageError(f"tokcheck: {error}") from None
 
 
@@ -88,8 +118,5 @@ def _flags(parsed: object) -> dict[str, Any]:
     return flags | {"snapshot-update": getattr(parsed, "update_snapshots", False)}
 
 
-def _retire_reports(config: pytest.Config, parsed: object, reason: str) -> None:
-    if paths := report_files(_flags(parsed), config.invocation_params.dir):
-        from pytest_tokcheck.reports.files import retire_reports
-
-        retire_reports(paths, reason)
+def _retire_reports(config: pytest.Config, reason: str) -> None:
+    retire_reports(report_files(flags_in(all_arguments(config), PREFIX), config.invocation_params.dir), reason)

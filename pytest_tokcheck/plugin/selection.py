@@ -7,7 +7,8 @@ import pytest
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.core.display import listing, suggestion
 from pytest_tokcheck.core.errors import UsageError
-from pytest_tokcheck.engine.runner import REQUIRED, Runner
+from pytest_tokcheck.engine.requests import REQUIRED
+from pytest_tokcheck.engine.runner import Runner
 from pytest_tokcheck.plugin.fixtures import MODEL_FIXTURE
 from pytest_tokcheck.plugin.items import CheckItem, Models
 from pytest_tokcheck.plugin.node_ids import ROOT

@@ -7,21 +7,22 @@ from typing import Any
 
 import pytest
 
+from pytest_tokcheck.checkpoint.files import with_all_parts
 from pytest_tokcheck.config.options import Options
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.core.display import printable
 from pytest_tokcheck.core.errors import UsageError
 from pytest_tokcheck.core.results import Finding, Result
+from pytest_tokcheck.engine.requests import checks_named_in
 from pytest_tokcheck.engine.runner import Runner
 from pytest_tokcheck.plugin.fixtures import TOKENIZER_STATE
 from pytest_tokcheck.plugin.items import CheckItem
 from pytest_tokcheck.plugin.node_ids import ROOT, split_id
 from pytest_tokcheck.plugin.selection import Selection, source_of
 from pytest_tokcheck.plugin.tokenizer_state import TokenizerState
-from pytest_tokcheck.reports.files import retire_reports
 from pytest_tokcheck.reports.report import Origin, Report
 from pytest_tokcheck.reports.tally import Tally, origin_of
-from pytest_tokcheck.reports.text import sections
+from pytest_tokcheck.reports.text import describe, sections
 
 _STOPPED = {
     pytest.ExitCode.INTERRUPTED: "the run was interrupted",
@@ -32,19 +33,29 @@ _STOPPED = {
 
 class TokcheckSession:
     def __init__(self, config: pytest.Config, options: Options, named: list[list[str]]) -> None:
-        self.options = options
+        self.options = options = with_all_parts(options)
         self.runner = Runner(options)
         self.runner.validate()
         config.pluginmanager.register(Selection(config, self.runner, named))
         self._reports = not hasattr(config, "workerinput") and not config.option.collectonly
         self._sources = {source.name: source for source in options.model}
-        self._tally = Tally(options)
+        self._tally = Tally(options, checks_named_in(config.option.keyword) | {i for _, *ids in named for i in ids})
+        self._others_ran = False
         self._report: Report | None = None
         self._unwritten: list[str] = []
 
-    def pytest_sessionstart(self) -> None:
-        if self._reports:
-            retire_reports(self.options.report, "the run did not finish.")
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        """A request that nothing served is one more failed test, for the status, the terminal and JUnit."""
+        outcome = yield
+        for source, result in self._tally.unmet_requests(others_ran=self._others_ran) if self._reports else ():
+            nodeid, text = f"{ROOT}::{source.name}::{result.id}", describe(source.label, result)
+            place = (ROOT, None, f"{result.id} of {source.name}")
+            failure = pytest.TestReport(nodeid, place, {}, "failed", text, "call")
+            vars(failure).update(tokcheck=json.dumps([source.name, result.to_dict(), None]))
+            for report in (failure, pytest.TestReport(nodeid, place, {}, "passed", None, "teardown")):
+                session.config.hook.pytest_runtest_logreport(report=report)
+        return outcome
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if self._reports:
@@ -95,6 +106,7 @@ class TokcheckSession:
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._others_ran |= report.when == "call" and not report.skipped and not split_id(report.nodeid)
         if hasattr(report, "tokcheck"):
             name, result, origin = json.loads(report.tokcheck)
             self._tally.add(self._sources[name], Result.from_dict(result), origin and Origin(*origin))

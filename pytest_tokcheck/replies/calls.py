@@ -1,5 +1,6 @@
 """The form of tool calls, as the texts that a template writes between names, keys and values."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -33,12 +34,14 @@ class CallForm:
     # By what stands before and after them: name, object, key, value, and the end of the calls.
     gaps: dict[tuple[str, str], set[str]] = field(default_factory=dict)
     raw_quote: str = ""
+    json_keys: tuple[str, str] | None = None  # of the name and of the arguments, where a call is one JSON object
 
     def add(self, before: str, after: str, gap: str) -> None:
         self.gaps.setdefault((before, after), set()).add(gap)
 
     def read(self, text: str, tools: Tools) -> tuple[list[Call], str]:
         """The calls with which the text begins, and the rest. Raises Unreadable."""
+        text = _in_key_order(text, self.json_keys) if self.json_keys else text
         reading = _Reading(self, text, tools)
         try:
             return reading.calls()
@@ -46,6 +49,20 @@ class CallForm:
             if not (at := reading.last_whole):
                 raise Unreadable from None
         return self.read(text[:at], tools)[0], text[at:]
+
+
+def _in_key_order(text: str, keys: tuple[str, str]) -> str:
+    """With each call's name first, and then its arguments."""
+    done, at = [], 0
+    while (start := text.find("{", at)) >= 0:
+        try:
+            call, end = json.JSONDecoder(strict=False).raw_decode(text, start)
+        except (ValueError, RecursionError):
+            break
+        is_reordered = call.keys() >= set(keys) and tuple(call)[:2] != keys
+        done += [text[at:start], json.dumps(dict.fromkeys(keys) | call) if is_reordered else text[start:end]]
+        at = end
+    return "".join(done) + text[at:]
 
 
 class _Reading:

@@ -19,6 +19,9 @@ _TOOLS = [{"type": "function", "function": {"name": n, "description": "Any", "pa
 THINKING_ON = {"enable_thinking": True, "thinking": True}
 # Between a key and its string in an object: the key's closing quote, a colon or an equals sign, and a quote.
 _IN_AN_OBJECT = re.compile(r"""["']?\s*[:=]\s*(["']|<[^\s<>]*["'][^\s<>]*>)""")
+_ID_FIELD = re.compile(rf''', *"\w+": *"{ID}"|"\w+": *"{ID}", *|(?:{TAG.pattern}){ID}(?={TAG.pattern})''')
+_JSON_OPENER = re.compile(r'(?P<start>.*\{)\s*"(?P<key>\w+)":\s*"', re.DOTALL)
+_JSON_KEY = re.compile(r'",\s*"(?P<key>\w+)":\s*')
 # A header of Harmony may name the recipient before or after the channel, and its models write the other order.
 _HARMONY = re.compile(r"(?P<channel>\S+?)commentary.*?(?P<message><[^<>]+>)$")
 
@@ -31,6 +34,7 @@ class ReplyForm:
     content_closers: set[str] = field(default_factory=set)  # and end-of-turn tokens
     calls: CallForm | None = None
     calls_after_text: set[str] = field(default_factory=set)  # those of the calls' openers that may follow content
+    has_channels: bool = False  # Reasoning and content may then follow each other any number of times.
     no_calls: str = ""  # why there is no form for them
     no_text: str = ""  # why not even reasoning and content can be told apart
 
@@ -53,6 +57,8 @@ def probe(writer: Writer) -> ReplyForm:
             form.content_openers.add(_after_reasoning(form, before))
             form.content_closers |= {after, written.end}
     _probe_calls(writer, form)
+    if form.calls:
+        _allow_other_spellings(form.calls)
     form.content_closers |= writer.format.reply_ends
     return form
 
@@ -110,6 +116,17 @@ def _probe_calls(writer: Writer, form: ReplyForm) -> None:
             calls.gaps[before, "name"] = {gap + opener for gap in gaps for opener in calls.openers if opener.strip()}
 
 
+def _allow_other_spellings(calls: CallForm) -> None:
+    """A model may leave out the id that the template writes, and put the keys of a JSON call in another order."""
+    for gaps in (calls.openers, *calls.gaps.values()):
+        gaps |= {_ID_FIELD.sub("", gap) for gap in gaps}
+    openers = [match for opener in sorted(calls.openers) if (match := _JSON_OPENER.fullmatch(opener))]
+    middles = [match for gap in sorted(calls.gaps.get(("name", "object"), ())) if (match := _JSON_KEY.fullmatch(gap))]
+    if openers and middles:
+        calls.json_keys = openers[0]["key"], middles[0]["key"]
+        calls.openers |= {f'{each["start"]}"{key}":' for each in openers for key in (middles[0]["key"], "id")}
+
+
 def _learn(form: ReplyForm, calls: CallForm, written: Written, *, in_object: bool) -> None:
     text = written.body
     for number in range(len(written.reply.calls)):
@@ -147,6 +164,8 @@ def _add_the_other_order(form: ReplyForm, calls: CallForm, channel: str, message
         f"{header}{channel}{name}{recipient}" for header in headers for name in ("commentary", "analysis")
     }
     form.content_openers |= {f"{header}{channel}commentary{message}" for header in headers}
+    form.reasoning_openers |= {f"{header}{channel}analysis{message}" for header in headers}
+    form.has_channels = True
     form.calls_after_text |= {form.reasoning_closer + opener for opener in calls.openers}
     calls.openers |= form.calls_after_text
     for before, kind in product(("", f"{channel}commentary"), ("", "json", "<|constrain|>json")):

@@ -111,6 +111,9 @@ class _Parser:
             "reasoning": [((*special, *form.reasoning_openers), "reasoning"), ([form.reasoning_closer], "start")],
             "content": [((*special, *form.content_closers), "content"), (after_text, "calls")],
         }
+        if form.has_channels:
+            moves["content"].append(([form.reasoning_closer], "start"))
+        self._parts_apart = form.has_channels
         self._moves = {
             state: {key: to for texts, to in rules for text in texts if (key := squeezed(text.partition(ID)[0]))}
             for state, rules in moves.items()
@@ -138,6 +141,8 @@ class _Parser:
                 at += self.state != "calls"
                 continue
             yield from self._send(text[sent:at])
+            if self._parts_apart and following == "start":
+                self._spaces[:] = ["\n"]
             self.state = following
             sent = at = at if following == "calls" else end
         yield from self._send(text[sent:at])
@@ -168,4 +173,5 @@ class _Parser:
             yield {field: "".join(self._spaces) * (field in self._begun) + words}
             self._begun.add(field)
             self._spaces.clear()
-        self._spaces.append(text[len(words) :])
+        if text[len(words) :]:
+            self._spaces.append(text[len(words) :])

@@ -4,13 +4,29 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from pytest_tokcheck.core.display import listing
 from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.reports.report import Report
 
+_MOST = 10  # GitHub shows no more annotations of one level for a step.
+
 
 def annotations(report: Report) -> Iterator[str]:
+    by_level: dict[str, list[tuple[str, str]]] = {"error": [], "warning": []}
+    for level, title, line in _all_annotations(report):
+        by_level[level].append((title, line))
+    for level, entries in by_level.items():
+        shown = entries if len(entries) <= _MOST else entries[: _MOST - 1]
+        yield from (line for _, line in shown)
+        if rest := [title for title, _ in entries[len(shown) :]]:
+            message = f"GitHub shows only {_MOST} of these. The job summary has the others: {listing(rest, 40)}"
+            yield f"::{level} title=tokcheck%3A {len(rest)} more::{_escape(message)}"
+
+
+def _all_annotations(report: Report) -> Iterator[tuple[str, str, str]]:
+    """The level, the title and the command of each."""
     if report.incomplete:
-        yield f"::error title=tokcheck::The run is incomplete: {_escape(report.incomplete)}"
+        yield "error", "", f"::error title=tokcheck::The run is incomplete: {_escape(report.incomplete)}"
     seen = set()
     for model, result, finding in [*report.open_findings("fail"), *report.open_findings("warn")]:
         if (model, result.id, finding.summary) in seen:
@@ -21,7 +37,8 @@ def annotations(report: Report) -> Iterator[str]:
         message = "\n".join(
             [finding.summary, *(f"{a}: {b}" for a, b in finding.evidence()), finding.cause, f"Fix: {finding.fix}"]
         )
-        yield f"::{'error' if finding.level == 'fail' or result.reason else 'warning'} {listed}::{_escape(message)}"
+        level = "error" if finding.level == "fail" or result.reason else "warning"
+        yield level, properties["title"], f"::{level} {listed}::{_escape(message)}"
 
 
 def _escape(text: str, more: str = "") -> str:

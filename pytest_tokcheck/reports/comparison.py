@@ -28,6 +28,7 @@ class Change:
     title: str
     examples: list[Example] = field(default_factory=list)
     breaks: bool = False  # the model, with any weights that were trained before it
+    explains: tuple[str, ...] = ()  # the keys and files whose change it describes
 
 
 @dataclass
@@ -99,5 +100,7 @@ class Comparison:
         models = [{"verdict": model.verdict, **asdict(model)} for model in self.models]
         for finding in (each for model in models for each in (*model["new_findings"], *model["fixed_findings"])):
             del finding["same_as"]
+        for change in (each for model in models for each in model["changes"]):
+            del change["explains"]
         head = {"format": FORMAT, "versions": installed_versions(), "verdict": self.verdict}
         return {**head, "comparisons": as_lists(models)}

@@ -1,9 +1,7 @@
 """Reports on disk: JSON in and out, and the other formats by their ending."""
 
 import json
-import re
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,14 +37,6 @@ def write_report(report: Report | Comparison, path: Path) -> None:
         write_atomically(path, render(report))
     except OSError as error:
         raise UsageError(f"the report {path} cannot be written: {error.strerror}") from None
-
-
-def retire_reports(paths: Iterable[Path], reason: str) -> None:
-    """An earlier run's report must not pass for this run's. Other files are left alone."""
-    for path in paths:
-        with suppress(UsageError):
-            if path.is_file() and re.search(r'"pytest-tokcheck":|tokcheck: ', read_user_file(path)[:2000]):
-                write_report(Report({}, incomplete=reason), path)
 
 
 def read_report(path: Path) -> Report:

@@ -1,6 +1,6 @@
 """Gathers the results of a run as they come, and makes its report at any time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from pytest_tokcheck.backends.hub import HubRepo
 from pytest_tokcheck.config.options import Options
@@ -9,6 +9,7 @@ from pytest_tokcheck.core.display import count
 from pytest_tokcheck.core.results import Result
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import all_checks
+from pytest_tokcheck.engine.requests import unmet_requests
 from pytest_tokcheck.reports.report import Origin, Report
 
 
@@ -17,7 +18,9 @@ def origin_of(repo: HubRepo | None) -> Origin | None:
 
 
 class Tally:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, named: Collection[str] = ()) -> None:
+        """`named` are the checks that the user has asked for by their ids."""
+        self._named = named
         self._options = options
         self._results: dict[Source, dict[str, Result]] = {source: {} for source in options.model}
         self._origins: dict[str, Origin] = {}
@@ -30,6 +33,14 @@ class Tally:
 
     def has(self, source: Source, check_id: str) -> bool:
         return check_id in self._results[source]
+
+    def unmet_requests(self, *, others_ran: bool = False) -> list[tuple[Source, Result]]:
+        """Of a run that has ended, and would be green."""
+        results = [result for each in self._results.values() for result in each.values()]
+        if any(result.failed for result in results):
+            return []
+        first = next((source for source, each in self._results.items() if each), self._options.model[0])
+        return [(first, each) for each in unmet_requests(self._options, results, self._named, others_ran=others_ran)]
 
     def report(self, stopped: str | None = None) -> Report:
         """`stopped` says why the run ended early, where that is known."""
@@ -62,5 +73,5 @@ class Tally:
 def _is_stale(key: str, results: list[Result]) -> bool:
     """Its check ran, and had nothing for it to accept on any model."""
     own = [result for result in results if result.id == key.partition("/")[0]]
-    found = {name for r in own for f in r.findings if f.level != "note" for name in (f.key, r.id)}
+    found = {name for r in own for f in r.findings if f.level != "note" for name in (f.key, r.id, *f.accepted_as)}
     return key not in found and any(result.outcome not in ("skip", "error") for result in own)

@@ -2,10 +2,12 @@
 
 from contextlib import closing
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
+from pytest_tokcheck.backends.trl_templates import trl_has_a_copy
 from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.turns import control_ids
+from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import common_length, excerpt
 from pytest_tokcheck.core.errors import Skip
@@ -16,8 +18,11 @@ from pytest_tokcheck.engine.needs import Cost, Need, require
 from pytest_tokcheck.engine.runner import Runner
 from pytest_tokcheck.review.repair import Plan
 from pytest_tokcheck.template.generation_blocks import with_generation_blocks
+from pytest_tokcheck.template.markup import TAG
 from pytest_tokcheck.template.renderer import Template, TemplateFile
-from pytest_tokcheck.template.sandbox import RenderError
+from pytest_tokcheck.template.sandbox import BLOCK_END, BLOCK_START, RenderError
+
+_UNTRAINED = "The shop is closed."
 
 
 def plan_assistant_mask(model: Model, folder: Path) -> Plan:
@@ -32,28 +37,22 @@ def plan_assistant_mask(model: Model, folder: Path) -> Plan:
     files = [copy.file for copy in model.files.templates if copy.sources == template.sources]
     if not (folder / template.file).is_file():
         raise Skip(f"the template is not this folder's own. Copy {template.file} into it first")
-    if model.chat.format.leaves_last_reply_open and _trl_has_a_copy(template.sources["default"]):
+    if trl_has_a_copy(template.sources["default"]):
         raise Skip(
-            "the template writes no end-of-turn token after the last reply, so the blocks would train no stop there. "
-            "With assistant_only_loss, TRL trains on its own copy of this template, as long as you leave it unchanged"
+            "assistant_only_loss works already. TRL trains on its own copy of this template, which keeps reasoning "
+            "and stops, as long as you leave the template unchanged"
         )
     reason = ""
     for source in with_generation_blocks(template.sources["default"], model.chat.format):
-        if not (fault := _renders_otherwise(model, source) or _masks_wrongly(model, source)):
+        if not (
+            fault := _renders_otherwise(model, source) or _masks_wrongly(model, source) or _is_misled(model, source)
+        ):
             for name in files:
                 is_json = name.endswith(".json")
                 plan.texts[name] = set_value(plan.old_text(name), ("chat_template",), source) if is_json else source
             return plan
         reason = reason or fault
     raise Skip(reason or "the template writes no header or end-of-turn token by which a reply could be found")
-
-
-def _trl_has_a_copy(source: str) -> bool:
-    """Its files are read, since importing TRL would load torch."""
-    spec = find_spec("trl")
-    copies = Path(spec.origin).parent.glob("chat_templates/*_training.jinja") if spec and spec.origin else ()
-    stock = (path.with_name(path.name.replace("_training", "")) for path in copies)
-    return any(path.is_file() and path.read_text(encoding="utf-8").strip() == source.strip() for path in stock)
 
 
 def _outcome(template: Template, chat: Chat) -> str | None:
@@ -82,3 +81,34 @@ def _masks_wrongly(model: Model, source: str) -> str | None:
     if result.findings:
         return f"the blocks would be wrong. {result.findings[0].summary.rstrip('.')}"
     return None if result.outcome == "pass" else f"the blocks cannot be tested: {result.reason}"
+
+
+def _is_misled(model: Model, source: str) -> str | None:
+    """Text that spells out a reply must get no loss, wherever a request holds it."""
+    old, form = model.chat.template, model.chat.format
+    new = Template(TemplateFile(old.file, {"default": source}), old.tokens, old.arguments)
+    spelled = f"Before.{form.before_reply}{_UNTRAINED}{form.before_question}After."
+    reply = examples.assistant(examples.ANSWER)
+    chats = [
+        Chat([examples.user(spelled), reply], False),
+        Chat([examples.user(examples.parts(spelled)), reply], False),
+        Chat([examples.system(spelled), *examples.ANSWERED], False),
+        Chat([*examples.CALLED, examples.result_of(examples.TIDE_CALL, spelled), reply], False, examples.TOOLS),
+    ]
+    if not _has_special_header(model):  # In a tool's schema, special tokens open a real turn.
+        described = {**examples.FERRIES, "function": {**examples.FERRIES["function"], "description": spelled}}
+        chats.append(Chat(examples.ANSWERED, False, [described]))
+    for chat in map(old.prepare, chats):
+        if (text := _outcome(old, chat)) != _outcome(new, chat):
+            return f"with the blocks, a chat would render differently: {chat}"
+        marked = new.render_as_is(chat, mark_blocks=True) if text else ""
+        if any(_UNTRAINED in block.partition(BLOCK_END)[0] for block in marked.split(BLOCK_START)[1:]):
+            return f"text that spells out a reply's header would get a loss, as in {chat}"
+    return None
+
+
+def _has_special_header(model: Model) -> bool:
+    form = model.chat.format
+    if model.files.is_bare_template:
+        return bool(TAG.search(form.before_reply))
+    return bool(control_ids(model.tokenizer.view, form.reply_header or form.before_reply))

@@ -1,19 +1,20 @@
 """What differs in the behaviour of two models, the most harmful first."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 
-from pytest_tokcheck.checkpoint.config import GENERATION
+from pytest_tokcheck.checkpoint.config import SPECIAL_TOKEN_NAMES
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.checkpoint.views import FLAGS, View
-from pytest_tokcheck.core.display import count, listing, quote, ranges
+from pytest_tokcheck.core.display import count, quote, ranges
 from pytest_tokcheck.core.errors import Skip, Unusable
 from pytest_tokcheck.inputs import texts
 from pytest_tokcheck.reports.comparison import Change, Example
 from pytest_tokcheck.review.chat_changes import ChatChanges
+from pytest_tokcheck.review.file_changes import TEMPLATE, file_changes
 from pytest_tokcheck.review.text_changes import decoding, splitting, view_pairs
-from pytest_tokcheck.snapshots.chats import CHATS
 from pytest_tokcheck.snapshots.digests import ENCODING, VOCABULARY
 from pytest_tokcheck.snapshots.special import SPECIAL
 from pytest_tokcheck.snapshots.texts import STREAMS, TEXTS
@@ -22,41 +23,68 @@ from pytest_tokcheck.snapshots.topic import Topic, changed_in_views
 _MOST = 5  # examples of each change
 # By the sections of special.snap. For the added tokens, the vocabulary and the flags say it better.
 _AT_THE_ENDS = {
-    "stop ids and other ids in the configs": "The stop ids or other token ids in the configs changed",
-    "what encoding adds": "Encoding adds different special tokens around a text",
+    "stop ids and other ids in the configs": Change(
+        "The stop ids or other token ids in the configs changed",
+        explains=("eos_token_id", "bos_token_id", "pad_token_id", "decoder_start_token_id", "stop_strings"),
+    ),
+    "what encoding adds": Change(
+        "Encoding adds different special tokens around a text", explains=("post_processor", "add_bos_token")
+    ),
 }
 _SETTINGS = {
-    "roles": "The BOS, EOS, pad or other named token changed",
-    "stored in the tokenizer": "The truncation, padding or dropout stored in the tokenizer changed",
-    "settings": "A setting of the tokenizer changed",
-    "the longest word": "The limit on a word's length changed",
+    "roles": Change("The BOS, EOS, pad or other named token changed", explains=SPECIAL_TOKEN_NAMES),
+    "stored in the tokenizer": Change(
+        "The truncation, padding or dropout stored in the tokenizer changed",
+        explains=("truncation", "padding", "dropout"),
+    ),
+    "the longest word": Change("The limit on a word's length changed", explains=("max_input_chars_per_word",)),
 }
+_OF_TOKENS = ("vocab", "vocab.json", "vocab.txt", "tokenizer.ggml.tokens")
+_OF_ADDED_TOKENS = ("added_tokens", "added_tokens_decoder", "added_tokens.json")
 
 
-def compare(old: Model, new: Model, chats: ChatChanges | None = None) -> list[Change]:
-    chats = chats or ChatChanges(old, new, ())
+def compare(old: Model, new: Model, chats: ChatChanges | None = None, left_out: Collection[Path] = ()) -> list[Change]:
+    """Empty only if all that a consumer reads is equal as loaded. `left_out` are no files of either model."""
+    try:
+        changes = _of_behaviour(old, new, chats or ChatChanges(old, new, ()))
+    except Skip:  # The files still tell.
+        changes = []
+    explained = {name for change in changes for name in change.explains}
+    changes += file_changes(old.files, new.files, explained, left_out)
+    if not (old.files.is_bare_template or new.files.is_bare_template):
+        changes += _token_count(old, new)
+    return changes
+
+
+def _of_behaviour(old: Model, new: Model, chats: ChatChanges) -> list[Change]:
+    in_text = [replace(change, explains=(TEMPLATE,)) for change in chats.in_text()]
     if old.files.is_bare_template or new.files.is_bare_template:
-        return list(chats.in_text()) or _seen_by_snapshots(old, new, CHATS)
+        return in_text
     renumbered, removed, added = _vocabulary(old.tokenizer.views[-1], new.tokenizer.views[-1])
     without_rows = _without_rows(old, new)
     special = dict(_recorded(SPECIAL, old, new))
+
+    def of_sections(sections: dict[str, Change]) -> list[Change]:
+        return [replace(change, examples=[special[title]]) for title, change in sections.items() if title in special]
+
+    if without_rows.title.startswith(added.title.partition(":")[0]):
+        without_rows, added = replace(without_rows, explains=added.explains), Change("")
     ordered = [
         renumbered,
         removed,
         without_rows,
         *_lost_stops(old, new),
-        *(Change(title, [special[section]]) for section, title in _AT_THE_ENDS.items() if section in special),
+        *of_sections(_AT_THE_ENDS),
         *splitting(old, new),
         *decoding(old, new),
-        *chats.in_text(),
+        *in_text,
         *chats.in_ids(),
         _flags(old, new),
-        *(Change(title, [special[section]]) for section, title in _SETTINGS.items() if section in special),
-        *([] if without_rows.title.startswith(added.title.partition(":")[0]) else [added]),
+        *of_sections(_SETTINGS),
+        added,
     ]
     changes = sorted((change for change in ordered if change.examples), key=lambda change: not change.breaks)
-    changes = changes or _seen_by_snapshots(old, new, SPECIAL, TEXTS, STREAMS, CHATS, VOCABULARY, ENCODING)
-    return [*changes, *_generation_settings(old, new), *_token_count(old, new)]
+    return changes or _seen_by_snapshots(old, new, TEXTS, STREAMS, VOCABULARY, ENCODING)
 
 
 def _without_rows(old: Model, new: Model) -> Change:
@@ -75,7 +103,7 @@ def _without_rows(old: Model, new: Model) -> Change:
 
 
 def _lost_stops(old: Model, new: Model) -> Iterator[Change]:
-    """Alone, the new files may look like a base model's. The old ones show that it is none."""
+    """The new card may say that it is a base model. The old files show that it is none."""
     with suppress(Skip, Unusable):
         ends, view = set(old.stops.end_of_turn_ids) & set(new.stops.end_of_turn_ids), new.tokenizer.view
         if new.stops.field and new.chat.exists and (lost := ends & set(old.stops.ids) - set(new.stops.ids)):
@@ -84,18 +112,6 @@ def _lost_stops(old: Model, new: Model) -> Iterator[Change]:
                 [Example("", old.tokenizer.view.show(old.stops.ids), view.show(new.stops.ids))],
                 breaks=not new.config.stop_strings,
             )
-
-
-def _generation_settings(old: Model, new: Model) -> Iterator[Change]:
-    before, after = (model.config.read(GENERATION) for model in (old, new))
-    # Token ids and stop strings have a change of their own.
-    keys = [key for key in before | after if not re.match(r"_|transformers_version|stop_strings|\w+_token_id$", key)]
-    if keys := [key for key in keys if before.get(key) != after.get(key)]:
-        shown = (
-            "\n".join(f"{key} = {quote(side[key])[:80]}" if key in side else f"{key} not set" for key in keys)
-            for side in (before, after)
-        )
-        yield Change(f"{GENERATION} changed {listing(keys)}", [Example("", *shown)])
 
 
 def _flags(old: Model, new: Model) -> Change:
@@ -112,7 +128,11 @@ def _flags(old: Model, new: Model) -> Change:
         for text in (token.text for view in (before, after) for token in view.added.values())
         if text in before.vocabulary and text in after.vocabulary and flags(before, text) != flags(after, text)
     }
-    return Change(f"The flags of {count(len(examples), 'added token')} changed", list(examples.values())[:_MOST])
+    return Change(
+        f"The flags of {count(len(examples), 'added token')} changed",
+        list(examples.values())[:_MOST],
+        explains=_OF_ADDED_TOKENS,
+    )
 
 
 def _vocabulary(old: View, new: View) -> tuple[Change, Change, Change]:
@@ -126,15 +146,18 @@ def _vocabulary(old: View, new: View) -> tuple[Change, Change, Change]:
             f"ids {ranges(a for a, _ in moved)}",
             [Example("", old.show([a]), new.show([b])) for a, b in moved[:_MOST]],
             breaks=True,
+            explains=_OF_TOKENS,
         ),
         Change(
             f"{count(len(gone), 'token')} removed: ids {ranges(gone)}",
             [Example("", old.show([n]), "") for n in gone[:_MOST]],
             breaks=any(n not in old.added for n in gone),
+            explains=(*_OF_TOKENS, *_OF_ADDED_TOKENS),
         ),
         Change(
             f"{count(len(came), 'token')} added: ids {ranges(came)}",
             [Example("", "", new.show([n])) for n in came[:_MOST]],
+            explains=(*_OF_TOKENS, *_OF_ADDED_TOKENS),
         ),
     )
 
@@ -150,7 +173,7 @@ def _recorded(topic: Topic, old: Model, new: Model) -> Iterator[tuple[str, Examp
 
 
 def _seen_by_snapshots(old: Model, new: Model, *topics: Topic) -> list[Change]:
-    """The snapshots see everything, though they say less about it."""
+    """The snapshots try more inputs, though they say less about them."""
     for topic in topics:
         if found := list(_recorded(topic, old, new))[:_MOST]:
             return [Change(f"{topic.subject} changed: {section}", [example]) for section, example in found]

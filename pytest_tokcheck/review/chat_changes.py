@@ -43,8 +43,7 @@ class ChatChanges:
             for title, chat in (*old.chat.explored[0].items(), *new.chat.explored[0].items()):
                 self._chats.setdefault(title, chat)
         self.prompts = {title: (self._render(old, title), self._render(new, title)) for title in self._chats}
-        self._code_differs = bool(self._chats) and old.chat.template.syntax.tree != new.chat.template.syntax.tree
-        if self._code_differs:
+        if self._chats and old.chat.template.syntax.tree != new.chat.template.syntax.tree:
             self._look_further()
 
     def _look_further(self) -> None:
@@ -98,10 +97,6 @@ class ChatChanges:
                     f"{len(changed)} of {len(self.prompts)} chats get different ids from {second.name}", [example]
                 )
                 return
-
-    def of_unseen_edits(self) -> Iterator[str]:
-        if self._code_differs and not any(self.in_text()):
-            yield "The template's code changed, though no chat shows it. To try your own requests, pass --chat."
 
     def of_the_requests(self) -> str:
         if not self.prompts:
@@ -163,7 +158,8 @@ def _in_context(text: str, start: int, end: int) -> str:
 
 def _spans(before: str, after: str) -> Iterator[_Span]:
     """The lines that differ are compared word by word."""
-    for a, b, c, d in _differing(before.splitlines(keepends=True), after.splitlines(keepends=True), 0):
+    lines = before.splitlines(keepends=True), after.splitlines(keepends=True)
+    for a, b, c, d in _differing(*lines, 0) if sum(map(len, lines)) < _MOST_WORDS else _middle(*lines):
         old, new = _WORD.findall(before[a:b]), _WORD.findall(after[c:d])
         inner = _differing(old, new, 3) if len(old) + len(new) < _MOST_WORDS else _middle(old, new)
         yield from ((a + e, a + f, c + g, c + h) for e, f, g, h in inner)

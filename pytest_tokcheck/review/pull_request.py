@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from pytest_tokcheck.config.options import Options
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import listing, printable
-from pytest_tokcheck.core.errors import Skip, Unusable
+from pytest_tokcheck.core.errors import Unusable
 from pytest_tokcheck.core.front import Front
 from pytest_tokcheck.core.results import LEVELS, Finding, Result
 from pytest_tokcheck.engine.needs import Need
@@ -26,6 +27,7 @@ class Version:
     source: Source
     options: Options
     is_recorded: bool = False  # whether the snapshots of the working tree are meant to be of it
+    left_out: frozenset[Path] = frozenset()  # files beside it that are no part of the change
     hint: str = ""  # for when it cannot be read
 
 
@@ -53,7 +55,10 @@ class _Side:
         return {f.key: f for f in sorted(found, key=lambda f: LEVELS.index(f.level)) if f.level != "note"}
 
 
-def review(old: Version | None, new: Version | None, requests: Sequence[Chat] = ()) -> ModelComparison:
+def review(
+    old: Version | None, new: Version | None, requests: Sequence[Chat] = (), own_files: frozenset[Path] = frozenset()
+) -> ModelComparison:
+    """`own_files` are the user's inputs to the comparison, which may lie in a model's folder."""
     if old is None or new is None:
         return _one_sided(old, new)
     before, after = _Side(old), _Side(new)
@@ -76,11 +81,7 @@ def review(old: Version | None, new: Version | None, requests: Sequence[Chat] = 
         result.remarks.append(f"These checks broke, and say nothing about the change: {listing(broken)}.")
     if not problem:
         chats = ChatChanges(before.model, after.model, requests)
-        try:
-            result.changes = compare(before.model, after.model, chats)
-        except Skip as reason:
-            result.changes = [Change(f"The two cannot be compared, since {reason}")]
-        result.remarks += [] if result.changes or result.new_findings else chats.of_unseen_edits()
+        result.changes = compare(before.model, after.model, chats, old.left_out | new.left_out | own_files)
         result.remarks += [chats.of_the_requests()] if requests else []
         result.remarks += _of_the_snapshots(after)
     return result

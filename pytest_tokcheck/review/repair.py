@@ -58,7 +58,7 @@ class Plan:
                 if (self.folder / name).exists():
                     endings = itertools.chain([".orig"], (f".orig{n}" for n in itertools.count(2)))
                     saved.append(next(p for end in endings if not (p := self.folder / (name + end)).exists()))
-                    write_atomically(saved[-1], self.old_text(name))
+                    write_atomically(saved[-1], self.old_text(name), like=self.folder / name)
             for name, text in self.texts.items():
                 write_atomically(self.folder / name, text)
                 written.append(name)
@@ -82,7 +82,7 @@ def plan_repairs(source: Source, options: Options, front: Front) -> Plan:
     folder = open_folder(source)
     plan = Plan(folder.root)
     if (files := Files(source, options)).folder is not files.given:
-        what = "a GGUF file cannot be edited" if files.folder.ggufs else f"run this on {files.folder.root}"
+        what = "a GGUF file cannot be edited" if files.gguf else f"run this on {files.folder.root}"
         raise UsageError(f"{source.label} holds no configs of its own: {what}.")
     options = replace(options, profile="quick", strict=False, require=(), code=None, generate="never")
     state = _check(source, folder, plan.texts, options)
@@ -131,7 +131,7 @@ def _edited(plan: Plan, edits: Iterable[Edit]) -> dict[str, str]:
 
 def _check(source: Source, folder: Folder, texts: dict[str, str], options: Options) -> _State:
     with folder.scratch_copy() as copy:
-        for name in folder.matching("*.safetensors"):
+        for name in folder.matching("*.safetensors", "*.bin", "*.onnx", "trainer_state.json"):
             (copy / name).symlink_to(folder.root / name)
         for name, text in texts.items():
             (copy / name).write_bytes(text.encode())

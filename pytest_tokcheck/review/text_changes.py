@@ -41,6 +41,7 @@ def splitting(old: Model, new: Model) -> Iterator[Change]:
                         yield Change(
                             f"The {name} changed, so text gets different ids",
                             [_example(before, after if shows else alone, text)],
+                            explains=(stage,),
                         )
         for change in _merges(old, new):
             found = True
@@ -62,7 +63,7 @@ def decoding(old: Model, new: Model) -> Iterator[Change]:
         ids = first.encode(text)
         if ids == second.encode(text) and first.decode(ids) != second.decode(ids):
             example = Example(first.show_near(ids), *contrast(first.decode(ids), second.decode(ids)))
-            yield Change(f"{second.name} detokenizes the same ids differently", [example])
+            yield Change(f"{second.name} detokenizes the same ids differently", [example], explains=("decoder",))
             return
 
 
@@ -92,6 +93,7 @@ def _merges(old: Model, new: Model) -> Iterator[Change]:
             yield Change(
                 f"{count(len(merges), 'merge')} {kind}: {names}",
                 examples or [Example("no text was found that shows it", "", "")],
+                explains=("merges", "merges.txt"),
             )
 
 

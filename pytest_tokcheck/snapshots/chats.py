@@ -13,11 +13,13 @@ from pytest_tokcheck.snapshots.document import Section, digest, digest_ids
 from pytest_tokcheck.snapshots.passages import cut_into_lines, fold
 from pytest_tokcheck.snapshots.texts import token_lines
 from pytest_tokcheck.snapshots.topic import BadInput, Topic, in_each_view
+from pytest_tokcheck.template.canonical import canonical
 from pytest_tokcheck.template.coverage import Coverage
 from pytest_tokcheck.template.sandbox import Refused, RenderError
 
 _UNREACHED = "text in branches that these chats do not take"
 ALL_IDS = "the ids of all these chats"
+CODE = "the template's code, without its comments and the names of its variables"
 _WITH_PIECES = "a second question"
 _MOST_TEXT = 110_000  # bytes of rendered text in a file; after that, a chat's text is a digest
 
@@ -55,6 +57,7 @@ def _inputs(model: Model) -> list[Section]:
         *(_section(title, chat, title == _WITH_PIECES) for title, chat in explored.items()),
         Section(ALL_IDS),
         Section(_UNREACHED),
+        Section(CODE),
     ]
 
 
@@ -85,6 +88,18 @@ def _all_ids(texts: list[str], views: list[View]) -> list[str]:
     return [f"digest {' and '.join(digests)}"] if views else []
 
 
+def _code(model: Model) -> list[str]:
+    """An edit that acts only on an input that nobody recorded still changes this."""
+    used, *copies = (
+        {name: digest([canonical(source)]) for name, source in sorted(copy.sources.items())}
+        for copy in model.files.templates
+    )
+    lines = [f"{quote(name)} {code}" for name, code in used.items()]
+    for copy, codes in zip(model.files.templates[1:], copies, strict=True):
+        lines += [f"{quote(name)} in {copy.file} {code}" for name, code in codes.items() if code != used.get(name)]
+    return lines
+
+
 def _observe(model: Model, sections: list[Section]) -> list[Section]:
     coverage = Coverage(model.chat.template)
     try:
@@ -92,7 +107,7 @@ def _observe(model: Model, sections: list[Section]) -> list[Section]:
     except Skip:
         views = []
     is_format_1 = all(section.title != ALL_IDS for section in sections)
-    rendered = [None if s.title in (_UNREACHED, ALL_IDS) else coverage.render(_chat_of(s)) for s in sections]
+    rendered = [None if s.title in (_UNREACHED, ALL_IDS, CODE) else coverage.render(_chat_of(s)) for s in sections]
     texts = [text for text in rendered if isinstance(text, str)]
     if views:
         views[0].expect(texts)
@@ -100,6 +115,8 @@ def _observe(model: Model, sections: list[Section]) -> list[Section]:
     for section, text in zip(sections, rendered, strict=True):
         if section.title == ALL_IDS:
             lines = _all_ids(texts, views)
+        elif section.title == CODE:
+            lines = _code(model)
         elif text is None:
             # The net under the chats: a word that changes here is seen, though no chat shows it.
             lines = [quote(branch.literals) for branch in coverage.unreached() if branch.literals]

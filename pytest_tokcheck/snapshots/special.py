@@ -8,6 +8,7 @@ from typing import Any
 from pytest_tokcheck.checkpoint.config import GENERATION, TEXT_SECTIONS, TOKENIZER_CONFIG
 from pytest_tokcheck.checkpoint.gguf_model import GgufView
 from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.stops import Stops
 from pytest_tokcheck.checkpoint.views import FLAGS, AddedToken, View
 from pytest_tokcheck.core.display import quote
 from pytest_tokcheck.core.errors import Skip
@@ -61,7 +62,7 @@ def _stored(model: Model) -> list[str]:
 def _settings(model: Model) -> list[str]:
     if gguf := model.files.gguf:
         lines = [f"tokenizer.ggml.{key} {quote(gguf.value(key))}" for key in ("model", "pre", "add_space_prefix")]
-        if modelfile := modelfile_in(gguf.path.parent):
+        if modelfile := modelfile_in(model.files.folder.root):
             lines += [f"Modelfile stop {quote(stop)}" for stop in modelfile.stop_strings]
             lines += [f"Modelfile template {quote(modelfile.template)}"]
         return lines
@@ -82,7 +83,8 @@ def _settings(model: Model) -> list[str]:
 
 
 def _config_ids(model: Model) -> list[str]:
-    lines = [f"generation stops on {model.tokenizer.view.show(sorted(set(model.stops.ids)))}"]
+    of_generate = Stops(model.config, model.tokenizer, model.chat)
+    lines = [f"generation stops on {model.tokenizer.view.show(sorted(set(of_generate.ids)))}"]
     for file in (GENERATION, "config.json"):
         lines += [
             f"{field}: {model.tokenizer.view.show(sorted(set(field.ids)))}"
@@ -90,6 +92,15 @@ def _config_ids(model: Model) -> list[str]:
             if set(field.path[:-1]) <= set(TEXT_SECTIONS) and len(field.path) < 3  # as the first release recorded
         ]
     return lines + [f"stop string {quote(stop)}" for stop in sorted(model.config.stop_strings)]
+
+
+def _for_runtimes(model: Model) -> list[str]:
+    lines = []
+    if field := model.config.genai_stop_ids:
+        lines.append(f"{field}: {model.tokenizer.view.show(sorted(set(field.ids)))}")
+    if names := model.config.read(TOKENIZER_CONFIG).get("model_input_names"):
+        lines.append(f"model_input_names {quote(names)}")
+    return lines
 
 
 def _longest_word(view: View) -> list[str]:
@@ -103,6 +114,7 @@ _SECTIONS: dict[str, Callable[[Model], list[str]]] = {
     "what encoding adds": lambda model: in_each_view(model.tokenizer.views, _wrapping),
     "stored in the tokenizer": _stored,
     "settings": _settings,
+    "what other readers are told": _for_runtimes,
     "the longest word": lambda model: in_each_view(model.tokenizer.views, _longest_word),
     "added tokens": lambda model: in_each_view(model.tokenizer.views, _added),
 }

@@ -113,6 +113,7 @@ COMBINED = {
 }
 
 _SAMPLE = "Sample"
+_MOST_CONSTANTS, _LARGEST = 8, 2048
 _DOCUMENTS = [{"doc_id": n, "title": f"Title {n}", "text": f"Text {n}."} for n in (1, 2)]
 _BASES: tuple[str, ...] = (
     "one question",
@@ -165,11 +166,32 @@ def suggested_chats(tree: nodes.Template) -> Iterator[tuple[str, Chat]]:
 
 
 def chats_between(old: nodes.Template, new: nodes.Template) -> Iterator[tuple[str, Chat]]:
-    """For edits that take no new branch: the phrases that only one version looks for, and large inputs."""
+    """For edits that take no new branch: the words and numbers that only one version has, and large inputs."""
     for phrase in sorted(set(phrases_in(old)) ^ set(phrases_in(new))):
         yield from _in_each_role(f"the phrase {quote(phrase)[:40]}", {"content": f"{phrase}{_SAMPLE}{phrase}"})
+    constants = {node.value for node in old.find_all(nodes.Const)} ^ {node.value for node in new.find_all(nodes.Const)}
+    for word in sorted(value for value in constants if isinstance(value, str) and value.strip())[:_MOST_CONSTANTS]:
+        yield from _holding(word)
     yield "a history of 100 turns", Chat((_SYSTEM, *c.history(100)))
     yield from _in_each_role("a long text", {"content": " ".join(f"{_SAMPLE} {n}." for n in range(4000))})
+    for size in sorted(value for value in constants if type(value) is int and value <= _LARGEST)[:_MOST_CONSTANTS]:
+        yield from _larger_than(size)
+
+
+def _holding(word: str) -> Iterator[tuple[str, Chat]]:
+    label = f"the word {quote(word)[:40]}"
+    yield from _in_each_role(label, {"content": f"{_SAMPLE} {word} {_SAMPLE}"})
+    yield from _in_each_role(f"{label} alone", {"content": word})
+    tool = {**c.FERRIES, "function": {**c.FERRIES["function"], "name": word}}
+    made = c.call(word, {word: word})
+    yield f"{label}, as a tool", Chat((*c.ONE_TURN, c.calling(made), c.result_of(made, _SAMPLE)), tools=[tool, c.TIDES])
+
+
+def _larger_than(size: int) -> Iterator[tuple[str, Chat]]:
+    yield f"over {size:,} messages", Chat((_SYSTEM, *c.history(size // 2 + 2)))
+    yield from _in_each_role(f"over {size:,} characters", {"content": _SAMPLE * (size // len(_SAMPLE) + 2)})
+    tools = [{**c.BARE_TOOL, "function": {**c.BARE_TOOL["function"], "name": f"bell_{n}"}} for n in range(size + 1)]
+    yield f"over {size:,} tools", Chat(c.ONE_TURN, tools=tools)
 
 
 def _odd_calls() -> dict[str, dict[str, Any]]:

@@ -12,8 +12,30 @@ from pytest_tokcheck.conversations.chat import Chat, Message
 from pytest_tokcheck.template.format import Format
 from pytest_tokcheck.template.markup import TAG, between
 
+# A message's own text gets a guard character inside each mark, so that only the template's marks are found.
 _HEAD = """\
-{#- The chat template is unchanged. The lines below it mark each reply for assistant_only_loss. -#}
+{#- The chat template stands unchanged inside whole_chat. The other lines mark each reply for assistant_only_loss. -#}
+{%- macro guarded(text) %}{{ text
+GUARDS
+}}{% endmacro %}
+{%- set safe = namespace(chat=[], fields={}, parts=[]) %}
+{%- for entry in messages %}
+    {%- set safe.fields = entry %}
+    {%- for key, value in entry.items() if key not in ("role", "tool_calls") %}
+        {%- if value is string and guarded(value) != value %}
+            {%- set safe.fields = dict(safe.fields, **{key: guarded(value)}) %}
+        {%- elif value is sequence and value is not string and value is not mapping %}
+            {%- set safe.parts = [] %}
+            {%- for part in value %}
+                {%- set has_text = part is mapping and part.text is string %}
+                {%- set safe.parts = safe.parts + [dict(part, text=guarded(part.text)) if has_text else part] %}
+            {%- endfor %}
+            {%- set safe.fields = dict(safe.fields, **{key: safe.parts}) %}
+        {%- endif %}
+    {%- endfor %}
+    {%- set safe.chat = safe.chat + [safe.fields] %}
+{%- endfor %}
+{%- set messages = safe.chat %}
 {%- set whole_chat %}
 """
 _TAIL = """{%+ endset %}
@@ -22,7 +44,7 @@ _TAIL = """{%+ endset %}
 REPLACEMENTS
 %}
 {%- for stretch in marked_chat.split(reply_opens) %}
-    {%- set parts = stretch.split(reply_ends) %}
+    {%- set parts = stretch.replace("\\ue001", "").split(reply_ends) %}
     {%- if loop.first or not parts[0] | trim or (loop.last and add_generation_prompt and parts | length == 1) %}
         {{- parts | join }}
     {%- else %}
@@ -63,7 +85,13 @@ def with_generation_blocks(source: str, form: Format) -> Iterator[str]:
         again = " ~ reply_opens" * (not form.reply_header.strip())
         steps = [*opening, *(step(end, f"{literal(end)} ~ reply_ends{again}") for end in ends)]
         steps += [step(text, f"reply_ends ~ {literal(text)}") for text in dict.fromkeys(others)]
-        yield _HEAD + source.removesuffix("\n") + _TAIL.replace("REPLACEMENTS", "\n".join(steps))
+        marks = dict.fromkeys(mark.strip() for mark in (header, *resumes, *first, *ends, *others) if mark.strip()[1:])
+        guards = [step(mark, f'{literal(mark[0])} ~ "\\ue001" ~ {literal(mark[1:])}') for mark in marks]
+        yield (
+            _HEAD.replace("GUARDS", "\n".join(guards))
+            + source.removesuffix("\n")
+            + _TAIL.replace("REPLACEMENTS", "\n".join(steps))
+        )
 
 
 def _after_a_result(form: Format) -> tuple[list[str], list[str]]:

@@ -2,11 +2,12 @@
 
 import json
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
+from random import Random
 from typing import Any, NoReturn
 
 import jinja2
@@ -49,6 +50,13 @@ class Runaway(Broken):
 class Branch:
     line: int
     literals: str  # the text that it holds, without that of the branches inside it
+
+
+def parse(source: str) -> nodes.Template:
+    """Raises TemplateSyntaxError."""
+    return jinja2.Environment(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]).parse(
+        source
+    )
 
 
 class Program:
@@ -126,7 +134,7 @@ class Program:
             return BLOCK_START + caller() + BLOCK_END if self._mark_blocks else caller()
 
         environment = LimitedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
-        environment.filters.update(tojson=_tojson, tokcheck_branch=branch, tokcheck_sized=sized)
+        environment.filters.update(tojson=_tojson, random=_pick, tokcheck_branch=branch, tokcheck_sized=sized)
         environment.globals.update(
             raise_exception=_refuse,
             namespace=_Namespace,
@@ -146,6 +154,12 @@ def _tojson(
 ) -> str:
     """transformers replaces Jinja's filter, which escapes HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+@jinja2.pass_context  # so that it is not evaluated at compile time
+def _pick(_: Context, items: Sequence[Any]) -> Any:
+    """Jinja's own filter draws from the generator that the user's process shares."""
+    return Random().choice(items) if items else jinja2.Undefined()
 
 
 class _Namespace(Namespace):

@@ -1,9 +1,11 @@
 """One pass over the rows: render and encode each as a trainer would, and count what goes wrong."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import NamedTuple
 
 from pytest_tokcheck.checkpoint.in_memory import source_of
@@ -50,6 +52,8 @@ class Audit:
     trainer: TrainerRows | None = None
     refusal: str = ""  # why the trainer could not be built
     rows: int = 0
+    has_more: bool = False  # than max-rows
+    next_reminder: int = 50_000
     usable: int = 0
     with_labels: int = 0
     pairs: int = 0
@@ -108,7 +112,8 @@ def _run(model: Model, front: Front) -> Audit:
 def _audit(model: Model, source: DataRows | TrainerRows, front: Front) -> Audit:
     trainer = source if isinstance(source, TrainerRows) else None
     audit = Audit(Norms(model, trainer.limit if trainer else None), source.name, trainer)
-    judge, rows = Judge(model, audit.norms, trainer), enumerate(source, start=1)
+    judge, unread = Judge(model, audit.norms, trainer), iter(source)
+    rows = enumerate(islice(unread, model.options.max_rows), start=1)
     # The tokenizer works on one batch, outside the interpreter's lock, while the next is read and rendered.
     with ThreadPoolExecutor(1) as pool:
         waiting: tuple[list[_Prepared], Future[None]] | None = None
@@ -121,8 +126,21 @@ def _audit(model: Model, source: DataRows | TrainerRows, front: Front) -> Audit:
                     for trouble in judge.row(reading, encoded):
                         audit.note(audit.troubles, trouble, number, row)
             waiting = submitted
-            front.advance(f"auditing {source.name}", source.fraction if waiting else 1)
+            _show_progress(front, audit, source, model.options.max_rows, is_done=not waiting)
+    audit.has_more = audit.rows == model.options.max_rows and next(unread, None) is not None
     return audit
+
+
+def _show_progress(
+    front: Front, audit: Audit, source: DataRows | TrainerRows, most: int | None, *, is_done: bool
+) -> None:
+    label = f"auditing {source.name}"
+    if is_done or most or source.fraction:
+        front.advance(label, 1 if is_done else max(source.fraction, audit.rows / most if most else 0))
+    elif audit.rows >= audit.next_reminder:
+        audit.next_reminder *= 4
+        # A stream may have no end, so even a front that shows no progress says this.
+        print(f"tokcheck: {label}, row {audit.rows:,}. If it has no end, set max-rows.", file=sys.stderr)
 
 
 def _prepare(model: Model, audit: Audit, rows: Iterable[tuple[int, Row]]) -> list[_Prepared]:

@@ -1,6 +1,5 @@
-"""Stream rows from files, gzipped or not, or from the Hub. A broken row does not end the stream."""
+"""Stream rows from files, compressed or not, or from the Hub. A broken row does not end the stream."""
 
-import gzip
 import io
 import json
 import os
@@ -9,6 +8,7 @@ import shutil
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
+from lzma import LZMAError
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
@@ -24,6 +24,11 @@ _HEAD = 2**16
 # A line that is one chat: its first object has a role, before any nested value.
 _BARE_CHAT = re.compile(r'\s*\[ ?\{(?:"(?:[^"\\]|\\.)*+"|[^"{}\[\n])*?"(?:role|from)" ?:')
 _ARROW = (b"\xff\xff\xff\xff", b"ARRO")  # a stream, as save_to_disk writes it, and a file
+
+
+# By how a file begins, whatever its name. pyarrow has the codecs that Python lacks.
+_FSSPEC_CODECS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "xz", b"\x5d\x00\x00": "lzma"}
+_PYARROW_CODECS = {b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd", b"\x04\x22\x4d\x18": "lz4"}
 
 
 class DataRows:
@@ -64,34 +69,36 @@ class RowFile:
         self.fraction = 0.0  # of the file that has been read
 
     def __iter__(self) -> Iterator[Row]:
-        size, last_line = self.path.stat().st_size or 1, 0
-        with self.path.open("rb") as file:
-            stream: Any = gzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file  # noqa: SIM115
-            try:
-                if (start := stream.peek(4)[:4]) in (b"PAR1", *_ARROW):
-                    yield from self._table(stream, start, stream is file)
+        last_line = 0
+        try:
+            size = self.path.stat().st_size or 1
+            with self.path.open("rb") as file:
+                head = _decompressed(file).read(_HEAD)
+            with self.path.open("rb") as file:
+                stream = _decompressed(file)
+                if head[:4] in (b"PAR1", *_ARROW):
+                    yield from self._table(stream, head[:4], stream is file)
                     return
-                for number, row in enumerate(self._text(stream, start)):
+                for number, row in enumerate(self._text(stream, head)):
                     if not number % 256:
                         self.fraction = file.tell() / size
                     last_line = row.line or last_line
                     yield row
-            except TooLong:
-                limit = f"{MAX_ROW_LENGTH:,} characters"
-                yield Row(last_line + 1, None, f"it is beyond the limit of {limit} (the rest of the file is not read)")
-            except (OSError, EOFError, zlib.error, UnicodeError) as error:
-                yield Row(last_line + 1, None, f"the file is cut short or damaged from here on ({first_line(error)})")
+        except TooLong:
+            limit = f"{MAX_ROW_LENGTH:,} characters"
+            yield Row(last_line + 1, None, f"it is beyond the limit of {limit} (the rest of the file is not read)")
+        except (OSError, EOFError, zlib.error, LZMAError, UnicodeError) as error:
+            yield Row(last_line + 1, None, f"the file is cut short or damaged from here on ({first_line(error)})")
 
     def _text(self, stream: Any, start: bytes) -> Iterator[Row]:
-        if start == b"PK\x03\x04":
+        if start.startswith(b"PK\x03\x04"):
             yield Row(1, None, "this is a ZIP archive or an Excel workbook: save it as CSV or JSON Lines")
             return
+        encoding = json.detect_encoding(start)
         # An invalid byte becomes a lone surrogate, which spoils only its own row.
-        text = io.TextIOWrapper(stream, json.detect_encoding(start), errors="surrogateescape", newline="")
-        head = text.read(_HEAD).lstrip()
-        text.seek(0)
-        name = self.path.name.lower().removesuffix(".gz")
-        if name.endswith((".csv", ".tsv")) or not (name.endswith(("json", "jsonl")) or head.startswith(("{", "["))):
+        text = io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline="")
+        head, suffix = start.decode(encoding, "replace").lstrip(), format_suffix(self.path)
+        if suffix in (".csv", ".tsv") or not (suffix or head.startswith(("{", "["))):
             yield from csv_rows(_lines(text))
         elif re.match(r"\[|\{\s*\n", head) and not _BARE_CHAT.match(head):
             yield from json_values(text, in_array=head.startswith("["))
@@ -121,6 +128,27 @@ class RowFile:
             except (pyarrow.ArrowException, ValueError, OverflowError) as error:
                 kind = "Arrow" if start in _ARROW else "Parquet"
                 yield Row(None, None, f"the {kind} file is cut short or damaged ({first_line(error)})")
+
+
+def format_suffix(path: Path) -> str:
+    """Without that of a codec. Empty if the name does not tell."""
+    known = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow")
+    return next((suffix.lower() for suffix in reversed(path.suffixes[-2:]) if suffix.lower() in known), "")
+
+
+def _decompressed(file: io.BufferedReader) -> Any:
+    start = file.peek(8)
+    for magic, codec in _FSSPEC_CODECS.items():
+        if start.startswith(magic):
+            from fsspec.compression import compr
+
+            return compr[codec](file, mode="rb")
+    if codec := _PYARROW_CODECS.get(start[:4], ""):
+        need("pyarrow", "data")
+        import pyarrow
+
+        return pyarrow.CompressedInputStream(file, codec)
+    return file
 
 
 def _batches(stream: IO[bytes], start: bytes) -> Iterator[Any]:

@@ -13,7 +13,6 @@ from pytest_tokcheck.training.columns import KNOWN_COLUMNS, MASKS, SAMPLED
 from pytest_tokcheck.training.forms import IGNORED, Trouble
 from pytest_tokcheck.training.row import Row
 
-MOST_STREAMED = 10_000  # rows, since a stream may have no end
 _FED = ("input_ids", "labels", "attention_mask", "position_ids")
 _MEDIA = re.compile("pixel|image|audio|features")
 _REPLACED = frozenset((*_FED, *MASKS, "seq_lengths", "prompt_ids", "chosen_ids", "rejected_ids")) - set(SAMPLED)
@@ -38,12 +37,12 @@ class TrainerRows:
         examples = (
             map(rows.__getitem__, range(self.total))
             if self.total is not None and hasattr(rows, "__getitem__")
-            else islice(copy.copy(rows), MOST_STREAMED)
+            else iter(copy.copy(rows))
         )
         done = 0
         while batch := list(islice(examples, size)):
             done += len(batch)
-            self.fraction = done / (self.total or MOST_STREAMED)
+            self.fraction = done / self.total if self.total else 0
             try:
                 fed = collate(copy.deepcopy(batch) if not hasattr(rows, "features") else [dict(each) for each in batch])
             except Exception as error:

@@ -15,6 +15,7 @@ from pytest_tokcheck.config.data import Data, TrainerConfig
 from pytest_tokcheck.core.errors import Skip, first_line
 from pytest_tokcheck.core.scratch import scratch_folder
 from pytest_tokcheck.training.columns import BadRow
+from pytest_tokcheck.training.readers import format_suffix
 
 # Those that decide the batches. The others need a GPU, write files, or reach out.
 _OF_THE_DATA = (
@@ -33,16 +34,32 @@ def trainer_of(config: TrainerConfig, model: Model) -> Iterator[tuple[Any, int |
         with quiet(), redirect_stderr(io.StringIO()):  # progress bars
             try:
                 rows = _rows(config, model.options.data, str(scratch))
-                is_preference = "chosen" in next(iter(rows))
+                columns = set(next(iter(rows)))
             except Skip:
                 raise
             except Exception as error:
                 raise BadRow(f"the datasets library cannot load them ({_deepest(error)})") from None
+            is_preference = _is_for_preferences(config, columns)
             try:
                 trainer = _build(config, model, rows, is_preference, str(scratch))
             except Exception as error:
                 raise BadRow(f"TRL refuses them with these settings ({_deepest(error)})") from None
         yield trainer, getattr(rows, "num_rows", None)
+
+
+def _is_for_preferences(config: TrainerConfig, columns: set[str]) -> bool:
+    """By the settings that only one of the two trainers has. The columns decide only if they fit one alone."""
+    import trl
+
+    sft, dpo = ({field.name for field in dataclasses.fields(kind)} for kind in (trl.SFTConfig, trl.DPOConfig))
+    only_sft, only_dpo = sorted((sft - dpo) & config.fields.keys()), sorted((dpo - sft) & config.fields.keys())
+    if only_sft and only_dpo:
+        raise BadRow(f"it has {only_sft[0]}, which only SFT takes, and {only_dpo[0]}, which only DPO takes")
+    if only_sft or only_dpo:
+        return bool(only_dpo)
+    if "chosen" in columns and columns & {"text", "messages", "conversations", "completion", "input_ids"}:
+        raise BadRow("its rows fit SFT and DPO, and no setting tells which is meant (add packing: false, or beta: 0.1)")
+    return "chosen" in columns
 
 
 def _deepest(error: BaseException) -> str:
@@ -62,7 +79,7 @@ def _rows(config: TrainerConfig, data: Data | None, cache: str) -> Any:
     if data and data.repo:
         return datasets.load_dataset(data.repo, data.config, split=data.split, streaming=True)
     if data:
-        suffix = Path(data.files[0].name.lower().removesuffix(".gz")).suffix
+        suffix = format_suffix(data.files[0])
         more = {"sep": "\t"} if suffix == ".tsv" else {}
         files = list(map(str, data.files))
         return datasets.load_dataset(

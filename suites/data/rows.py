@@ -4,19 +4,19 @@ import re
 from collections.abc import Iterator
 
 from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.core.display import count, listing
 from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import check
 from pytest_tokcheck.engine.run import Run
 from pytest_tokcheck.training.audit import audit_of
-from pytest_tokcheck.training.trainers import MOST_STREAMED
 
 from .meanings import finding
 
 
 @check("data.rows", Need.DATA, Need.GENERATIVE, Need.TOKENIZER)
 def rows(model: Model, run: Run) -> Iterator[Finding]:
-    """Every row of the data file can be read, has a known form, and is accepted by the template.
+    """Every shard is there, and every row can be read, has a known form, and is accepted by the template.
 
     A trainer crashes on such a row, often hours in. The audit goes on past it.
 
@@ -49,13 +49,21 @@ def rows(model: Model, run: Run) -> Iterator[Finding]:
             fix="raise max_length" if all_dropped else "export it again",
             file=audit.name,
         )
-    elif audit.trainer and audit.trainer.total is None and audit.rows == MOST_STREAMED:
+    elif audit.has_more:
         yield Finding(
             "note",
-            f"Only the first {MOST_STREAMED:,} rows of the stream were audited.",
+            f"Only the first {count(audit.rows, 'row')} of {audit.name} were audited.",
             key="stream",
-            cause="A stream may have no end.",
-            fix="to audit all, give the trainer a data set that has a length",
+            cause="max-rows says so.",
+            fix="to audit all, leave max-rows out",
+        )
+    if run.options.data and (missing := run.options.data.missing):
+        yield Finding(
+            "fail",
+            f"{run.options.data.name} lacks {listing(missing, 3)}.",
+            key="missing-shard",
+            cause="Its state.json, or the numbering of the other shards, says that there are more rows.",
+            fix="restore the shard, or save the data set again",
         )
     if audit.trainer and "no-embedding" in audit.troubles:
         yield finding(

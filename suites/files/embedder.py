@@ -107,7 +107,8 @@ def limits(model: Model, run: Run) -> Iterator[Finding]:
             file=RAW,
             edits=tuple(edits),
         )
-    yield from _padding(model, raw, context)
+    if _embedder(model).pads:
+        yield from _padding(model, raw, context)
 
 
 def _usable(model: Model, context: Field) -> int:

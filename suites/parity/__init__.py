@@ -38,17 +38,25 @@ def reads(model: Model, run: Run) -> Iterator[Finding]:
     Fix: restore the file, or export it again.
     """
     peers = peers_of(model)
-    for damage, asked in run.each(peers.damaged):
-        if asked or not damage.file.endswith(".model"):  # files.agreement reports that one
-            cause = "Whatever serves the model from it cannot load it."
+    for damage, is_required in run.each(peers.damaged):
+        if is_required or not damage.file.endswith(".model"):  # files.agreement reports that one
+            cause = "It was not checked, and whatever serves the model from it cannot load it."
             yield Finding(
-                "fail" if asked else "warn",
+                "fail" if is_required else "warn",
                 f"{damage}.",
                 key=f"{damage.file} unreadable",
                 cause=cause,
                 fix=damage.fix,
                 file=damage.file,
             )
+    for name, reason in peers.left_out.items():
+        yield Finding(
+            "fail",
+            f"{name} was not checked.",
+            key=f"{name} left out",
+            cause=f"It cannot be opened here, because {reason}.",
+            fix="install or change what that names, or leave it out of --tokcheck-against",
+        )
     for peer in run.each(peers.opened):
         if peer.refusal:
             cause = "The file is faulty, or this build of the runtime is too old for it."

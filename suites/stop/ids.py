@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
+from pytest_tokcheck.backends.loader import default_stop_ids
 from pytest_tokcheck.checkpoint.config import GENERATION, TOKENIZER_CONFIG
-from pytest_tokcheck.checkpoint.lineage import may_be_base
+from pytest_tokcheck.checkpoint.lineage import looks_like_a_base, may_be_base
 from pytest_tokcheck.checkpoint.model import Model
+from pytest_tokcheck.checkpoint.stops import Stops
 from pytest_tokcheck.checkpoint.turns import Ending, control_ids, is_control
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
@@ -26,10 +28,10 @@ _CHATS = {
 def turn_end(model: Model, run: Run) -> Iterator[Finding]:
     """The token that closes each kind of reply, with text, tool calls or both, is a stop id.
 
-    The end-of-turn token is found by rendering a finished reply. The stop ids are those that `generate()` uses: of
-    generation_config.json if there is one, else of config.json, else the tokenizer's EOS. A folder with neither config
-    gets a warning. So does one that looks like a base model which only ships its family's template, and a model whose
-    own code may pass the stop id.
+    The end-of-turn token is found by rendering a finished reply. The stop ids are those that `generate()` uses, of
+    generation_config.json if there is one and else of config.json; and those of genai_config.json for ONNX Runtime. It
+    only warns for a folder without any config, for a model whose card or Hub id says that it is a base model, and for
+    one whose own code may pass the stop id.
 
     Example: Llama 3 Instruct was released with turns that end in `<|eot_id|>`, and `<|end_of_text|>` as its only stop
     id.
@@ -38,8 +40,35 @@ def turn_end(model: Model, run: Run) -> Iterator[Finding]:
     """
     if model.kind == "seq2seq":
         raise Inapplicable("an encoder-decoder model's reply is not part of its chat")
+    for stops in model.stops_of_each_runtime:
+        yield from _against(model, stops, run)
+    yield from _only_the_tokenizer_stops(model)
+
+
+def _only_the_tokenizer_stops(model: Model) -> Iterator[Finding]:
+    """Servers add the tokenizer's EOS to the stop ids. generate() has only the default of the config's class."""
+    stops, ending, view = model.stops, model.chat.ending, model.tokenizer.view
+    if stops.field or not model.config.has("config.json") or set(ending.role_tokens).isdisjoint(stops.ids):
+        return
+    folder = model.files.base.folder if model.files.is_adapter else model.files.folder
+    defaults = default_stop_ids(folder.root)
+    if not set(ending.role_tokens).isdisjoint(defaults or ()):
+        return
+    edit, is_certain = stops.set(list(stops.ids)), defaults is not None
+    yield Finding(
+        "fail" if is_certain else "warn",
+        f"Replies end in {view.name_of(stops.ids[0])}, which no config gives generate() as a stop id.",
+        key="no stop id" if is_certain else "perhaps no stop id",
+        cause=f"There is no {GENERATION}, and config.json has no eos_token_id. generate() does not ask the "
+        f"tokenizer.\n{_RUNS_ON}",
+        fix=str(edit),
+        file=edit.file,
+        edits=(edit,),
+    )
+
+
+def _against(model: Model, stops: Stops, run: Run) -> Iterator[Finding]:
     endings = {"reply": model.chat.ending, "tool call": model.chat.turns.tool_call()}
-    stops = model.stops
     missing: dict[int, tuple[str, Ending]] = {}
     for what, ending in endings.items():
         if ending is None:
@@ -53,16 +82,21 @@ def turn_end(model: Model, run: Run) -> Iterator[Finding]:
             break
         if ending.end_of_turn is not None:
             missing.setdefault(ending.end_of_turn, (what, ending))
-    for chat, ending in _other_endings(model, run) if not missing else ():
+    for chat, ending in _other_endings(model, stops, run) if not missing else ():
         assert ending.end_of_turn is not None
         yield _not_stopped(
-            model, "tool call" if chat.messages[-1].get("tool_calls") else "reply", ending, ending.end_of_turn, chat
+            model,
+            stops,
+            "tool call" if chat.messages[-1].get("tool_calls") else "reply",
+            ending,
+            ending.end_of_turn,
+            chat,
         )
     for end_of_turn, (what, ending) in missing.items():
-        yield _not_stopped(model, what, ending, end_of_turn, _CHATS[what])
+        yield _not_stopped(model, stops, what, ending, end_of_turn, _CHATS[what])
 
 
-def _other_endings(model: Model, run: Run) -> Iterator[tuple[Chat, Ending]]:
+def _other_endings(model: Model, stops: Stops, run: Run) -> Iterator[tuple[Chat, Ending]]:
     """Of each kind of last reply: a special token that closes it in place of the usual one, and is not a stop id."""
     view, form = model.tokenizer.view, model.chat.format
     for trial in run.each(model.chat.survey.finished_replies if model.chat.ending.kind == "token" else ()):
@@ -71,16 +105,12 @@ def _other_endings(model: Model, run: Run) -> Iterator[tuple[Chat, Ending]]:
         special = [
             n for n in ids if n in view.added and view.added[n].special and view.piece(n) not in form.blocks.values()
         ]
-        if (
-            special
-            and set(ids).isdisjoint(model.stops.ids)
-            and not any(stop in tail for stop in model.config.stop_strings)
-        ):
+        if special and set(ids).isdisjoint(stops.ids) and not any(stop in tail for stop in model.config.stop_strings):
             yield trial.chat, Ending("token", tail, tuple(ids), special[-1], view.piece(special[-1]))
 
 
-def _not_stopped(model: Model, what: str, ending: Ending, end_of_turn: int, chat: Chat) -> Finding:
-    stops, view = model.stops, model.tokenizer.view
+def _not_stopped(model: Model, stops: Stops, what: str, ending: Ending, end_of_turn: int, chat: Chat) -> Finding:
+    view = model.tokenizer.view
     opener = (
         model.tokenizer.special_id("bos_token")
         if model.tokenizer.special_id("bos_token") in model.chat.control_ids
@@ -89,7 +119,7 @@ def _not_stopped(model: Model, what: str, ending: Ending, end_of_turn: int, chat
     rows = size.value if (size := model.config.number("vocab_size")) else 0
     kept = [n for n in stops.ids if (is_control(view, n) or n in range(view.size, rows)) and n != opener]
     edit = stops.set([*kept, end_of_turn])
-    level, cause = _harm(model, end_of_turn)
+    level, cause = _harm(model, stops, end_of_turn)
     fix, edits = (str(edit), (edit,)) if level == "fail" else (f"if the model writes this token, {edit}", ())
     if not stops.ids and model.config.own_generation and end_of_turn != model.tokenizer.special_id("eos_token"):
         return _no_stop_id(model, end_of_turn)
@@ -109,7 +139,8 @@ def _not_stopped(model: Model, what: str, ending: Ending, end_of_turn: int, chat
     return Finding(
         level,
         f"{subject} end in {view.name_of(end_of_turn)}, which does not stop generation.",
-        key=f"{what} {'runs on' if level == 'fail' else 'may run on'}",
+        key=f"{what} {'runs on' if level == 'fail' else 'may run on'}" + ("" if stops is model.stops else " in onnx"),
+        accepted_as=(f"stop.turn-end/{slug(what)}-may-run-on",) if looks_like_a_base(model) else (),
         same_as=same_as,
         input=str(chat),
         request=model.chat.template.request(chat),
@@ -142,21 +173,19 @@ def _no_stop_id(model: Model, end_of_turn: int) -> Finding:
     )
 
 
-def _harm(model: Model, end_of_turn: int) -> tuple[Level, str]:
-    stops = model.stops
+def _harm(model: Model, stops: Stops, end_of_turn: int) -> tuple[Level, str]:
     if not (stops.field and stops.ids) and not model.config.has("config.json"):
         return (
             "warn",
             f"The folder has no config that lists stop ids. Unless the one beside the weights has {end_of_turn}, "
             f"replies run on.",
         )
-    if stops.field and stops.field.value is None:
+    if stops.source == GENERATION and stops.field and stops.field.value is None:
         return "fail", f"{GENERATION} has no eos_token_id, and hides that of config.json. {_RUNS_ON}"
     if may_be_base(model):
         return (
             "warn",
-            "No config names a token of the template. In a base model that is harmless; "
-            "one tuned for chat will run on.",
+            "Its card or its id says that it is a base model, where that is harmless. One tuned for chat will run on.",
         )
     return "fail", f"{stops.field or stops.source} lacks it.\n{_RUNS_ON}"
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from random import Random
 
 from pytest_tokcheck.backends.streamers import stop_string_lengths
 from pytest_tokcheck.checkpoint.model import Model
@@ -95,6 +96,13 @@ class _Case:
         ] or [text]
 
 
+def _draw_case(chance: Random) -> _Case:
+    def fragments(most: int) -> list[str]:
+        return ["".join(chance.choices("ab c", k=chance.randint(1, 3))) for _ in range(chance.randint(1, most))]
+
+    return _Case(fragments(4), fragments(2))
+
+
 @check("stop.user-code", Need.USER_CODE, Need.RANDOM_INPUTS)
 def user_code(model: Model, run: Run) -> Iterator[Finding]:
     """Your own `truncate` yields exactly the text before the first stop string.
@@ -106,8 +114,6 @@ def user_code(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: use `pytest_tokcheck.reference.truncate`.
     """
-    from hypothesis import strategies as st
-
     function, path = run.user_code.function("truncate"), run.user_code.path
 
     def wrong(case: _Case) -> tuple[str, bool] | None:
@@ -120,10 +126,8 @@ def user_code(model: Model, run: Run) -> Iterator[Finding]:
                 return describe_failure(error, path), True
         return None if got in case.right_answers() else (got, False)
 
-    fragment = st.lists(st.sampled_from("ab c"), min_size=1, max_size=3).map("".join)
-    random_cases = st.builds(_Case, st.lists(fragment, max_size=5), st.lists(fragment, min_size=1, max_size=2))
     fixed = list(filter(wrong, run.each(_truncation_cases(model))))
-    for case in (*fixed, None if fixed else run.search(random_cases, wrong)):
+    for case in (*fixed, None if fixed else run.search(_draw_case, wrong)):
         if case and (outcome := wrong(case)):
             yield _finding(run, case, *outcome)
 

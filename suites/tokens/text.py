@@ -58,7 +58,7 @@ def round_trip(model: Model, run: Run) -> Iterator[Finding]:
             return is_harmed(view, text) and not any(is_harmed(view, f"({char})") for char in text)
 
         text = next(filter(harmed_in_context, run.each(texts.RARE)), None)
-        text = text or run.search(search.TEXTS_AND_SPACES, harmed_in_context)
+        text = text or run.search_texts(harmed_in_context, search.draw_text_or_spaces)
         if text:
             yield _finding(model, view, "warn" if model.kind == "causal" else "note", text, "lost", "rare-text-lost")
 

@@ -25,7 +25,7 @@ def run_checks(model, pattern="*", *, home=None, **flags):
     """The results of the checks that match, by id."""
     flags = {name.replace("_", "-"): str(value) if isinstance(value, Path) else value for name, value in flags.items()}
     home = home or Path(str(model)).parent
-    options = load_options({"model": [str(model)], **flags}, home)
+    options = load_options({"model": [str(model)], "trust-settings": True, **flags}, home)
     runner = Runner(options)
     try:
         return {i: runner.run(options.model[0], i, Front()) for i in runner.check_ids() if fnmatch(i, pattern)}
