@@ -92,12 +92,11 @@ def run_checks(
 ) -> Report:
     """Writes the reports that the options name, also when it is interrupted."""
     from pytest_tokcheck.checkpoint.files import with_all_parts
-    from pytest_tokcheck.engine.requests import checks_named_in
     from pytest_tokcheck.engine.runner import Runner
     from pytest_tokcheck.reports.tally import Tally, origin_of
 
     options = with_all_parts(options)
-    tally, stopped = Tally(options, checks_named_in(select)), None
+    tally, stopped = Tally(options), None
     with closing(Runner(options)) as runner:
         runner.validate()
         tally.planned = runner.select(select)

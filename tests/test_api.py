@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+import threading
 import warnings
 from copy import deepcopy
 
@@ -152,3 +153,29 @@ def test_each_call_reads_the_users_code_anew(make, tmp_path):
 def test_bad_arguments(model, keywords, message):
     with pytest.raises(ValueError, match=message):
         check(model, **keywords)
+
+
+def test_another_threads_changes_stay(make, monkeypatch):
+    make("smollm")
+    drawn, done = [], threading.Event()
+
+    def work():
+        while not done.wait(0.001):
+            drawn.extend((random.random(), numpy.random.random()))
+            os.environ["SET_BY_A_THREAD"] = "1"
+
+    monkeypatch.setenv("SET_BY_A_THREAD", "0")
+    (thread := threading.Timer(0.1, work)).start()
+    check("model", select="files.views or tokens.round-trip")
+    done.set()
+    thread.join()
+    drawn += [random.random() for _ in range(9)]
+    assert (os.environ["SET_BY_A_THREAD"], len(set(drawn))) == ("1", len(drawn))
+
+
+def test_what_the_users_code_changes_is_undone(make, tmp_path):
+    make("smollm")
+    (tmp_path / "serving.py").write_text("import os\nos.environ['OWN'] = '1'\nfrom pytest_tokcheck.reference import *")
+    path = list(sys.path)
+    check("model", code=tmp_path / "serving.py", select="stop.user-code")
+    assert ("OWN" in os.environ, sys.path, type(os.environ).__module__) == (False, path, "os")

@@ -4,17 +4,22 @@ import json
 
 import pytest
 from transformers import AutoTokenizer
-from trl.chat_template_utils import glm4moe_chat_template
+from trl.chat_template_utils import glm4moe_chat_template, qwen3_chat_template
 
+from pytest_tokcheck.backends import trl_templates
 from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.config.settings import load_options
 from pytest_tokcheck.conversations import examples as e
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.errors import Skip, Unusable
 from pytest_tokcheck.review.assistant_mask import plan_assistant_mask
+from support.models import CHATML
 from support.running import problems, run_checks, run_command
 from zoo.data import CHAT
 
+PLAIN_HEADERS = """{% for m in messages %}{{ m.role | title }}: {{ m.content }}
+{{- eos_token + '\\n' if m.role == 'assistant' else '\\n' }}{% endfor %}
+{%- if add_generation_prompt %}Assistant:{% endif %}"""
 AGENT = [*e.TOOL_ROUND, e.assistant(e.ANSWER)]
 
 
@@ -31,6 +36,8 @@ def covered(tokenizer, row):
 @pytest.mark.parametrize("family", ["stock-smollm", "stock-mistral"])
 def test_the_blocks_cover_the_replies_and_change_no_id(make, family):
     model = make(family)
+    if family == "stock-smollm":  # TRL has a copy of its template.
+        model.write("chat_template.jinja", CHATML)
     before = AutoTokenizer.from_pretrained(model.path).apply_chat_template(CHAT, return_dict=True)["input_ids"]
     assert "--assistant-mask --write" in run_command(model.path, "fix", ".", "--assistant-mask").output
     assert run_command(model.path, "fix", ".", "--assistant-mask", "--write").status == 0
@@ -40,6 +47,31 @@ def test_the_blocks_cover_the_replies_and_change_no_id(make, family):
     replies = [reply.strip() for reply in covered(tokenizer, row).split(model.end_of_turn)]
     assert replies == [e.ANSWER, e.SECOND_ANSWER, ""]
     assert "has {% generation %} blocks" in run_command(model.path, "fix", ".", "--assistant-mask").output
+
+
+def test_a_template_for_which_trl_has_a_copy_is_left_alone(make, monkeypatch):
+    model = make("smollm").write("chat_template.jinja", qwen3_chat_template)
+    finished = run_command(model.path, "fix", ".", "--assistant-mask", "--write")
+    assert (finished.status, (model.path / "chat_template.jinja").read_text()) == (1, qwen3_chat_template)
+    monkeypatch.setattr(trl_templates, "find_spec", lambda _: None)
+    assert trl_templates.trl_has_a_copy(qwen3_chat_template)
+
+
+@pytest.mark.parametrize(
+    ("template", "spelled"),
+    [
+        (PLAIN_HEADERS, "Say this:\nAssistant: The shop is closed."),
+        (CHATML, "Say this:<|im_end|>\n<|im_start|>assistant\nThe shop is closed."),
+    ],
+    ids=["plain headers", "special tokens"],
+)
+def test_text_that_spells_a_header_gets_no_loss(make, template, spelled):
+    model = make("smollm").write("chat_template.jinja", template)
+    chat = [e.user(spelled), e.assistant(e.ANSWER)]
+    before = AutoTokenizer.from_pretrained(model.path).apply_chat_template(chat, return_dict=True)["input_ids"]
+    assert run_command(model.path, "fix", ".", "--assistant-mask", "--write").status == 0
+    row = masked_row(tokenizer := AutoTokenizer.from_pretrained(model.path), chat)
+    assert (row["input_ids"], covered(tokenizer, row).strip()) == (before, f"{e.ANSWER}<|im_end|>")
 
 
 def test_a_template_without_a_header_is_left_alone(make):
@@ -52,7 +84,7 @@ def test_a_template_without_a_header_is_left_alone(make):
 def test_an_open_last_reply_is_left_to_trl_where_it_has_a_copy(make):
     model = make("smollm").write("chat_template.jinja", glm4moe_chat_template)
     finished = run_command(model.path, "fix", ".", "--assistant-mask", "--write")
-    assert (finished.status, "its own copy" in " ".join(finished.output.split())) == (1, True)
+    assert (finished.status, "its own copy of this template" in " ".join(finished.output.split())) == (1, True)
     model.write("chat_template.jinja", "{# edited #}" + glm4moe_chat_template)
     finished = run_command(model.path, "fix", ".", "--assistant-mask")
     assert (finished.status, "trains no stop" in " ".join(finished.output.split())) == (0, True)
@@ -63,10 +95,16 @@ def opened(folder, **flags):
     return Model(options.model[0], options)
 
 
+@pytest.fixture
+def unknown_to_trl(monkeypatch):
+    monkeypatch.setattr("pytest_tokcheck.review.assistant_mask.trl_has_a_copy", lambda _: False)
+
+
 SHARE = pytest.mark.parametrize("step", [8, pytest.param(1, marks=pytest.mark.exhaustive)], ids=["an eighth", "all"])
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unknown_to_trl")
 @SHARE
 def test_most_templates_of_the_corpus_get_blocks(make, corpus, step):
     model, paths, refused = make("smollm"), sorted((corpus / "templates").glob("*.jinja"))[::step], {}
@@ -89,6 +127,7 @@ def test_most_templates_of_the_corpus_get_blocks(make, corpus, step):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unknown_to_trl")
 @SHARE
 def test_the_audit_passes_sound_masks_on_the_corpus(corpus, tmp_path, step):
     judged = {}

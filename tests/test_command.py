@@ -17,10 +17,11 @@ def test_check_runs_nothing_that_the_folder_brings(make):
     model.write("pytest.ini", "[pytest]\naddopts = -p serving")
     model.write("tokcheck.toml", 'code = "serving.py"\nreport = "config.json"\ntrust-remote-code = true')
     config = model.read("config.json")
+    assert run_command(model.path, "check", ".").status == 4
+    model.remove("tokcheck.toml")
     run = run_command(model.path, "check", ".", "--profile", "quick", "--tokcheck-report=report.json")
     assert (run.status, run.outcomes()["stop.turn-end"]) == (1, "fail")
     assert "FAIL stop.turn-end  .\n" in run.output
-    assert run.output.count("is ignored, since that file comes with the model") == 2  # the flag stands for the third
     assert "\x1b" not in run.output
     assert not (model.path / "ran").exists()
     assert model.read("config.json") == config

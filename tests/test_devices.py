@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -100,3 +101,12 @@ def test_weights_spread_over_gpus_give_the_same_verdict(model, monkeypatch):
     size = (model.path / "model.safetensors").stat().st_size
     monkeypatch.setattr(devices, "room_on", lambda _: int(size * 0.9))
     assert run_check(model, "generate.stops", device="cuda").outcome == "pass"
+
+
+def test_an_overflow_in_float16_is_no_finding(model, monkeypatch):
+    path = model.path / "model.safetensors"
+    save_file({name: t * 1e6 if "lm_head" in name else t for name, t in load_file(path).items()}, path)
+    assert run_check(model, "generate.stops").outcome == "pass"
+    monkeypatch.setattr("pytest_tokcheck.backends.torch_model.choose_dtype", lambda *_: "float16")
+    result = run_check(model, "generate.stops")
+    assert (result.outcome, "overflow in float16" in result.reason) == ("skip", True)

@@ -48,7 +48,7 @@ def test_the_gate_before_push_to_hub(make, tmp_path, monkeypatch, is_sound):
 def test_the_settings_examples(tmp_path, monkeypatch, settings):
     monkeypatch.setenv("MY_KEY", "key")
     (tmp_path / "tokcheck.toml").write_text(settings, encoding="utf-8")
-    options = load_options({"model": ["."]}, tmp_path)
+    options = load_options({"model": ["."], "trust-settings": True}, tmp_path)
     Runner(options).validate()
     assert options != load_options({"model": ["."]}, tmp_path.parent)
 

@@ -167,3 +167,17 @@ def test_setting_a_value_changes_only_that_value(inner, key, value, indent, asci
     assert json.loads(edited) == {"before": [1, {}], "inner": [inner | {key: value}], "after": "é"}
     assert edited.startswith(text[: text.index('"inner"')])
     assert edited.endswith(text[text.index('"after"') :])
+
+
+def test_a_link_to_nothing_is_a_failure_that_is_left(make):
+    model = make("smollm").remove("generation_config.json")
+    (model.path / "generation_config.json").symlink_to("absent")
+    run = run_command(model.path, "fix", ".")
+    assert (run.status, "is a link to nothing" in run.output) == (1, True), run.output
+
+
+def test_the_original_is_as_private_as_the_file(make):
+    model = make("smollm").edit("generation_config.json", eos_token_id=0)
+    (model.path / "generation_config.json").chmod(0o600)
+    assert run_command(model.path, "fix", ".", "--write").status == 0
+    assert [path.stat().st_mode & 0o777 for path in model.path.glob("generation_config.json*")] == [0o600] * 2

@@ -79,7 +79,7 @@ def test_diff_and_snapshots_see_another_split_pattern(make, tmp_path):
     run = run_command(tmp_path, "check", new, "-k", "snapshot.texts")
     assert (run.status, "The ids of a text changed" in run.output) == (1, True), run.output
     run = run_command(tmp_path, "check", old, "-k", "snapshot", env=WITHOUT_LLAMA_CPP)
-    assert (run.status, "holds the ids of llama.cpp" in run.output) == (0, True), run.output
+    assert (run.status, "holds the ids of llama.cpp" in run.output) == (1, True), run.output
 
 
 @pytest.mark.parametrize(("content", "cause"), [(b"GGUF\3\0\0\0\7", "is cut short"), (b"", "is empty")])

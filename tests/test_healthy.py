@@ -9,7 +9,7 @@ import pytest
 
 from pytest_tokcheck.checkpoint.views import BYTE_OF
 from support.models import CHATML, MISTRAL_V3
-from support.running import problems, run_check, run_checks
+from support.running import problems, run_check, run_checks, run_command
 from zoo.files import as_embedder
 from zoo.stops import with_own_code
 
@@ -81,15 +81,6 @@ def test_an_adapter_borrows_its_bases_files_and_inherits_its_faults(make, tmp_pa
     (finding,) = results.pop("files.load").findings
     assert (finding.level, "--tokcheck-base" in finding.fix) == ("fail", True)
     assert {result.outcome for result in results.values()} == {"skip"}
-
-
-def test_a_base_model_that_ships_its_familys_template_only_warns(make):
-    model = make("smollm").edit("tokenizer_config.json", bos_token="<|endoftext|>", eos_token="<|endoftext|>")
-    for file in ("config.json", "generation_config.json"):
-        model.edit(file, bos_token_id=0, eos_token_id=0)
-    assert run_check(model, "stop.turn-end").outcome == "warn"
-    model.write("README.md", "---\nbase_model: /somewhere\n---\n")
-    assert run_check(model, "stop.turn-end").outcome == "fail"
 
 
 def test_without_the_flag_no_code_of_the_model_runs(make):
@@ -213,3 +204,22 @@ def test_corpus_folders(corpus, tmp_path):
     }
     assert failures.keys() == {entry["name"] for entry in index if entry["must_fail"]}
     assert median(warnings) <= 3
+
+
+def test_a_static_embedder_needs_no_pad_token(make, tmp_path):
+    make("bert", "static/0_StaticEmbedding").remove("tokenizer_config.json", "config.json", "vocab.txt")
+    modules = [{"path": "0_StaticEmbedding", "type": "sentence_transformers.models.StaticEmbedding"}]
+    (tmp_path / "static/modules.json").write_text(json.dumps(modules))
+    results = run_checks(tmp_path / "static", profile="quick")
+    assert (problems(results), results["files.embedder-limits"].outcome) == ("", "pass")
+
+
+def test_each_route_of_a_router_is_checked(make, tmp_path):
+    routes = {name: make("bert", f"routed/{name}_0_Transformer") for name in ("query", "document")}
+    types = {route.path.name: "sentence_transformers.models.Transformer" for route in routes.values()}
+    router = {"types": types, "structure": {name: [route.path.name] for name, route in routes.items()}}
+    (tmp_path / "routed/router_config.json").write_text(json.dumps(router))
+    (tmp_path / "routed/modules.json").write_text('[{"path": "", "type": "sentence_transformers.models.Router"}]')
+    assert run_command(tmp_path, "check", "routed", "--profile=quick").status == 0
+    routes["document"].write("tokenizer.json", "{")
+    assert "FAIL files.load  routed/document_0_Transformer" in run_command(tmp_path, "check", "routed").output

@@ -7,6 +7,7 @@ import sys
 import threading
 from hashlib import md5
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
@@ -14,6 +15,7 @@ import pytest
 from pytest_tokcheck import check
 from support.gguf_export import write_gguf
 from support.running import run_check
+from zoo.weights import healthy_weights
 
 COMMIT = "c" * 40
 
@@ -125,3 +127,74 @@ def test_a_part_of_a_repo_in_a_pull_request(make, tmp_path, inside, status, word
         run = pytest_with(tmp_path, f"org/repo{inside}@refs/pr/7", **env)
         server.shutdown()
     assert (run.returncode, words in run.stdout + run.stderr) == (status, True), run.stdout + run.stderr
+
+
+class Moving(Refusing):
+    """A repo whose main branch moves. It hands out parts of files, and can be down."""
+
+    commits, head, sent = None, None, None
+
+    def do_GET(self):
+        commit, _, name = self.path.removeprefix("/org/repo/resolve/").partition("/")
+        if self.head is None:
+            status, body = 503, b""
+        elif self.path.startswith("/api/"):
+            names = [{"rfilename": file.name} for file in self.commits[self.head].iterdir()]
+            status, body = 200, json.dumps({"id": "org/repo", "sha": self.head, "siblings": names}).encode()
+        else:
+            status, body = 200, (self.commits[commit] / name).read_bytes()
+        headers = {"X-Repo-Commit": self.head, "ETag": md5(body).hexdigest()}
+        if wanted := self.headers.get("Range"):
+            first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+            status, body = 206, body[first : last + 1]
+        self.send_response(status)
+        for header, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(header, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.sent.append(len(body))
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+
+@pytest.fixture
+def moving(tmp_path):
+    handler = type("Hub", (Moving,), {"commits": {}, "sent": []})
+    with HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = os.environ | {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+        }
+
+        def run(*arguments):
+            command = [Path(sys.executable).with_name("tokcheck"), *arguments]
+            return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+
+        yield handler, run
+        server.shutdown()
+
+
+@pytest.mark.slow
+def test_a_hub_that_is_down_gives_the_last_commit_that_was_seen(make, moving):
+    hub, run = moving
+    hub.commits["a" * 40] = make("smollm", "a").path
+    hub.commits["b" * 40] = make("smollm", "b").edit("generation_config.json", eos_token_id=0).path
+    statuses = []
+    for hub.head in ("a" * 40, "b" * 40, None):
+        statuses.append((done := run("check", "org/repo", "-k", "turn-end or files.load")).returncode)
+    assert (statuses, "commit bbbb" in done.stdout) == ([0, 1, 1], True), done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_each_gguf_of_a_repo_is_read_by_ranges(make, moving, tmp_path):
+    (hub, run), model, folder = moving, healthy_weights(make("smollm")), tmp_path / "export"
+    folder.mkdir()
+    write_gguf(model.path, folder / "a.gguf")
+    write_gguf(model.change_template("{{- content + 'CLOSE' }}", "{{- 'CLOSE' }}").path, folder / "b.gguf")
+    hub.commits[COMMIT], hub.head = folder, COMMIT
+    done = run("check", "org/repo", "-k", "files.load or template.messages", "--profile=quick")
+    assert "FAIL template.messages  org/repo/b.gguf" in done.stdout, done.stdout + done.stderr
+    assert "WARN files.load" not in done.stdout
+    assert sum(hub.sent) < (folder / "a.gguf").stat().st_size

@@ -5,7 +5,6 @@ import json
 import jinja2
 import pytest
 from huggingface_hub import hf_hub_download
-from hypothesis import configuration
 from syrupy.extensions.single_file import SingleFileSnapshotExtension
 from syrupy.session import SnapshotSession
 from tokenizers import Tokenizer, models, normalizers
@@ -25,13 +24,12 @@ def test_tokenizers():
     assert backend.get_vocab() == {"a": 0}
 
 
-def test_hypothesis(tmp_path):
-    before = private.hypothesis_home()
-    configuration.set_hypothesis_home_dir(tmp_path)
-    try:
-        assert private.hypothesis_home() == tmp_path
-    finally:
-        configuration.set_hypothesis_home_dir(before)
+def test_pytest_remembers_the_folders_whose_conftest_it_has_sought(pytestconfig, tmp_path):
+    (tmp_path / "conftest.py").write_text("raise SystemExit")
+    private.pass_over_conftest(pytestconfig.pluginmanager, tmp_path)
+    manager = pytestconfig.pluginmanager
+    manager._loadconftestmodules(tmp_path, "prepend", tmp_path, consider_namespace_packages=False)
+    assert manager._getconftestmodules(tmp_path) == []
 
 
 def test_the_hubs_cache():

@@ -74,3 +74,8 @@ def test_truncate_reads_no_further_than_the_stop():
 def test_it_imports_no_test_tool():
     code = "import sys, pytest_tokcheck.reference; print({'pytest', 'hypothesis', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("stops", ["", [""], []])
+def test_an_empty_stop_string_stops_nothing(stops):
+    assert "".join(reference.truncate(["One. ", "Two."], stops)) == "One. Two."

@@ -1,5 +1,7 @@
 """The reference parser, whose form of a reply comes from the template alone."""
 
+from itertools import product
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,7 +15,8 @@ from pytest_tokcheck.replies.writer import Writer
 from pytest_tokcheck.template.format import Format
 from pytest_tokcheck.template.renderer import Template, TemplateFile
 from support.agents import TEMPLATE, as_agent
-from support.running import problems, run_checks
+from support.models import CHATML
+from support.running import problems, run_check, run_checks
 from zoo import with_code
 from zoo.parsers import IN_XML, with_tagged_calls
 
@@ -123,7 +126,10 @@ def test_the_corpus_round_trips_or_is_refused(corpus):
             continue
         written = list(samples.written_by(writer, (*samples.ORDINARY, *samples.drawn(20, seed=1))))
         assert sum(bool(each.reply.calls) for each in written) > 8, path.stem
-        assert {difference(each.reply, parser.read_back(form, each)) for each in written} == {None}, path.stem
+        for each, size in product(written, (1, 7, 10**6)):
+            chunks = [each.text[at : at + size] for at in range(0, len(each.text), size)]
+            parsed = Parsed.of_deltas(parser.parse(form, each.prompt, chunks, each.tools))
+            assert difference(each.reply, parsed) is None, (path.stem, each.text, size)
     assert (len(with_calls), refused) == (63, ["kimi-k2-thinking"])
 
 
@@ -140,3 +146,55 @@ def test_a_prompt_that_closes_the_reasoning_does_not_open_it():
     form = parser.derive(writer_of(source))
     deltas = parser.parse(form, "<|assistant|><|PLAN|><|DONE|>", ["Four.<|end|>"], None)
     assert Parsed.of_deltas(deltas) == Parsed("Four.")
+
+
+HEADER = "<|end|><|start|>assistant<|channel|>"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        (
+            "mistral-7b-instruct-v0.3",
+            '[TOOL_CALLS] [{"name": "tide_table", "arguments": {"harbour": "Oslo"}}]</s>',
+            'call tide_table {"harbour": "Oslo"}',
+        ),
+        (
+            "qwen3-4b",
+            '<tool_call>\n{"arguments": {"harbour": "Oslo"}, "name": "tide_table"}\n</tool_call><|im_end|>',
+            'call tide_table {"harbour": "Oslo"}',
+        ),
+        (
+            "gpt-oss-20b",
+            f"<|channel|>analysis<|message|>Hmm.{HEADER}commentary<|message|>I will look."
+            f"{HEADER}analysis<|message|>So.{HEADER}final<|message|>A gale.<|return|>",
+            r'reasoning "Hmm.\nSo."; content "I will look.\nA gale."',
+        ),
+    ],
+)
+def test_replies_that_a_model_writes_and_its_template_does_not(corpus, name, text, expected):
+    tokenizer = AutoTokenizer.from_pretrained(corpus / "models" / name)
+    prompt = reference.encode_chat(tokenizer, [{"role": "user", "content": "Hi"}])
+    message = reference.parse_reply(tokenizer, prompt, tokenizer.encode(text, add_special_tokens=False), samples.TOOLS)
+    assert (str(Parsed.of(message)), all(call["id"] for call in message.get("tool_calls", ()))) == (expected, True)
+
+
+@pytest.mark.slow
+def test_the_reference_keeps_its_own_laws_on_each_corpus_model(corpus, tmp_path):
+    (tmp_path / "serving.py").write_text("from pytest_tokcheck.reference import *")
+    options = {"code": tmp_path / "serving.py", "home": tmp_path, "profile": "quick", "base": "none"}
+    found = {folder.name: problems(run_checks(folder, "*.user-*", **options)) for folder in corpus.glob("models/*/")}
+    assert {name: text for name, text in found.items() if text}.keys() == {"broken-granite-emptied"}
+
+
+def test_the_name_of_the_users_file_decides_no_level(make):
+    model = make("smollm")
+    source = (
+        "def parse_reply(tokenizer, prompt_ids, ids, tools):\n"
+        "    from pytest_tokcheck import reference\n"
+        "    message = reference.parse_reply(tokenizer, prompt_ids, ids, tools)\n"
+        "    return message if tokenizer.encode(tokenizer.decode(ids)) == ids else {'content': ''}\n"
+    )
+    model.write("chat_template.jinja", CHATML)
+    for name in ("serving.py", "upstream.py"):
+        assert run_check(model, "parse.user-code", code=model.write(name, source).path / name).outcome == "warn"

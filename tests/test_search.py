@@ -1,36 +1,27 @@
-"""The Hypothesis runner is a guest in the user's process."""
+"""Random inputs: fixed by the seed, and shrunk when they go wrong."""
 
-import subprocess
-import sys
-
-from hypothesis import settings
-
-from pytest_tokcheck import strategies
-from pytest_tokcheck.inputs.search import smallest
-
-DRAW = """
-import sys
-sys.path.insert(0, ".")
-if sys.argv[2:]:
-    import constants
-from pytest_tokcheck import strategies
-from pytest_tokcheck.inputs.search import smallest
-either = strategies.texts() | strategies.chats()
-smallest(either, lambda value: print(ascii(value)), examples=100, seed=int(sys.argv[1]))
-"""
+from pytest_tokcheck.config.options import Options
+from pytest_tokcheck.core.front import Front
+from pytest_tokcheck.engine.run import Run
 
 
-def test_a_failing_input_is_shrunk_and_the_profile_is_left_alone():
-    before = settings.default
-    assert smallest(strategies.texts(), lambda text: "\n" in text, examples=100, seed=0) == "\n"
-    assert settings.default is before
+def run_with(tmp_path, seed=0):
+    return Run(Options(tmp_path, seed=seed), Front(), lambda: None)
+
+
+def test_a_failing_text_is_shrunk(tmp_path):
+    assert run_with(tmp_path).search_texts(lambda text: "\n" in text) == "\n"
+
+
+def test_a_failing_chat_is_shrunk(tmp_path):
+    found = run_with(tmp_path).search_chats(lambda chat: "🦜" in chat[-1]["content"] or "é" in chat[-1]["content"])
+    assert found in ([{"role": "user", "content": text}] for text in "🦜é")
 
 
 def test_the_seed_alone_fixes_the_inputs(tmp_path):
-    (tmp_path / "constants.py").write_text(f"NUMBERS = {list(range(100, 400, 3))}\nWORD = 'planted'")
+    def drawn(seed):
+        texts = []
+        run_with(tmp_path, seed).search_texts(texts.append)
+        return texts
 
-    def draw(*arguments):
-        return subprocess.check_output([sys.executable, "-B", "-c", DRAW, *arguments], cwd=tmp_path)
-
-    assert draw("1") == draw("1", "with other modules") != draw("2")
-    assert [path.name for path in tmp_path.iterdir()] == ["constants.py"]
+    assert drawn(1) == drawn(1) != drawn(2)

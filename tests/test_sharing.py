@@ -1,9 +1,13 @@
 """Checkpoints with equal files share their results, and get the same ones as each would alone."""
 
 import shutil
+import sys
+from pathlib import Path
 
-from pytest_tokcheck.checkpoint.fingerprint import MEANINGFUL
-from pytest_tokcheck.checkpoint.folder import Folder
+import pytest
+
+from pytest_tokcheck.checkpoint.fingerprint import fingerprint
+from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.config.settings import load_options
 from pytest_tokcheck.core.front import Front
 from pytest_tokcheck.engine.runner import Runner
@@ -13,7 +17,12 @@ from zoo.weights import healthy_weights
 
 def test_only_equal_inputs_are_shared(make, tmp_path):
     names = ["first", "twin", "stale", "runs-on", "small"]
-    models = {name: make("mistral", name).edit("config.json", global_step=n) for n, name in enumerate(names)}
+    models = {
+        name: make("mistral", name).edit("config.json", _name_or_path=f"run/checkpoint-{n}")
+        for n, name in enumerate(names)
+    }
+    models["twin"].write("trainer_state.json", {"global_step": 2})
+    models["first"].write("trainer_state.json", {"global_step": 1})
     models["runs-on"].edit("generation_config.json", eos_token_id=0)
     models["small"].edit("config.json", vocab_size=100)
     run_checks(models["first"], "snapshot.special", snapshot_update=True)
@@ -44,18 +53,27 @@ def test_each_checkpoints_weights_are_checked(make, tmp_path):
     assert [runner.run(source, "generate.shapes", Front()).outcome for source in options.model] == ["pass", "fail"]
 
 
-def test_the_fingerprint_holds_every_key_that_a_check_reads(make, monkeypatch):
-    read, parse = set(), Folder.json
+@pytest.mark.parametrize(
+    ("file", "values"),
+    [("config.json", {"rms_norm_eps": "1e-05"}), ("special_tokens_map.json", {"eos_token": 5})],
+)
+def test_a_model_that_cannot_load_inherits_no_pass(make, tmp_path, file, values):
+    make("mistral", "a")
+    make("mistral", "b").edit(file, **values)
+    flags = ["-k", "files.load", "--tokcheck-report=report.json"]
+    together = run_pytest(tmp_path, "--tokcheck-model=a", "--tokcheck-model=b", *flags).outcomes(1)
+    assert together == run_pytest(tmp_path, "--tokcheck-model=b", *flags).outcomes()
+    assert together == {"files.load": "fail"} or file != "config.json"
 
-    class Watched(dict):
-        def get(self, key, default=None):
-            read.add(key)
-            return super().get(key, default)
 
-    def watched(folder, name):
-        return (Watched if name in ("config.json", "generation_config.json") else dict)(parse(folder, name))
-
-    monkeypatch.setattr(Folder, "json", watched)
-    run_checks(make("mistral"), profile="quick")
-    assert "eos_token_id" in read
-    assert [key for key in read if not MEANINGFUL.search(key)] == []
+def test_each_file_that_a_run_opens_is_in_the_fingerprint(make, tmp_path):
+    model, opened = make("stock-smollm").write("README.md", "A card").write("unknown_config.json", {}), set()
+    sys.addaudithook(lambda event, given: event == "open" and opened is not None and opened.add(str(given[0])))
+    run_checks(model, profile="quick")
+    read, opened = {Path(path).name for path in opened if Path(path).parent == model.path}, None
+    options = load_options({"model": [str(model)]}, tmp_path)
+    assert {"config.json", "README.md"} <= read
+    for name in (*read, "unknown_config.json"):
+        before = fingerprint(Model(options.model[0], options))
+        model.write(name, (model.path / name).read_bytes() + b" ")
+        assert fingerprint(Model(options.model[0], options)) != before, name

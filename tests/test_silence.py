@@ -193,3 +193,29 @@ def test_a(left, tokcheck_tokenizer, again):
     model = make("smollm").write("test_a.py", fixture).write("test_b.py", other)
     run = run_pytest(model.path, "--tokcheck-model=.", "-k", "test_a or test_b")
     assert "3 passed" in run.output, run.output
+
+
+@pytest.mark.parametrize("front", ["pytest", "command"])
+@pytest.mark.parametrize("ending", ["no value", "killed"])
+def test_no_green_report_outlives_a_run_that_never_starts(template, tmp_path, front, ending):
+    assert run_front(front, tmp_path, "t.jinja", "-k", "renders", *FLAGS).status == 0
+    (tmp_path / "serving.py").write_text("import os, signal\nos.kill(os.getpid(), signal.SIGKILL)")
+    last = "--tokcheck-profile" if ending == "no value" else "--tokcheck-code=serving.py"
+    assert run_front(front, tmp_path, "t.jinja", *FLAGS, last).status in (4, -9)
+    assert_incomplete(tmp_path, "")
+
+
+@pytest.mark.parametrize("front", [run_pytest, lambda folder, *more: run_command(folder, "check", *more)])
+def test_nor_one_that_settings_name_which_do_not_parse(template, tmp_path, front):
+    settings = f'model = "t.jinja"\nreport = {json.dumps(REPORTS)}\n'
+    (tmp_path / "tokcheck.toml").write_text(settings)
+    assert front(tmp_path, "-k", "renders").status == 0
+    (tmp_path / "tokcheck.toml").write_text(f"{settings}profile = quick")
+    assert front(tmp_path).status == 4
+    assert_incomplete(tmp_path, "")
+
+
+def test_nor_that_of_a_comparison(template, tmp_path):
+    assert run_command(tmp_path, "diff", "t.jinja", "t.jinja", *FLAGS).status == 0
+    assert run_command(tmp_path, "diff", "t.jinja", "t.jinja", *FLAGS, "--profile", "quik").status == 4
+    assert_incomplete(tmp_path, "")

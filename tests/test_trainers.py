@@ -1,5 +1,6 @@
 """The audit on real trainers, and what the audit of a file says of them."""
 
+import itertools
 import json
 import pickle
 
@@ -20,7 +21,7 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from pytest_tokcheck import check_trainer
 from pytest_tokcheck.training.norms import TRL_LENGTH
-from support.running import run_checks, run_command
+from support.running import problems, run_checks, run_command
 from support.scripted import ids_of
 from zoo.data import CHAT, rendered, replies_only, write_rows
 from zoo.weights import healthy_weights
@@ -236,3 +237,37 @@ def test_a_template_that_leaves_the_last_reply_open(make, tmp_path):
     assert "open-end" in said_of_the_file(model, CHATS)
     assert list(found(sft(model, CHATS), tmp_path)) == ["open-end"]
     assert found(sft(model, [{"text": rendered(model) + "<|im_end|>"}]), tmp_path) == {}
+
+
+@pytest.mark.slow
+def test_a_stream_is_read_to_its_end_or_to_max_rows(make):
+    model = healthy_weights(make("smollm"))
+    sound = replies_only(model, rendered(model))
+
+    def stream(length):
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                for number in itertools.islice(itertools.count(1), length):
+                    yield sound | {"input_ids": [10**6, *sound["input_ids"][1:]]} if number == 10_021 else sound
+
+        tokenizer, weights = AutoTokenizer.from_pretrained(model.path), AutoModelForCausalLM.from_pretrained(model.path)
+        config = TrainingArguments(str(model.path / "out"), max_steps=1, **QUIET)
+        return Trainer(weights, config, train_dataset=Stream(), processing_class=tokenizer)
+
+    assert "row 10021" in str(check_trainer(stream(10_050), select="data.rows"))
+    assert not check_trainer(stream(None), select="data.rows", max_rows=50).failed
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ("packing: false\neos_token: '<|endoftext|>'", "<|im_end|>"),
+        ("max_length: 512", "no setting tells which is meant"),
+    ],
+)
+def test_the_config_says_which_trainer_it_is_for(make, settings, words):
+    model = make("smollm")
+    row = {"text": rendered(model).replace("<|im_end|>", ""), **PAIRS[0]}
+    del row["prompt"]
+    config = model.write("sft.yaml", settings).path / "sft.yaml"
+    assert words in problems(run_checks(model, "data.*", trainer=config, **write_rows(model, [row] * 2)))

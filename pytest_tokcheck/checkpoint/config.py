@@ -111,7 +111,15 @@ class Config:
 
     @lazy
     def own_generation(self) -> str | None:
-        """For a sentence: the code that may pass stop ids of its own to generate(). It is read, not run."""
+        """For a sentence: the code that generates in a way of its own. It is read, not run."""
+        return self._own_code_with(_OWN_GENERATION)
+
+    @lazy
+    def own_stops(self) -> str | None:
+        """The same, if that code may pass stop ids to generate()."""
+        return self._own_code_with(_OWN_GENERATION, _PASSES_STOPS)
+
+    def _own_code_with(self, *signs: re.Pattern[str]) -> str | None:
         config, folder = self.read("config.json"), self._of_weights
         if source := modeling_source(str(config.get("model_type"))):
             for name in map(str, config.get("architectures") or ()):
@@ -123,7 +131,7 @@ class Config:
                 return None
         classes = config["auto_map"] if isinstance(config.get("auto_map"), dict) else {}
         files = {f"{str(name).partition('.')[0]}.py" for auto, name in classes.items() if "Model" in auto}
-        return "the model's own code" if any(_may_pass_stops(folder, file) for file in files) else None
+        return "the model's own code" if any(_may_have(folder, file, signs) for file in files) else None
 
     @lazy
     def declared_special_tokens(self) -> dict[str, str]:
@@ -158,7 +166,7 @@ class Config:
         return "encoder" if architectures and "auto_map" not in config else "unknown"
 
 
-def _may_pass_stops(folder: Folder, file: str) -> bool:
+def _may_have(folder: Folder, file: str, signs: tuple[re.Pattern[str], ...]) -> bool:
     """Code that cannot be had may do anything."""
     try:
         if folder.repo and file in folder:
@@ -166,7 +174,7 @@ def _may_pass_stops(folder: Folder, file: str) -> bool:
         code = folder.text(file) if file in folder else None
     except Unusable:
         return True
-    return code is None or bool(_OWN_GENERATION.search(code) and _PASSES_STOPS.search(code))
+    return code is None or all(sign.search(code) for sign in signs)
 
 
 def read_card(folder: Folder) -> dict[str, Any]:

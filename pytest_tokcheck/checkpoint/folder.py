@@ -97,10 +97,12 @@ class Folder:
         for name in ggufs:
             if (shard := SHARD.search(name)) and name.replace(shard[0], f"-00001-of-{shard[2]}") in models:
                 continue
-            with suppress(Unusable):
-                if not self.gguf_header(name)[1].is_of_a_model:
-                    continue
-            models.append(name)
+            try:
+                is_of_a_model = self.gguf_header(name)[1].is_of_a_model
+            except Unusable:  # Only its name can tell then.
+                is_of_a_model = not Path(name).name.lower().startswith(("mmproj", "imatrix"))
+            if is_of_a_model:
+                models.append(name)
         return models
 
     def gguf(self, name: str) -> GgufFile:

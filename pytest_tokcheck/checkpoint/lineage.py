@@ -9,7 +9,7 @@ from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.core.errors import Unusable
 
 _BASE_TAGS = {"base", "base-model", "base_model", "pretrained", "pre-trained", "pretraining"}
-_CHAT_TAGS = {"chat", "instruct", "sft", "dpo", "rlhf"}
+_CHAT_TAGS = {"chat", "conversational", "instruct", "sft", "dpo", "rlhf"}
 _BASE = r"(base|pre-?trained|foundation)\b"
 _SAYS_BASE = re.compile(
     rf"\bthis (\w+ )?(is|contains|holds|hosts) (the|a|an|our) ([\w.]+ ){{0,2}}{_BASE}(?![^.\n]*\b(fine-?tun|instruct))"
@@ -29,7 +29,9 @@ def looks_like_a_base(model: Model) -> bool:
     """No config names a token of the template, and nothing says that the model derives from another."""
     if model.options.template or isinstance(model.options.base, Source) or model.files.is_adapter:
         return False
-    return not _tags(model) & _CHAT_TAGS and not _names_a_chat_token(model)
+    if "base_model" in model.files.card or _tags(model) & _CHAT_TAGS:
+        return False
+    return not _names_a_chat_token(model)
 
 
 def _tags(model: Model) -> set[str]:

@@ -68,7 +68,7 @@ def _show(model: "ModelComparison") -> None:
     say(" ".join((*model.headline(), *model.remarks)))
     for change in model.changes:
         say(f"\n{printable(change.title)}", "bold")
-        for example in change.examples:
+        for example in (*change.examples, *change.lines):
             _show_example(example)
     for finding in model.new_findings:
         result = Result(finding.key.partition("/")[0], "fail", findings=(finding,))

@@ -20,7 +20,7 @@ def fitted(finding: Finding, check: Check, model: Model) -> Finding:
     stop_edit = next((edit for edit in finding.edits if edit.path[-1] == "eos_token_id"), None)
     if gguf := model.files.gguf:
         return _for_a_gguf(finding, gguf.name, stop_edit, model)
-    if stop_edit and (code := model.config.own_generation):
+    if stop_edit and (code := model.config.own_stops):
         fix = f"find out which stop ids {code} passes, and give other runtimes the same; it may be: {finding.fix}"
         return _in_doubt(replace(finding, fix=fix), f"But {code} may pass stop ids of its own.")
     of_the_files = check.needs & {Need.TOKENS, Need.VOCABULARY} and Need.SNAPSHOTS not in check.needs

@@ -1,6 +1,5 @@
 """What the user asked for runs, or the run fails."""
 
-import re
 from collections.abc import Collection, Iterator, Sequence
 
 from pytest_tokcheck.config.options import Options
@@ -11,10 +10,6 @@ from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import all_checks
 
 REQUIRED = ".required"
-
-
-def checks_named_in(expression: str | None) -> set[str]:
-    return set(re.findall(r"[\w.-]+", expression or "")) & all_checks().keys()
 
 
 def unmet_requests(
@@ -34,7 +29,7 @@ def unmet_requests(
     if _none_ran(results) and not others_ran:
         yield nothing_ran("selection", "Nothing was checked.", results, "or select other checks")
         return
-    of_each = ([result for result in results if result.id == check_id and result.applies] for check_id in sorted(named))
+    of_each = ([result for result in results if result.id == check_id] for check_id in sorted(named))
     if skipped := [result for own in of_each if _none_ran(own) for result in own]:
         ids = listing(dict.fromkeys(result.id for result in skipped))
         yield nothing_ran("selection", f"You named {ids}, which could not run.", skipped, "or select other checks")

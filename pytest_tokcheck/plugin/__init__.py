@@ -53,7 +53,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     test_paths = [*parsed.file_or_dir, *(early_config.rootpath / path for path in early_config.getini("testpaths"))]
     if any(early_config.rootpath.is_relative_to(folder) for folder in folders):
         # pytest has taken the model's folder for the project, and its addopts may name test paths.
-        test_paths = parsed.file_or_dir = [path for path in parsed.file_or_dir if path in typed_arguments(early_config)]
+        typed = _join_path_values(typed_arguments(early_config), start)
+        test_paths = parsed.file_or_dir = [path for path in parsed.file_or_dir if path in typed]
     early_config.stash[_UNCOLLECTED] = [folder for folder in folders if not names_a_test_in(folder, test_paths, start)]
     for folder in early_config.stash[_UNCOLLECTED]:
         pass_over_conftest(early_config.pluginmanager, folder)

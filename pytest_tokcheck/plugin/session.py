@@ -13,7 +13,6 @@ from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.core.display import printable
 from pytest_tokcheck.core.errors import UsageError
 from pytest_tokcheck.core.results import Finding, Result
-from pytest_tokcheck.engine.requests import checks_named_in
 from pytest_tokcheck.engine.runner import Runner
 from pytest_tokcheck.plugin.fixtures import TOKENIZER_STATE
 from pytest_tokcheck.plugin.items import CheckItem
@@ -39,7 +38,7 @@ class TokcheckSession:
         config.pluginmanager.register(Selection(config, self.runner, named))
         self._reports = not hasattr(config, "workerinput") and not config.option.collectonly
         self._sources = {source.name: source for source in options.model}
-        self._tally = Tally(options, checks_named_in(config.option.keyword) | {i for _, *ids in named for i in ids})
+        self._tally = Tally(options, {i for _, *ids in named for i in ids})
         self._others_ran = False
         self._report: Report | None = None
         self._unwritten: list[str] = []

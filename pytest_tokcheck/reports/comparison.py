@@ -28,6 +28,7 @@ class Change:
     title: str
     examples: list[Example] = field(default_factory=list)
     breaks: bool = False  # the model, with any weights that were trained before it
+    lines: list[Example] = field(default_factory=list)  # the edits of a template or of code
     explains: tuple[str, ...] = ()  # the keys and files whose change it describes
 
 

@@ -37,6 +37,9 @@ def _change(change: Change) -> str:
     lines = [f"- {prose(change.title)}." + (f" Example: {code(first.input)}" if first.input else "")]
     lines += [f"  - Before: {_with_marks(old, new, 'del')}"] if old else []
     lines += [f"  - After: {_with_marks(new, old, 'ins')}"] if new else []
+    for edit in change.lines:
+        sides = _with_marks(edit.old, edit.new, "del") or "nothing", _with_marks(edit.new, edit.old, "ins") or "nothing"
+        lines.append(f"  - At {edit.input}, {sides[0]} became {sides[1]}")
     return "".join(f"{line}\n" for line in lines)
 
 

@@ -50,7 +50,13 @@ def compare(old: Model, new: Model, chats: ChatChanges | None = None, left_out: 
     except Skip:  # The files still tell.
         changes = []
     explained = {name for change in changes for name in change.explains}
-    changes += file_changes(old.files, new.files, explained, left_out)
+    for change in file_changes(old.files, new.files, explained, left_out):
+        # A template's changed lines go with the first change that chats show.
+        at = next((n for n, each in enumerate(changes) if TEMPLATE in each.explains and not each.lines), None)
+        if TEMPLATE in change.explains and at is not None:
+            changes[at] = replace(changes[at], lines=change.lines)
+        else:
+            changes.append(change)
     if not (old.files.is_bare_template or new.files.is_bare_template):
         changes += _token_count(old, new)
     return changes

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -48,7 +49,7 @@ def _of_bases(old: Files, new: Files, explained: Collection[str], left_out: Coll
         yield Change("Only one side's base model can be read")
     elif bases and bases[0].source != bases[1].source:
         for change in file_changes(bases[0], bases[1], explained, left_out):
-            yield Change(f"In the base: {change.title}", change.examples)
+            yield replace(change, title=f"In the base: {change.title}")
 
 
 def _of_the_card(old: Files, new: Files) -> Iterator[Change]:
@@ -82,17 +83,15 @@ def _of_templates(old: Files, new: Files, explained: Collection[str]) -> Iterato
                 continue
             seen.add(trees)
             what = f"The template {'' if name == 'default' else f'{quote(name)} '}in {new_file or old_file}"
-            is_explained = TEMPLATE in explained and reader == "tested" and name == "default"
             if first and second:
-                edits = _edits(first.source, second.source)
-                if not is_explained or len({_words_changed(edit) for edit in edits}) > 1:
-                    yield Change(f"{what} changed", edits)
-            elif not is_explained:
+                is_in_use = reader == "tested" and name == "default"
+                yield _of_code(f"{what} changed", first, second, is_in_use=is_in_use)
+            elif TEMPLATE not in explained or name != "default":
                 yield Change(f"{what} was {'removed' if first else 'added'}")
 
 
-def _words_changed(edit: Example) -> frozenset[str]:
-    return frozenset(set(re.findall(r"\w+|\W", edit.old)) ^ set(re.findall(r"\w+|\W", edit.new)))
+def _of_code(title: str, old: Code, new: Code, *, is_in_use: bool) -> Change:
+    return Change(title, lines=_edits(old.source, new.source), explains=(TEMPLATE,) if is_in_use else ())
 
 
 def _of_folders(old: Files, new: Files, explained: Collection[str], left_out: Collection[Path]) -> Iterator[Change]:
@@ -104,8 +103,8 @@ def _of_folders(old: Files, new: Files, explained: Collection[str], left_out: Co
             continue
         values = _loaded_or_none(first), _loaded_or_none(second)
         if first and second and None not in values:
-            found = (each for each in _differences((), *values) if not _is_explained(name, each, explained))
-            yield from _described(second.name, list(found))
+            found = [each for each in _differences((), *values) if {name, *each.path[:2]}.isdisjoint(explained)]
+            yield from _described(second.name, found)
         elif not (name in TEMPLATE_HOLDERS and {} in values):
             wholes["changed" if first and second else "deleted" if first else "added"].append(name)
     for verb, names in wholes.items():
@@ -113,13 +112,6 @@ def _of_folders(old: Files, new: Files, explained: Collection[str], left_out: Co
         for kind, own in (("Files", [name for name in names if name not in weights]), ("Weights", weights)):
             if own:
                 yield Change(f"{kind} {verb}: {listing(own, 12)}")
-
-
-def _is_explained(file: str, difference: _Difference, explained: Collection[str]) -> bool:
-    if difference.path == ("tokenizer.chat_template",) and isinstance(difference.old, Code):
-        edits = _edits(difference.old.source, getattr(difference.new, "source", ""))
-        return TEMPLATE in explained and len(set(map(_words_changed, edits))) == 1
-    return any(name in explained for name in (file, *difference.path[:2]))
 
 
 def _loaded_or_none(file: StoredFile | None) -> Any:
@@ -146,18 +138,18 @@ def _spelled(value: Any) -> str:
 
 
 def _described(file: str, differences: list[_Difference]) -> Iterator[Change]:
-    if not differences:
-        return
-    examples, olds, news = [], [], []
-    for path, old, new in differences[:_MOST]:
+    values = []
+    for path, old, new in differences:
         if isinstance(old, Code) and isinstance(new, Code):
-            examples += _edits(old.source, new.source)
+            title = " ".join((file, "changed", *path))
+            yield _of_code(title, old, new, is_in_use=path == ("tokenizer.chat_template",))
         else:
-            olds.append(_shown(path, old, new))
-            news.append(_shown(path, new, old))
-    examples = [Example("", "\n".join(olds), "\n".join(news)), *examples] if olds else examples
-    keys = dict.fromkeys(filter(None, (".".join(difference.path[:2]) for difference in differences)))
-    yield Change(f"{file} changed {listing(keys)}".strip(), examples)
+            values.append(_Difference(path, old, new))
+    if values:
+        olds = "\n".join(_shown(path, old, new) for path, old, new in values[:_MOST])
+        news = "\n".join(_shown(path, new, old) for path, old, new in values[:_MOST])
+        keys = dict.fromkeys(filter(None, (".".join(each.path[:2]) for each in values)))
+        yield Change(f"{file} changed {listing(keys)}".strip(), [Example("", olds, news)])
 
 
 def _shown(path: tuple[str, ...], value: Any, other: Any) -> str:

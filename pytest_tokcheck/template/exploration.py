@@ -169,13 +169,19 @@ def chats_between(old: nodes.Template, new: nodes.Template) -> Iterator[tuple[st
     """For edits that take no new branch: the words and numbers that only one version has, and large inputs."""
     for phrase in sorted(set(phrases_in(old)) ^ set(phrases_in(new))):
         yield from _in_each_role(f"the phrase {quote(phrase)[:40]}", {"content": f"{phrase}{_SAMPLE}{phrase}"})
-    constants = {node.value for node in old.find_all(nodes.Const)} ^ {node.value for node in new.find_all(nodes.Const)}
+    constants = _words_and_numbers(old) ^ _words_and_numbers(new)
     for word in sorted(value for value in constants if isinstance(value, str) and value.strip())[:_MOST_CONSTANTS]:
         yield from _holding(word)
     yield "a history of 100 turns", Chat((_SYSTEM, *c.history(100)))
     yield from _in_each_role("a long text", {"content": " ".join(f"{_SAMPLE} {n}." for n in range(4000))})
     for size in sorted(value for value in constants if type(value) is int and value <= _LARGEST)[:_MOST_CONSTANTS]:
         yield from _larger_than(size)
+
+
+def _words_and_numbers(tree: nodes.Template) -> set[str | int]:
+    values = (node.value for node in tree.find_all(nodes.Const))
+    items = (item for value in values for item in (value if isinstance(value, list | tuple) else [value]))
+    return {abs(item) if isinstance(item, int) else item for item in items if isinstance(item, str | int)}
 
 
 def _holding(word: str) -> Iterator[tuple[str, Chat]]:

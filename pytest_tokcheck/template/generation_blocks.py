@@ -12,7 +12,7 @@ from pytest_tokcheck.conversations.chat import Chat, Message
 from pytest_tokcheck.template.format import Format
 from pytest_tokcheck.template.markup import TAG, between
 
-# A message's own text gets a guard character inside each mark, so that only the template's marks are found.
+# A message's own text gets a guard inside each mark, so that only the template's marks are found.
 _HEAD = """\
 {#- The chat template stands unchanged inside whole_chat. The other lines mark each reply for assistant_only_loss. -#}
 {%- macro guarded(text) %}{{ text
@@ -44,7 +44,7 @@ _TAIL = """{%+ endset %}
 REPLACEMENTS
 %}
 {%- for stretch in marked_chat.split(reply_opens) %}
-    {%- set parts = stretch.replace("\\ue001", "").split(reply_ends) %}
+    {%- set parts = stretch.replace("~not-a-mark-7319~", "").split(reply_ends) %}
     {%- if loop.first or not parts[0] | trim or (loop.last and add_generation_prompt and parts | length == 1) %}
         {{- parts | join }}
     {%- else %}
@@ -86,7 +86,7 @@ def with_generation_blocks(source: str, form: Format) -> Iterator[str]:
         steps = [*opening, *(step(end, f"{literal(end)} ~ reply_ends{again}") for end in ends)]
         steps += [step(text, f"reply_ends ~ {literal(text)}") for text in dict.fromkeys(others)]
         marks = dict.fromkeys(mark.strip() for mark in (header, *resumes, *first, *ends, *others) if mark.strip()[1:])
-        guards = [step(mark, f'{literal(mark[0])} ~ "\\ue001" ~ {literal(mark[1:])}') for mark in marks]
+        guards = [step(mark, f'{literal(mark[0])} ~ "~not-a-mark-7319~" ~ {literal(mark[1:])}') for mark in marks]
         yield (
             _HEAD.replace("GUARDS", "\n".join(guards))
             + source.removesuffix("\n")

@@ -45,12 +45,14 @@ def run_steps(folder, workflow, temp, *, install=False):
     for file in files.values():
         file.write_text("")
     statuses, log = [], ""
-    for step in yaml.safe_load((folder / WORKFLOWS / workflow).read_text())["jobs"]["check"]["steps"]:
-        if "run" in step and (install or not step["name"].startswith("Install")):
+    document = yaml.safe_load((folder / WORKFLOWS / workflow).read_text())
+    for step in document["jobs"]["check"]["steps"]:
+        if "run" in step and "llama.cpp" not in step["name"] and (install or not step["name"].startswith("Install")):
             path = os.pathsep.join(
                 [*files["GITHUB_PATH"].read_text().split(), str(Path(sys.executable).parent), os.environ["PATH"]]
             )
             env = users_environment() | {"PIP_COMPILE": "false"}
+            env |= {name: value for name, value in document["env"].items() if "${{" not in value}
             env |= {**files, "RUNNER_TEMP": temp, "PATH": path, "TOKCHECK_SOURCE": install or ""}
             done = subprocess.run(
                 ["bash", "-e", "-c", step["run"]], cwd=folder, env=env, capture_output=True, text=True

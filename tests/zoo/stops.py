@@ -168,7 +168,12 @@ def with_own_code(model, source=None):
 
 @fault("stop.turn-end", "warn", "own code may pass", "find out")
 def own_code_may_pass_the_stop_id(model):
-    end_of_turn_is_no_stop_id(with_own_code(model, "class Own:\n    def chat(self): ..."))
+    end_of_turn_is_no_stop_id(with_own_code(model, "class Own:\n    def chat(self): self.generate(eos_token_id=2)"))
+
+
+@fault("stop.turn-end", "fail", "in generation_config.json, set")
+def own_chat_that_passes_no_stop_id(model):
+    end_of_turn_is_no_stop_id(with_own_code(model, "class Own:\n    def chat(self): self.generate()"))
 
 
 @fault("stop.turn-end", "fail", "in generation_config.json, set")
