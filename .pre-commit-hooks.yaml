@@ -4,4 +4,6 @@
   entry: tokcheck check --profile=quick --generate=never
   language: python
   pass_filenames: false
+  # Else pre-commit would run no hook for a commit that only deletes a file.
+  always_run: true
   files: '\.(jinja|model(\.v\d+)?|spm|tiktoken|snap|gguf)$|(^|/)(\w*config|\w*token\w*|chat_template|tekken\w*|vocab\w*)\.json$|(^|/)(merges\.txt|vocab\w*\.txt|tokcheck\.toml|Modelfile)$'

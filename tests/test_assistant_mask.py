@@ -85,6 +85,8 @@ def test_an_open_last_reply_is_left_to_trl_where_it_has_a_copy(make):
     model = make("smollm").write("chat_template.jinja", glm4moe_chat_template)
     finished = run_command(model.path, "fix", ".", "--assistant-mask", "--write")
     assert (finished.status, "its own copy of this template" in " ".join(finished.output.split())) == (1, True)
+    for token in ("<|user|>", "<|assistant|>", "<|system|>", "<|observation|>"):
+        model.add_token(token, special=True)
     model.write("chat_template.jinja", "{# edited #}" + glm4moe_chat_template)
     finished = run_command(model.path, "fix", ".", "--assistant-mask")
     assert (finished.status, "trains no stop" in " ".join(finished.output.split())) == (0, True)

@@ -105,6 +105,7 @@ def test_a_missing_shard_fails(make, tmp_path, has_index):
     assert run_check(model, "data.rows", data=folder).outcome == "pass"
     (folder / "data-00001-of-00003.arrow").unlink()
     assert "lacks data-00001-of-00003.arrow" in problems(run_checks(model, "data.rows", data=folder))
+    assert "lacks saved/data-00001" in problems(run_checks(model, "data.rows", data="saved/*.arrow"))
 
 
 def test_max_rows(make, rows):
@@ -164,3 +165,12 @@ def test_a_recorded_snapshot_is_compared_or_fails(ggufs):
     assert run_command(folder, *arguments, "--snapshot-update").status == 0
     run = run_command(folder, *arguments, env=without)
     assert (run.status, "cannot be compared" in run.output, "llama-tokenize" in run.output) == (1, True, True)
+
+
+def test_a_request_that_is_given_twice_is_refused(tmp_path):
+    assert "given twice" in run_command(tmp_path, "check", ".", "--data=a.jsonl", "--data", "b.jsonl").output
+
+
+def test_an_adapter_whose_base_cannot_be_reached_does_not_pass(make):
+    model = make("smollm").remove("config.json").write("adapter_config.json", {"base_model_name_or_path": "/absent"})
+    assert "cannot be reached" in run_check(model, "stop.turn-end").reason

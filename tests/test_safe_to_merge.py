@@ -73,6 +73,7 @@ def pair(make):
     def build(name):
         model = as_embedder(make("bert", name)).write("preprocessor_config.json", {"size": 224})
         model.write("config_sentence_transformers.json", {"prompts": {"query": "query: "}})
+        model.write("handler.py", "import utils").write("utils.py", "NOTES = 'a.md'").write("docs/a.md", "Read")
         return model.write("model.safetensors", "weights").write("modeling_own.py", "SCALE = 1\n")
 
     return build("old"), build("new")
@@ -88,6 +89,9 @@ def pair(make):
         (lambda m: m.write("unheard_of.json", {}), "added: unheard_of.json"),
         (lambda m: m.write("model.safetensors", "wheight"), "Weights changed"),
         (lambda m: m.write("modeling_own.py", "SCALE = 2\n"), "SCALE = 2"),
+        (lambda m: m.write("utils.py", "NOTES = 'b.md'"), "b.md"),
+        (lambda m: m.write("docs/a.md", "Other"), "changed: docs/a.md"),
+        (lambda m: m.write("templates/tools.jinja", "x"), "added: templates/tools.jinja"),
     ],
 )
 def test_any_file_that_a_consumer_reads(pair, edit, words):

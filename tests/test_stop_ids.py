@@ -21,6 +21,8 @@ def model(make):
         ({}, "fail"),
         ({"README.md": "---\nlicense: mit\n---\nA fine model."}, "fail"),
         ({"README.md": "This model is a pretrained transformer that we fine-tuned for chat."}, "fail"),
+        ({"README.md": "Its base is not instruction-tuned, so we fine-tuned it on chats."}, "fail"),
+        ({"README.md": "This is a foundation model. It was instruction fine-tuned on dialogues."}, "fail"),
         ({"README.md": "---\ntags: [pretrained]\n---"}, "warn"),
         ({"README.md": "**This repo contains the base 7B model**, which has these features."}, "warn"),
         ({"README.md": "- Training Stage: Pretraining\n"}, "warn"),

@@ -11,6 +11,7 @@ from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG, Config, read_car
 from pytest_tokcheck.checkpoint.embedder import Embedder, tokenizer_paths
 from pytest_tokcheck.checkpoint.folder import GGUFS, NAMED_TEMPLATES, VOCABULARIES, Folder, open_folder, read_text
 from pytest_tokcheck.checkpoint.gguf_model import GgufFolder
+from pytest_tokcheck.checkpoint.read_files import is_project_folder
 from pytest_tokcheck.config.options import Options
 from pytest_tokcheck.config.sources import Source, parse_source
 from pytest_tokcheck.core.errors import NotFound, Skip, Unusable
@@ -44,11 +45,12 @@ class Files:
 
     @lazy
     def parts(self) -> list[str]:
-        """In a folder without a vocabulary of its own: each GGUF file, or the subfolder of each tokenizer."""
+        """Each GGUF file that is a model of its own, or the subfolder of each tokenizer. "" is the folder itself."""
         given = self.given
+        inner = [name for name in given.matching("*/*.gguf", "*/*.GGUF") if not is_project_folder(name.split("/")[0])]
         if given.matching(*VOCABULARIES, "adapter_config.json"):
-            return []
-        ggufs = given.matching(*GGUFS, *(f"*/{pattern}" for pattern in GGUFS))
+            return ["", *given.models_among(inner)]
+        ggufs = [*given.matching(*GGUFS), *inner]
         if len(ggufs) == 1:
             return ggufs
         return given.models_among(ggufs) or tokenizer_paths(given) or ggufs[:1]
@@ -114,7 +116,7 @@ class Files:
 
     @lazy
     def base(self) -> "Files":
-        source = self.options.base if isinstance(self.options.base, Source) else self._named_base()
+        source = self.base_source
         base = Files(source, replace(self.options, base="none", template=None))
         try:
             base.folder  # noqa: B018
@@ -134,7 +136,10 @@ class Files:
             raise Skip("no base model is named: pass --tokcheck-base M")
         return f"{label}@{adapter['revision']}" if adapter.get("revision") else label
 
-    def _named_base(self) -> Source:
+    @property
+    def base_source(self) -> Source:
+        if isinstance(self.options.base, Source):
+            return self.options.base
         label = self.base_label
         # A trainer records the path as it was typed, relative to where it ran.
         places = [self.options.home, *([self.folder.root, self.folder.root.parent] if self.source.path else [])]

@@ -7,9 +7,9 @@ from hashlib import file_digest, sha256
 from typing import Any
 
 from pytest_tokcheck.checkpoint.files import Files
-from pytest_tokcheck.checkpoint.folder import GGUFS, Folder
+from pytest_tokcheck.checkpoint.folder import GGUFS, MAX_FILE_BYTES, Folder
 from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.read_files import WEIGHTS, read_by_consumers
+from pytest_tokcheck.checkpoint.read_files import WEIGHTS, is_of_a_trainer
 from pytest_tokcheck.core.errors import Skip, Unusable
 
 
@@ -39,13 +39,20 @@ def _of_files(files: Files) -> Any:
 def _of_folder(folder: Folder) -> dict[str, str | None]:
     """Each file's name, and the content of those that are read."""
     contents: dict[str, str | None] = dict.fromkeys(sorted(folder.names))
-    for name in (*read_by_consumers(folder.names, has_own_code=True), *folder.matching("README.md")):
+    for name in folder.names:
         if name == "config.json":
             contents[name] = _without_its_origin(folder)
-        elif not WEIGHTS.search(name) and (not folder.repo or folder.repo.cached(name)):
+        elif _may_be_read(folder, name):
             with (folder.root / name).open("rb") as file:
                 contents[name] = file_digest(file, "sha256").hexdigest()
     return contents
+
+
+def _may_be_read(folder: Folder, name: str) -> bool:
+    """By a check that does not declare that it reads weights. No check reads a file beyond the limit."""
+    if WEIGHTS.search(name) or is_of_a_trainer(name) or (folder.repo and not folder.repo.cached(name)):
+        return False
+    return (folder.root / name).stat().st_size <= MAX_FILE_BYTES
 
 
 def _without_its_origin(folder: Folder) -> str:

@@ -124,7 +124,11 @@ class Folder:
         return self.root / name, read_header(self.root / name)
 
     def subfolder(self, path: str) -> "Folder":
-        return _fetch(self.repo.subfolder(path), with_code=False) if self.repo else _listed(self.root / path, path)
+        if self.repo:
+            return _fetch(self.repo.subfolder(path), with_code=False)
+        if not (self.root / path).is_dir():
+            raise Unusable(f"The folder {path}", "is named in the configs, and is missing", "restore it")
+        return _listed(self.root / path, path)
 
     def text(self, name: str) -> str:
         return read_text(self.root / name, name)

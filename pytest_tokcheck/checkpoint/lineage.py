@@ -17,6 +17,11 @@ _SAYS_BASE = re.compile(
     r"|\bnot (been )?(instruction|chat)[- ](fine-?)?tuned",
     re.IGNORECASE | re.MULTILINE,
 )
+_SAYS_TUNED = re.compile(
+    r"\b(we|was|is|(?<!not )been)\s+(then\s+|further\s+)?(instruction[- ])?(fine-?tuned|trained on (chat|dialog))"
+    r"|\bthis is (the|a|our) (chat|instruct)",
+    re.IGNORECASE,
+)
 _BASE_SUFFIX = re.compile(r"[-_](base|pt|pretrain(ed)?)$", re.IGNORECASE)
 
 
@@ -39,16 +44,22 @@ def _tags(model: Model) -> set[str]:
     return {str(tag).lower() for tag in (tags if isinstance(tags, list) else [tags])}
 
 
-def _is_called_base(model: Model) -> bool:
-    folder, card = model.files.given, ""
+def _card_text(model: Model) -> str:
     with suppress(Unusable):
-        card = folder.text("README.md").replace("*", "") if "README.md" in folder else ""
-    return bool(_tags(model) & _BASE_TAGS or _SAYS_BASE.search(card) or _BASE_SUFFIX.search(model.source.repo or ""))
+        return model.files.given.text("README.md").replace("*", "") if "README.md" in model.files.given else ""
+    return ""
+
+
+def _is_called_base(model: Model) -> bool:
+    if _tags(model) & _BASE_TAGS or _BASE_SUFFIX.search(model.source.repo or ""):
+        return True
+    return bool(_SAYS_BASE.search(_card_text(model)))
 
 
 def _was_trained_further(model: Model) -> bool:
     """A fine-tune often keeps its base's card."""
-    return bool(model.files.folder.matching("trainer_state.json", "training_args.bin"))
+    has_trainer_files = model.files.folder.matching("trainer_state.json", "training_args.bin")
+    return bool(has_trainer_files or _SAYS_TUNED.search(_card_text(model)))
 
 
 def _names_a_chat_token(model: Model) -> bool:

@@ -15,6 +15,7 @@ from pytest_tokcheck.checkpoint.token_table import open_table
 from pytest_tokcheck.checkpoint.views import RAW, LoadedView, View
 from pytest_tokcheck.core.errors import Skip, Unusable, first_line
 from pytest_tokcheck.core.lazy import lazy
+from pytest_tokcheck.core.secrets import is_secret_name
 
 BARE_TEMPLATE = "a bare template has no tokenizer: pass a model, and the file as --tokcheck-template"
 ONLY_GGUF = "this needs the folder that the GGUF was made from: check that, with the GGUF as --tokcheck-against"
@@ -122,8 +123,9 @@ class Tokenizer:
         try:
             named = self.loaded.tokenizer.special_tokens_map
         except Skip:
-            return self._files.config.declared_special_tokens
-        return {name: text for name, text in named.items() if isinstance(text, str)}
+            named = self._files.config.declared_special_tokens
+        # transformers takes any setting whose name ends in _token for one, such as use_auth_token.
+        return {name: text for name, text in named.items() if isinstance(text, str) and not is_secret_name(name)}
 
     def special_id(self, name: str) -> int | None:
         return self.view.id_of(self.special_tokens[name]) if name in self.special_tokens else None

@@ -3,6 +3,7 @@
 import io
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -14,7 +15,7 @@ from pytest_tokcheck.cli.formats import formats
 from pytest_tokcheck.cli.init import init
 from pytest_tokcheck.cli.report import report
 from pytest_tokcheck.cli.show import show
-from pytest_tokcheck.config.settings import flags_in, report_files
+from pytest_tokcheck.config.settings import flags_in, refuse_repeats, report_files
 from pytest_tokcheck.core.display import printable
 from pytest_tokcheck.core.errors import Skip, Unusable, UsageError, backtracking_in
 from pytest_tokcheck.reports.retire import NOT_FINISHED, retire_reports
@@ -34,20 +35,21 @@ def tokcheck() -> None:
     """
 
 
-def _retire_reports(reason: str) -> None:
+def _retire_reports(flags: dict[str, Any]) -> None:
     """Before the command line is parsed, which may fail."""
-    command, flags = sys.argv[1:2], flags_in(sys.argv[2:], "--", "--tokcheck-")
-    if {"-h", "--help"}.isdisjoint(sys.argv) and (command == ["check"] or (command == ["diff"] and "report" in flags)):
-        flags["model"] = [argument for argument in sys.argv[2:] if not argument.startswith("-")]
-        retire_reports(report_files(flags, Path.cwd(), has_a_model=True), reason)
+    if {"-h", "--help"}.isdisjoint(sys.argv) and (sys.argv[1:2] == ["check"] or "report" in flags):
+        models = [argument for argument in sys.argv[2:] if not argument.startswith("-")]
+        retire_reports(report_files(flags | {"model": models}, Path.cwd(), has_a_model=True), NOT_FINISHED)
 
 
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # in a locale that is not UTF-8
-    _retire_reports(NOT_FINISHED)
+    flags = flags_in(sys.argv[1:], "--", "--tokcheck-")
+    _retire_reports(flags)
     try:
+        refuse_repeats(flags)
         sys.exit(tokcheck.main(prog_name="tokcheck", standalone_mode=False))
     except click.ClickException as error:
         error.show()

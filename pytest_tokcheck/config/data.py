@@ -40,12 +40,13 @@ def data_at(label: str, place: Place) -> Data:
         return Data(path.name, (path,))
     if os.path.isdir(path):  # noqa: PTH112
         files = shards_in(path)
-        return _of_shards(path.name, files, missing_shards(path, files), place)
+        return _of_shards(path.name, files, missing_shards(path, files, is_whole=True), place)
     if re.search(r"[*?\[]", label):
         found = glob.glob(os.path.expanduser(label), root_dir=place.folder, recursive=True)  # noqa: PTH111, PTH207
-        return _of_shards(
-            label, list(filter(may_hold_rows, (place.folder / file for file in sorted(found)))), [], place
-        )
+        files = list(filter(may_hold_rows, (place.folder / file for file in sorted(found))))
+        picks_numbers = re.search(r"[\d\]]", Path(label).name.partition("-of-")[0])
+        missing = [] if picks_numbers else missing_shards(place.folder, files, is_whole=False)
+        return _of_shards(label, files, missing, place)
     # A mistyped path is not sent to the Hub where its shape gives it away.
     if (hub := _HUB.fullmatch(label)) and not _ROW_FILE.search(label) and not os.path.isdir(path.parent):  # noqa: PTH112
         return Data(label, (), hub["repo"], hub["config"] or None, hub["split"] or "train")

@@ -99,6 +99,14 @@ def _salvaged_settings(start: Path) -> tuple[Path | None, dict[str, Any]]:
     return None, {}
 
 
+def refuse_repeats(flags: Mapping[str, Any]) -> None:
+    """`flags` are from `flags_in`. A parser would keep the last value, and drop a request without a word."""
+    for name in ("data", "trainer", "code", "endpoint", "template", "base"):
+        if len(set(flags.get(name, ()))) > 1:
+            more = " For several files, give a folder or a glob." if name == "data" else ""
+            raise UsageError(f"--tokcheck-{name} is given twice, and takes one value. Run each by itself.{more}")
+
+
 def flags_in(arguments: Sequence[str], *prefixes: str) -> dict[str, Any]:
     """Our flags on a command line that may not parse. Each that takes a value gives a list."""
     found: dict[str, Any] = {}

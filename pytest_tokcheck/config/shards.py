@@ -10,13 +10,13 @@ from pathlib import Path
 from pytest_tokcheck.core.errors import UsageError
 
 _NO_ROWS = re.compile(
-    r"(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow|_SUCCESS|_(common_)?metadata|Thumbs\.db|desktop\.ini"
-    r"|(licen[cs]e|notice|readme|citation|changelog|notes?|requirements|makefile|\w*sums)(\.txt)?"
+    r"(dataset_infos?|dataset_dict|state|croissant|metadata)\.json|cache-\w+\.arrow|_SUCCESS|_(common_)?metadata|Thumbs\.db|desktop\.ini"
+    r"|(licen[cs]e|notice|readme|citation|changelog|notes?|requirements|makefile|\w*sums)[\w-]*(\.txt)?"
     r"|.*\.(md|rst|pdf|html?|py|pyc|ipynb|sh|ya?ml|toml|cff|bib|lock|log|crc|md5|sha\d+|snap|jinja)"
     r"|.*\.(png|jpe?g|gif|svg|webp|bmp|tiff?|wav|flac|mp[34]|ogg|opus|m4a|webm|mkv|avi|mov)",
     re.IGNORECASE,
 )
-_NUMBERED = re.compile(r"(?P<stem>.*-)(?P<number>\d{5})-of-(?P<count>\d{5})(-\w{16})?(?P<end>\..*)")
+_NUMBERED = re.compile(r"(?P<stem>.*-)(?P<number>\d{1,6})-of-(?P<count>\d{1,6})(-\w{16})?(?P<end>\..*)")
 
 
 def may_hold_rows(path: Path) -> bool:
@@ -36,18 +36,18 @@ def shards_in(folder: Path) -> list[Path]:
     return sorted(filter(may_hold_rows, files))
 
 
-def missing_shards(folder: Path, files: list[Path]) -> list[str]:
-    """Those that `save_to_disk` has listed, and the gaps in a numbered series."""
-    missing = [path for path in _listed(folder) if not path.exists()]
-    series: dict[tuple[Path, str, int, str], set[int]] = {}
+def missing_shards(folder: Path, files: list[Path], *, is_whole: bool) -> list[str]:
+    """The gaps in a numbered series; and in a whole folder, what `save_to_disk` has listed."""
+    missing = [path for path in _listed(folder) if not path.exists()] if is_whole else []
+    series: dict[tuple[Path, str, str, str], set[int]] = {}
     for file in files:
         if shard := _NUMBERED.fullmatch(file.name):
-            key = file.parent, shard["stem"], int(shard["count"]), shard["end"]
+            key = file.parent, shard["stem"], shard["count"], shard["end"]
             series.setdefault(key, set()).add(int(shard["number"]))
     for (parent, stem, count, end), numbers in series.items():
-        first = 1 if count in numbers else 0
-        gaps = sorted(set(range(first, first + count)) - numbers)
-        missing += [parent / f"{stem}{number:05}-of-{count:05}{end}" for number in gaps]
+        first = 1 if int(count) in numbers else 0
+        gaps = sorted(set(range(first, first + int(count))) - numbers)
+        missing += [parent / f"{stem}{number:0{len(count)}}-of-{count}{end}" for number in gaps]
     return list(dict.fromkeys(os.path.relpath(path, folder) for path in missing))
 
 

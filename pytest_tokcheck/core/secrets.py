@@ -3,9 +3,14 @@
 import re
 
 HIDDEN = "(hidden)"
-_SECRET_NAME = re.compile(
-    r"(^|[_.-])((hub|hf|auth|access|api|bearer|secret|wandb)[_-]?(token|key)|secret|passw(or)?d|credentials?)$|^token$",
-    re.IGNORECASE,
+_NAME = (
+    r"(?:(?:hub|hf|auth|access|api|bearer|secret|private|wandb)[_-]?(?:token|key)s?"
+    r"|secret|passw(?:or)?d|credentials?|authorization)"
+)
+_SECRET_NAME = re.compile(rf"{_NAME}$|^token$", re.IGNORECASE)
+# In code, in a header, and in a pair such as {"name": "HF_TOKEN", "value": "..."}.
+_ASSIGNED = re.compile(
+    rf"""({_NAME}\\?["']?(?:\s*[:=]\s*|,\s*"value":\s*)\\?["']|\bBearer )[^"'\\\n]+""", re.IGNORECASE
 )
 _SECRET = re.compile(
     r"\b(hf_[A-Za-z0-9]{20,}|(sk|ghp|gho|github_pat|glpat|xox[bp])[-_][\w-]{20,}|AKIA[A-Z0-9]{16})"
@@ -19,4 +24,5 @@ def is_secret_name(name: str) -> bool:
 
 
 def without_secrets(text: str) -> str:
-    return _QUERY.sub(rf"\1{HIDDEN}", _SECRET.sub(HIDDEN, text))
+    text = _ASSIGNED.sub(rf"\1{HIDDEN}", _SECRET.sub(HIDDEN, text))
+    return _QUERY.sub(rf"\1{HIDDEN}", text)

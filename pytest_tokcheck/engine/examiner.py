@@ -26,7 +26,7 @@ from pytest_tokcheck.core.front import Front
 from pytest_tokcheck.core.results import LEVELS, Finding, Result, slug, worst
 from pytest_tokcheck.core.secrets import without_secrets
 from pytest_tokcheck.engine.advice import fitted
-from pytest_tokcheck.engine.needs import OUTSIDE_THE_FILES, require
+from pytest_tokcheck.engine.needs import OUTSIDE_THE_FILES, Need, require
 from pytest_tokcheck.engine.registry import Check, all_checks, loading_check
 from pytest_tokcheck.engine.run import Run
 
@@ -112,7 +112,7 @@ class Examiner:
         return Result(check.id, worst(findings), None, run.cases, findings=_distinct(check, findings))
 
     def _of_the_base(self, check: Check, model: Model, front: Front) -> set[tuple[str, str, str]]:
-        if check.loads or check.needs & OUTSIDE_THE_FILES:
+        if check.loads or check.needs & {*OUTSIDE_THE_FILES, Need.USER_CODE}:
             return set()
         try:
             base = model.base

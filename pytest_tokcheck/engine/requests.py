@@ -23,7 +23,7 @@ def unmet_requests(
         own = [result for result in results if result.id in checks and need in checks[result.id].needs]
         if _none_ran(own):
             unmet = True
-            yield nothing_ran(name, f"You named {what}, and no check of it could run.", own, "or leave it out")
+            yield nothing_ran(name, f"You asked for a check of {what}, and none could run.", own, "or leave it out")
     if unmet:
         return
     if _none_ran(results) and not others_ran:
@@ -44,6 +44,8 @@ def _requests(options: Options) -> Iterator[tuple[Need, str, str]]:
         yield Need.USER_CODE, "code", options.code.name
     if options.against:
         yield Need.OTHER_FORMS, "parity", "another form of the model"
+    if options.generate == "always" or (options.generate == "auto" and options.device != "auto"):
+        yield Need.WEIGHTS, "generate", "the weights"
     if isinstance(options.base, Source):
         yield Need.BASE, "base", "a base model"
 

@@ -8,11 +8,12 @@ import pytest
 
 from pytest_tokcheck.backends.private import pass_over_conftest
 from pytest_tokcheck.config.options import FLAGS, flag_help
-from pytest_tokcheck.config.settings import flags_in, load_options, report_files
+from pytest_tokcheck.config.settings import flags_in, load_options, refuse_repeats, report_files
 from pytest_tokcheck.core.errors import UsageError
 from pytest_tokcheck.plugin.command_line import (
     PREFIX,
     all_arguments,
+    foreign_folders,
     model_folders,
     names_a_test_in,
     runs_tests,
@@ -100,11 +101,18 @@ def pytest_configure(config: pytest.Config) -> None:
         options = load_options(
             without_trust_from_the_model(config, _flags(config.option)), config.invocation_params.dir
         )
+        refuse_repeats(flags_in(typed_arguments(config), PREFIX))
         named = take_node_ids(config.args)
         if options.model:
             from pytest_tokcheck.plugin.session import TokcheckSession
 
-            config.pluginmanager.register(TokcheckSession(config, options, named), "tokcheck-session")
+            session = TokcheckSession(config, options, named)
+            config.pluginmanager.register(session, "tokcheck-session")
+            # A trainer's config names a model too, and an adapter its base.
+            start = config.invocation_params.dir
+            for folder in foreign_folders(session.local_folders(), start):
+                if not names_a_test_in(folder, config.args, start):
+                    config.stash.setdefault(_UNCOLLECTED, []).append(folder)
         elif named:
             raise UsageError("a check's id does not say where its model is. Pass --tokcheck-model M as well.")
         elif asked := next((name for name in flags_in(typed_arguments(config), PREFIX) if name in _REQUESTS), None):

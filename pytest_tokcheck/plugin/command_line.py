@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,14 +23,29 @@ def typed_arguments(config: pytest.Config) -> list[str]:
     """The user's own, as opposed to the addopts of a file."""
     arguments = [str(argument) for argument in config.invocation_params.args]
     with suppress(ValueError):
-        return [*shlex.split(os.environ.get("PYTEST_ADDOPTS", "")), *arguments]
-    return arguments
+        arguments[:0] = shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))
+    return _with_argument_files(arguments)
+
+
+def _added_arguments(config: pytest.Config) -> list[str]:
+    with suppress(ValueError, TypeError, AttributeError):
+        return _with_argument_files(config.getini("addopts"))
+    return []
+
+
+def _with_argument_files(arguments: list[str], depth: int = 8) -> list[str]:
+    """pytest reads @FILE as one argument on each line."""
+    expanded = []
+    for argument in arguments:
+        if argument.startswith("@") and depth and os.path.isfile(argument[1:]):  # noqa: PTH113
+            expanded += _with_argument_files(Path(argument[1:]).read_text(errors="replace").splitlines(), depth - 1)
+        else:
+            expanded.append(argument)
+    return expanded
 
 
 def all_arguments(config: pytest.Config) -> list[str]:
-    with suppress(ValueError, TypeError, AttributeError):
-        return [*config.getini("addopts"), *typed_arguments(config)]
-    return typed_arguments(config)
+    return [*_added_arguments(config), *typed_arguments(config)]
 
 
 def runs_tests(config: pytest.Config) -> bool:
@@ -39,7 +55,7 @@ def runs_tests(config: pytest.Config) -> bool:
 def without_trust_from_the_model(config: pytest.Config, flags: dict[str, Any]) -> dict[str, Any]:
     """The addopts of a file that comes with the model count as its settings. Raises UsageError."""
     typed, file = flags_in(typed_arguments(config), PREFIX), config.inipath
-    added = {name: value for name, value in flags_in(config.getini("addopts"), PREFIX).items() if name not in typed}
+    added = {name: value for name, value in flags_in(_added_arguments(config), PREFIX).items() if name not in typed}
     if not file or not added or is_trusted(typed):
         return flags
     if not comes_with_a_model(file.parent, typed.get("model", ()), config.invocation_params.dir):
@@ -58,6 +74,10 @@ def model_folders(config: pytest.Config) -> list[Path]:
     for name in ("model", "base", "against"):
         home, labels = (start, flags.get(name)) if name in flags or not file else (file.parent, settings.get(name))
         paths += [parse_source(str(label), home).path for label in _listed(labels)]
+    return foreign_folders(paths, start)
+
+
+def foreign_folders(paths: Iterable[Path | None], start: Path) -> list[Path]:
     folders = (_folder_of(path) for path in paths if path)
     return [folder for folder in folders if folder and not start.resolve().is_relative_to(folder.resolve())]
 

@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import astuple
+from pathlib import Path
 from typing import Any
 
 import pytest
 
-from pytest_tokcheck.checkpoint.files import with_all_parts
+from pytest_tokcheck.checkpoint.files import Files, with_all_parts
 from pytest_tokcheck.config.options import Options
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.core.display import printable
-from pytest_tokcheck.core.errors import UsageError
+from pytest_tokcheck.core.errors import Skip, Unusable, UsageError
 from pytest_tokcheck.core.results import Finding, Result
 from pytest_tokcheck.engine.runner import Runner
 from pytest_tokcheck.plugin.fixtures import TOKENIZER_STATE
@@ -42,6 +44,12 @@ class TokcheckSession:
         self._others_ran = False
         self._report: Report | None = None
         self._unwritten: list[str] = []
+
+    def local_folders(self) -> Iterator[Path | None]:
+        for source in self.options.model:
+            yield source.path
+            with suppress(Skip, Unusable):
+                yield Files(source, self.options).base_source.path if source.path else None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:

@@ -60,6 +60,8 @@ def _in_key_order(text: str, keys: tuple[str, str]) -> str:
         except (ValueError, RecursionError):
             break
         is_reordered = call.keys() >= set(keys) and tuple(call)[:2] != keys
+        if call.keys() - {"id"} == {keys[0]}:
+            is_reordered, call = True, call | {keys[1]: {}}
         done += [text[at:start], json.dumps(dict.fromkeys(keys) | call) if is_reordered else text[start:end]]
         at = end
     return "".join(done) + text[at:]

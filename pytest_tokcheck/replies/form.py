@@ -163,7 +163,8 @@ def _add_the_other_order(form: ReplyForm, calls: CallForm, channel: str, message
     calls.openers |= {
         f"{header}{channel}{name}{recipient}" for header in headers for name in ("commentary", "analysis")
     }
-    form.content_openers |= {f"{header}{channel}commentary{message}" for header in headers}
+    kinds = product(headers, ("commentary", "final"), ("", "json", "<|constrain|>json"))
+    form.content_openers |= {f"{header}{channel}{name}{kind}{message}" for header, name, kind in kinds}
     form.reasoning_openers |= {f"{header}{channel}analysis{message}" for header in headers}
     form.has_channels = True
     form.calls_after_text |= {form.reasoning_closer + opener for opener in calls.openers}

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from pytest_tokcheck.checkpoint.folder import SMALL_FILES
+from pytest_tokcheck.checkpoint.folder import CONFIGS, SMALL_FILES
 from pytest_tokcheck.core.errors import Unusable, UsageError, first_line
 from pytest_tokcheck.core.results import OUTCOMES, Result
 from pytest_tokcheck.core.storage import read_user_file, write_atomically
@@ -31,8 +31,8 @@ def write_report(report: Report | Comparison, path: Path) -> None:
         forms |= {".md": comparison_to_markdown, ".html": comparison_to_html}
     if (render := forms.get(path.suffix.lower())) is None:
         raise UsageError(f"the report {path} must end in .json, .md or .html.")
-    if path.exists() and any(map(path.match, SMALL_FILES)):
-        raise UsageError(f"the report would overwrite {path}. Give it another name.")
+    if any(map(path.match, SMALL_FILES if path.exists() else CONFIGS)):
+        raise UsageError(f"the report would overwrite {path}, or pass for a model's file. Give it another name.")
     try:
         write_atomically(path, render(report))
     except OSError as error:

@@ -55,8 +55,10 @@ def _of_bases(old: Files, new: Files, explained: Collection[str], left_out: Coll
 def _of_the_card(old: Files, new: Files) -> Iterator[Change]:
     """pipeline() and the Hub's servers take a model's task and library from it."""
     for key in ("pipeline_tag", "library_name"):
-        if old.card.get(key) not in (None, new.card.get(key)) and "README.md" in new.folder:
-            yield from _described("README.md", [_Difference((key,), old.card[key], new.card.get(key, _ABSENT))])
+        if old.card.get(key) != new.card.get(key) and "README.md" in old.folder and "README.md" in new.folder:
+            yield from _described(
+                "README.md", [_Difference((key,), old.card.get(key, _ABSENT), new.card.get(key, _ABSENT))]
+            )
 
 
 def _template_readers(files: Files) -> dict[str, tuple[str, dict[str, Code]]]:
@@ -156,7 +158,7 @@ def _shown(path: tuple[str, ...], value: Any, other: Any) -> str:
     key = ".".join(path) or "its content"
     if value is _ABSENT:
         return f"{key} not set"
-    if any(map(is_secret_name, path)) and isinstance(value, str):
+    if any(map(is_secret_name, path)):
         return f"{key} = {HIDDEN}"
     text, others = (_as_json(each) for each in (value, None if other is _ABSENT else other))
     start = max(0, common_length(text, others) - 30) if len(text) > 120 else 0
@@ -166,9 +168,7 @@ def _shown(path: tuple[str, ...], value: Any, other: Any) -> str:
 def _as_json(value: Any) -> str:
     def plain(each: Any) -> Any:
         if isinstance(each, dict):
-            return {
-                str(k): HIDDEN if is_secret_name(str(k)) and isinstance(v, str) else plain(v) for k, v in each.items()
-            }
+            return {str(k): HIDDEN if is_secret_name(str(k)) else plain(v) for k, v in each.items()}
         if isinstance(each, list):
             return list(map(plain, each))
         return (

@@ -7,7 +7,7 @@ from hashlib import sha256
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from pytest_tokcheck.checkpoint.read_files import WEIGHTS, is_project_folder, read_by_consumers
+from pytest_tokcheck.checkpoint.read_files import WEIGHTS, read_by_consumers
 from pytest_tokcheck.core.errors import UsageError
 from pytest_tokcheck.review.stored_files import LFS_POINTER
 
@@ -95,8 +95,9 @@ class Revision:
             return target
         is_file = target in self._blobs
         folder = path.parent if is_file else path
-        files = dict(self._files_in(self._followed(folder), PurePosixPath(), depth=1 if is_file else 8))
-        wanted = [*read_by_consumers(files, has_own_code=True), "README.md", "trainer_state.json", "training_args.bin"]
+        files = dict(self._files_in(self._followed(folder), PurePosixPath(), depth=2 if is_file else 8))
+        wanted = read_by_consumers(files, lambda name: (self.text(files[name]) or b"").decode(errors="replace"))
+        wanted += ["README.md", "trainer_state.json", "training_args.bin"]
         for name in dict.fromkeys((*wanted, path.name) if is_file else wanted):
             # Of the weights, only a GGUF file that may be a model is read.
             is_read = name == path.name if is_file else name.lower().endswith(".gguf")
@@ -127,7 +128,7 @@ class Revision:
             target = self._followed(child)
             if target not in self._children:
                 yield str(name / child.name), target
-            elif depth > 1 and not is_project_folder(child.name) and not folder.is_relative_to(target):
+            elif depth > 1 and not child.name.startswith(".") and not folder.is_relative_to(target):
                 yield from self._files_in(target, name / child.name, depth - 1)
 
     def _write(self, target: Path, copy: Path, *, whole: bool) -> None:
@@ -135,7 +136,9 @@ class Revision:
             return
         copy.parent.mkdir(parents=True, exist_ok=True)
         if (blob := self._blobs.get(target)) is None:
-            copy.symlink_to(target if self._is_unversioned(target) else self._scratch / ".nothing")
+            link = self._blobs.get(self.root / copy.relative_to(self._scratch))
+            written = link and git(link.repository, "cat-file", "blob", link.id)
+            copy.symlink_to(target if self._is_unversioned(target) or not written else os.fsdecode(written))
         elif not whole:
             copy.write_bytes(_pointer_to(blob))
         else:

@@ -15,7 +15,16 @@ from pytest_tokcheck.review.stored_files import StoredFile
 from pytest_tokcheck.template.canonical import canonical
 
 # Who saved the file, and from where.
-_STAMPS = ("transformers_version", "peft_version", "__version__", "_name_or_path", "name_or_path", "_commit_hash")
+_STAMPS: tuple[str, ...] = (
+    "transformers_version",
+    "peft_version",
+    "__version__",
+    "_name_or_path",
+    "name_or_path",
+    "_commit_hash",
+)
+_STAMPS += ("is_local", "local_files_only")
+_SETS = ("target_modules", "exclude_modules")  # which PEFT writes in any order
 
 
 class Code:
@@ -55,6 +64,8 @@ def loaded(file: StoredFile) -> Any:
         return tomllib.loads(text)
     if path.suffix == ".jinja":
         return Code.of_template(text)
+    if path.name.startswith("vocab"):
+        return Code(text, text.removesuffix("\n"))
     return Code(text, ast.dump(ast.parse(text)) if path.suffix == ".py" else text)
 
 
@@ -69,6 +80,8 @@ def _json(file: StoredFile) -> Any:
         value.pop("chat_template", None)
     elif isinstance(value.get("chat_template"), str):
         value["chat_template"] = Code.of_template(value["chat_template"])
+    if name == "adapter_config.json":
+        value |= {key: sorted(value[key]) for key in _SETS if isinstance(value.get(key), list)}
     if "config" in name:
         return {key: item for key, item in value.items() if key not in _STAMPS}
     return value

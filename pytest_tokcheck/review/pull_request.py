@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pytest_tokcheck.checkpoint.files import with_all_parts
 from pytest_tokcheck.config.options import Options
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.conversations.chat import Chat
@@ -34,7 +35,15 @@ class Version:
 class _Side:
     def __init__(self, version: Version) -> None:
         self.source, self.is_recorded = version.source, version.is_recorded
-        self.runner = Runner(replace(version.options, model=(self.source,), generate="never", strict=False))
+        options = with_all_parts(replace(version.options, model=(self.source,), generate="never", strict=False))
+        self.runner = Runner(options)
+        checks = [check.id for check in all_checks().values() if not check.needs & _LEFT_OUT]
+        # By the check and the part of the model. The first part comes last, so that it stays loaded.
+        self.results = {
+            (check_id, source.part): self.runner.run(source, check_id, Front())
+            for source in reversed(options.model)
+            for check_id in checks
+        }
         self.model = self.runner.model(self.source)
         self.problem = None
         try:
@@ -45,14 +54,19 @@ class _Side:
             if error.file == "The folder":
                 self.problem = f"{self.source.label}: {error}. For a model in a subfolder, write FOLDER@REVISION FOLDER"
             self.problem = f"{self.problem.rstrip('.')}. {version.hint}".rstrip()
-        self.results = {c.id: self.run(c.id) for c in all_checks().values() if not c.needs & _LEFT_OUT}
 
     def run(self, check_id: str) -> Result:
         return self.runner.run(self.source, check_id, Front())
 
-    def findings(self, *, with_accepted: bool) -> dict[str, Finding]:
-        found = (f for r in self.results.values() for f in (r.findings if with_accepted else r.open_findings))
-        return {f.key: f for f in sorted(found, key=lambda f: LEVELS.index(f.level)) if f.level != "note"}
+    def findings(self, *, with_accepted: bool) -> dict[tuple[str, str], Finding]:
+        """By the key and the part of the model."""
+        found = [
+            (finding, part)
+            for (_, part), result in self.results.items()
+            for finding in (result.findings if with_accepted else result.open_findings)
+            if finding.level != "note"
+        ]
+        return {(each.key, part): each for each, part in sorted(found, key=lambda pair: LEVELS.index(pair[0].level))}
 
 
 def review(
@@ -63,7 +77,7 @@ def review(
         return _one_sided(old, new)
     before, after = _Side(old), _Side(new)
     known, now = before.findings(with_accepted=True), after.findings(with_accepted=False)
-    ran = {check_id for check_id, result in after.results.items() if result.outcome not in ("skip", "error")}
+    ran = {check_id for (check_id, _), result in after.results.items() if result.outcome not in ("skip", "error")}
     gone = known.keys() - after.findings(with_accepted=True).keys()
     problem = after.problem or (
         before.problem and f"The old side cannot be read, so only findings are compared. {before.problem}"
@@ -72,12 +86,12 @@ def review(
         printable(old.source.label),
         printable(new.source.label),
         new_findings=[finding for key, finding in now.items() if key not in known],
-        fixed_findings=[finding for key, finding in known.items() if key in gone and key.partition("/")[0] in ran],
+        fixed_findings=[finding for key, finding in known.items() if key in gone and key[0].partition("/")[0] in ran],
         old_failures=sum(finding.level == "fail" for key, finding in now.items() if key in known),
         old_warnings=sum(finding.level == "warn" for key, finding in now.items() if key in known),
         problem=problem and printable(f"{problem.rstrip('.')}."),
     )
-    if broken := [check_id for check_id, each in after.results.items() if each.outcome == "error"]:
+    if broken := [check_id for (check_id, _), each in after.results.items() if each.outcome == "error"]:
         result.remarks.append(f"These checks broke, and say nothing about the change: {listing(broken)}.")
     if not problem:
         chats = ChatChanges(before.model, after.model, requests)

@@ -3,7 +3,8 @@
 import filecmp
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import file_digest
 from pathlib import Path
@@ -11,14 +12,13 @@ from pathlib import Path
 from pytest_tokcheck.backends.hub import MAX_UNASKED_DOWNLOAD
 from pytest_tokcheck.checkpoint.files import Files
 from pytest_tokcheck.checkpoint.folder import SHARD, Folder
-from pytest_tokcheck.checkpoint.read_files import WEIGHTS, is_project_folder, read_by_consumers
+from pytest_tokcheck.checkpoint.read_files import WEIGHTS, read_by_consumers
 from pytest_tokcheck.core.errors import Unusable
 from pytest_tokcheck.core.storage import is_our_report
+from pytest_tokcheck.peers.modelfile import instructions_in
 
 LFS_POINTER = re.compile(rb"version https://git-lfs\S+\r?\n(?:.*\n)*?oid sha256:([0-9a-f]{64})")
 _BESIDE_A_GGUF = re.compile(r".*Modelfile.*|template|params|system|.*mmproj.*\.gguf", re.IGNORECASE)
-_MAY_NAME_CODE = ("config.json", "tokenizer_config.json", "p*rocessor_config.json", "modules.json")
-_NAMES_OWN_CODE = re.compile(r'"(auto_map|custom_pipelines)"|"type": *"(?!sentence_transformers)\w+\.')
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,8 @@ def have_equal_bytes(first: StoredFile, second: StoredFile) -> bool:
         return first.path.samefile(second.path) or filecmp.cmp(first.path, second.path, shallow=False)
     except (OSError, Unusable):
         paths = first.folder.root / first.name, second.folder.root / second.name
-        return all(path.is_symlink() and not path.exists() for path in paths)
+        # Links to nothing, as git-annex leaves them.
+        return all(path.is_symlink() for path in paths) and paths[0].readlink() == paths[1].readlink()
 
 
 def stored_files(files: Files, left_out: Collection[Path]) -> dict[str, StoredFile]:
@@ -75,28 +76,31 @@ def stored_files(files: Files, left_out: Collection[Path]) -> dict[str, StoredFi
         return {}
     names = set(given.repo.names | given.repo.uncached) if given.repo else set(_walk(given.root, left_out))
     alone = next(iter(given.names)) if files.source.names_a_file else None
-    kept = _with_a_gguf(alone, names) if alone else read_by_consumers(names, has_own_code=_has_own_code(given))
+
+    def read_text(name: str) -> str:
+        with suppress(OSError, Unusable):
+            return StoredFile(given, name).path.read_text(errors="replace")
+        return ""
+
+    kept = _with_a_gguf(alone, names, read_text) if alone else read_by_consumers(names, read_text)
     return {"the GGUF file" if name == alone else name: StoredFile(given, name) for name in kept}
 
 
-def _with_a_gguf(gguf: str, names: Collection[str]) -> list[str]:
+def _with_a_gguf(gguf: str, names: Collection[str], read_text: Callable[[str], str]) -> list[str]:
     shards = [name for name in names if SHARD.sub("", name) == SHARD.sub("", gguf)]
-    return sorted({gguf, *shards, *(name for name in names if "/" not in name and _BESIDE_A_GGUF.fullmatch(name))})
+    beside = [name for name in names if "/" not in name and _BESIDE_A_GGUF.fullmatch(name)]
+    instructions = (each for name in beside if "Modelfile" in name for each in instructions_in(read_text(name)))
+    adapters = {os.path.normpath(value) for name, value in instructions if name == "adapter"}
+    adapted = [name for name in names if name in adapters or os.path.dirname(name) in adapters]  # noqa: PTH120
+    return sorted({gguf, *shards, *beside, *adapted})
 
 
 def _walk(root: Path, left_out: Collection[Path]) -> Iterator[str]:
     for parent, folders, names in os.walk(root, followlinks=True):
         here = Path(parent)
         above = {folder.resolve() for folder in (here, *here.parents)}
-        inner = [here / name for name in folders if not is_project_folder(name) and here / name not in left_out]
+        inner = [here / name for name in folders if not name.startswith(".") and here / name not in left_out]
         folders[:] = [path.name for path in inner if path.resolve() not in above and not (path / "pyvenv.cfg").exists()]
         for path in (here / name for name in names):
             if path not in left_out and not (path.suffix == ".json" and is_our_report(path)):
                 yield path.relative_to(root).as_posix()
-
-
-def _has_own_code(folder: Folder) -> bool:
-    try:
-        return any(_NAMES_OWN_CODE.search(folder.text(name)) for name in folder.matching(*_MAY_NAME_CODE))
-    except Unusable:
-        return True

@@ -12,6 +12,7 @@ from pytest_tokcheck.checkpoint.stops import Stops
 from pytest_tokcheck.checkpoint.views import FLAGS, AddedToken, View
 from pytest_tokcheck.core.display import quote
 from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.secrets import without_secrets
 from pytest_tokcheck.peers.modelfile import modelfile_in
 from pytest_tokcheck.snapshots.document import Section
 from pytest_tokcheck.snapshots.topic import BadInput, Topic, has_tokenizer, in_each_view
@@ -39,7 +40,7 @@ def _added(view: View) -> list[str]:
     for _, group in groupby(enumerate(view.added.values()), series):
         first, *rest = (token for _, token in group)
         last = f" to {rest[-1].id} {quote(rest[-1].text)}" if rest else ""
-        lines.append(f"{first.id} {quote(first.text)}{last} {flags(first)}")
+        lines.append(without_secrets(f"{first.id} {quote(first.text)}{last} {flags(first)}"))
     return lines
 
 

@@ -90,7 +90,7 @@ def read_row(value: Any, *, has_template: bool) -> Reading:
     raise BadRow(
         f"its {listing(known)} is empty, or lacks its partner"
         if known
-        else f"it has none of the known columns, but {listing(value) or 'none'}"
+        else f"it has none of the known columns, but {listing(value) or 'no column at all'}"
     )
 
 

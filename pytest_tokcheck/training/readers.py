@@ -49,6 +49,8 @@ class DataRows:
         root = os.path.commonpath(files)
         for self._done, path in enumerate(files):
             self._file, name = RowFile(path), os.path.relpath(path, root)
+            if files[1:] and path.is_file() and not path.stat().st_size:
+                yield Row(None, None, "the file is empty", name)
             yield from (row._replace(file=name) for row in self._file) if files[1:] else self._file
 
 
@@ -93,6 +95,9 @@ class RowFile:
     def _text(self, stream: Any, start: bytes) -> Iterator[Row]:
         if start.startswith(b"PK\x03\x04"):
             yield Row(1, None, "this is a ZIP archive or an Excel workbook: save it as CSV or JSON Lines")
+            return
+        if start.startswith(b"version https://git-lfs"):
+            yield Row(1, None, "the file is a Git LFS pointer: run git lfs pull")
             return
         encoding = json.detect_encoding(start)
         # An invalid byte becomes a lone surrogate, which spoils only its own row.

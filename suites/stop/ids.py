@@ -43,6 +43,8 @@ def turn_end(model: Model, run: Run) -> Iterator[Finding]:
     for stops in model.stops_of_each_runtime:
         yield from _against(model, stops, run)
     yield from _only_the_tokenizer_stops(model)
+    if model.files.is_adapter:
+        model.files.base  # noqa: B018 (The stop ids are the base's, so without it this is no pass.)
 
 
 def _only_the_tokenizer_stops(model: Model) -> Iterator[Finding]:

@@ -42,6 +42,9 @@ def renders(model: Model, run: Run) -> Iterator[Finding]:
         yield run.one(finding)
         return
     template = model.chat.template
+    if file := run.options.template:
+        said = f"{file.name} was tested in place of the model's own template."
+        yield Finding("note", said, key="replaced", cause="The option template says so.", fix="serve it with that file")
     if "default" not in run.batch(template.sources):
         yield Finding(
             "fail",
@@ -116,6 +119,11 @@ def _is_steady(template: Template) -> Iterator[Finding]:
 def _first_failure(model: Model) -> Finding | None:
     """What keeps every chat from rendering."""
     template, syntax = model.chat.template, model.chat.template.syntax
+    for name in template.sources.keys() - {"default", "tool_use"}:
+        try:
+            template.program(name)
+        except Broken as error:
+            return _crash(template, Chat(examples.ONE_TURN, arguments={"chat_template": name}), error, "fail")
     for chat in (_ONE_QUESTION, Chat(examples.ONE_TURN, tools=examples.TOOLS)):
         try:
             template.render(chat)
