@@ -40,6 +40,17 @@ def test_the_snapshots_of_format_2(make, tmp_path):
     assert Counter(result.outcome for result in results.values()) == {"pass": 7, "skip": 2}, problems(results)
 
 
+def test_the_digest_of_a_templates_code_stays_as_it_was_recorded(make, tmp_path):
+    shutil.copytree(FORMAT_1.with_name("format-2-with-code"), tmp_path, dirs_exist_ok=True)
+    model = make("stock-smollm")
+    results = run_checks(model, "snapshot.*")
+    assert (results["snapshot.chats"].outcome, results["snapshot.special"].outcome) == ("pass", "pass")
+    template = model.read("tokenizer_config.json")["chat_template"]
+    edited = template.replace("if add_generation_prompt", "if add_generation_prompt and messages|length < 99")
+    model.edit("tokenizer_config.json", chat_template=edited)
+    assert run_checks(model, "snapshot.chats")["snapshot.chats"].failed
+
+
 def test_the_report_is_read_whole():
     def holds(now, stored):
         if isinstance(stored, dict):

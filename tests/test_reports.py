@@ -83,6 +83,15 @@ def test_an_annotation_is_one_line():
     assert first.startswith("::error title=a.b%3A 100%25%0A%3A%3Astop-commands%3A%3Ax%2C y::100%25%0A")
 
 
+def test_annotations_beyond_githubs_limit_are_named_in_the_last():
+    report = report_of("One.")
+    failures = [Finding("fail", f"Fault {n}.", key=f"a.c{n}/kind", cause="", fix="") for n in range(14)]
+    report.models = {"model": [Result(f"a.c{n}", "fail", findings=(f,)) for n, f in enumerate(failures)]}
+    *shown, last = annotations(report)
+    assert len(shown) == 9
+    assert all(f"a.c{n}: model" in last for n in range(9, 14))
+
+
 def test_the_page_in_a_browser(tmp_path):
     if not (chromium := shutil.which("chromium")):
         pytest.skip("chromium is not installed")
