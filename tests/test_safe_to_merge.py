@@ -191,3 +191,10 @@ def test_a_model_in_a_submodule(make, repo):
     commit(repo, "inner")
     shutil.copy(inner.path / "config.json", inner.path / "params.json")
     assert_verdict(repo, 1, "added: params.json")
+
+
+def test_a_tokenizer_that_has_lost_its_unknown_token_fails_to_load(make):
+    model = make("bert").edit("tokenizer.json", lambda data: data["model"].update(unk_token="[GONE]"))
+    result = run_check(model, "files.load")
+    assert result.failed
+    assert "unk_token" in result.findings[0].fix

@@ -20,6 +20,7 @@ from pytest_tokcheck.core.secrets import is_secret_name
 BARE_TEMPLATE = "a bare template has no tokenizer: pass a model, and the file as --tokcheck-template"
 ONLY_GGUF = "this needs the folder that the GGUF was made from: check that, with the GGUF as --tokcheck-against"
 _PROBE = "Hello world, HELLO WORLD"  # Some vocabularies have only one case.
+_RARE_CHARACTER = "\U00013000"
 _SWITCH = re.compile("(add|use|enable|skip|with|no)_")
 _STAND_IN_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"}
 
@@ -143,3 +144,8 @@ class Tokenizer:
                 found = self._files.tokenizer_folder.matching(*VOCABULARIES)
                 what = f"has no usable vocabulary in {found[0]}" if found else "has no vocabulary file"
                 raise no_vocabulary(f'{what}: {view.name} encodes "{_PROBE}" as {ids}')
+            try:
+                view.encode(_RARE_CHARACTER)
+            except Exception as error:
+                problem = f"raises on a character that its vocabulary lacks: {first_line(error)}"
+                raise Unusable(view.name, problem, "make unk_token name a token of the vocabulary") from None

@@ -196,7 +196,7 @@ def minijinja_engine(model: Model, run: Run) -> Iterator[Finding]:
             harm, evidence = "renders the template differently", contrast(ours, theirs)
         spacing = harm.startswith("renders") and "".join(theirs.split()) == "".join(ours.split())
         yield Finding(
-            "warn",
+            "warn" if model.options.endpoint and model.options.endpoint[0] == "tgi" else "note",
             f"minijinja, which TGI uses, {harm}.",
             key="whitespace" if spacing else "differs" if harm.startswith("renders") else "crashes",
             input=str(chat),

@@ -92,7 +92,7 @@ _exported(
 template_fault(
     "relies_on_trimming",
     "parity.minijinja",
-    "warn",
+    "note",
     "{%- if add_generation_prompt %}\n    {{-",
     "{% if add_generation_prompt %}\n{{",
     "trim_blocks",
@@ -100,7 +100,7 @@ template_fault(
 template_fault(
     "python_method",
     "parity.minijinja",
-    "warn",
+    "note",
     "{{- content + ",
     "{{- content.expandtabs() + ",
     "cannot render",
