@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory
 
 from speed import measure
 
-from pytest_tokcheck.checkpoint.folder import open_folder
 from pytest_tokcheck.config.sources import parse_source
+from pytest_tokcheck.files.folder import open_folder
 
 MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -24,10 +24,10 @@ import mutation_oracle
 import mutation_templates
 from huggingface_hub import hf_hub_download
 
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.config.settings import load_options
-from pytest_tokcheck.review.changes import compare
-from pytest_tokcheck.review.pull_request import Version, review
+from pytest_tokcheck.diff.changes import compare
+from pytest_tokcheck.diff.pull_request import Version, review
+from pytest_tokcheck.model.model import Model
 from support.gguf_export import write_gguf
 from support.models import CHATML_IN_GO, Shelf
 from zoo.weights import healthy_weights

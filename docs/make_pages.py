@@ -10,10 +10,37 @@ from pytest_tokcheck.engine.registry import all_checks
 DOCS = Path(__file__).parent
 
 
+ABOUT_KEYS = """\
+A finding's key is the id of its check, a slash, and a key of the check's table. Words in capitals stand for what was
+found. The level is the worst that a finding with that key can have. A key may go on:
+
+- with the shapes of request that the fault needs, such as `-late-system`, and with `-on-servers`;
+- with `-in-several-shapes`, where warnings of one cause are one. The keys of all its shapes together accept it too;
+- with `-in-render-chat`, `-in-minijinja` or `-in-mistral-common`, for a renderer beside the template;
+- with `-in-doubt`, where the model's own code may decide otherwise, and with when it shows, such as `-when-streaming`.
+
+Any check may also give `pattern-backtracks`, if the tokenizer's split pattern makes encoding crash."""
+
+
+def spelt_out(text):
+    text = text.replace("{renderer}", "The template")
+    return re.sub(r"\{(\w+)\}", lambda field: field[1].upper(), text).replace("|", "\\|")
+
+
+def keys_table(check):
+    kinds = [kind for kind in check.kinds if kind.checks != ("*",)]
+    rows = dict.fromkeys(f"| `{spelt_out(kind.key)}` | {kind.level} | {spelt_out(kind.summary)} |" for kind in kinds)
+    return "\n".join(["| Key | Level | Finding |", "|---|---|---|", *rows])
+
+
 def checks_page():
-    parts = ["# Checks", "<!-- Made by docs/make_pages.py. Change the docstring in suites/, not this file. -->"]
+    parts = [
+        "# Checks",
+        "<!-- Made by docs/make_pages.py. Change the docstring in suites/, not this file. -->",
+        ABOUT_KEYS,
+    ]
     for suite, checks in groupby(all_checks().values(), lambda check: check.suite):
-        parts += [f"## {suite}", *(f"### {check.id}\n\n{check.doc}" for check in checks)]
+        parts += [f"## {suite}", *(f"### {check.id}\n\n{check.doc}\n\n{keys_table(check)}" for check in checks)]
     return "\n\n".join(parts) + "\n"
 
 

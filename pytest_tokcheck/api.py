@@ -81,7 +81,7 @@ def _check(model: Any, weights: Any, trainer: Any, select: str | None, settings:
     options = load_options(flags, Path.cwd(), spelling="{}", unused=("data", "trainer") if trainer else ())
     with process_as_it_was(), ExitStack() as stack:
         if in_memory:
-            from pytest_tokcheck.checkpoint.in_memory import source_of
+            from pytest_tokcheck.model.in_memory import source_of
 
             options = replace(options, model=(stack.enter_context(source_of(model, weights, trainer)),))
         return run_checks(options, select, Front())
@@ -91,8 +91,8 @@ def run_checks(
     options: Options, select: str | None, front: Front, on_result: Callable[[Source, Result], None] = lambda *_: None
 ) -> Report:
     """Writes the reports that the options name, also when it is interrupted."""
-    from pytest_tokcheck.checkpoint.files import with_all_parts
     from pytest_tokcheck.engine.runner import Runner
+    from pytest_tokcheck.files.model_files import with_all_parts
     from pytest_tokcheck.reports.tally import Tally, origin_of
 
     options = with_all_parts(options)

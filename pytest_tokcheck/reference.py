@@ -110,7 +110,7 @@ def parse_stream(
     """
     from pytest_tokcheck.replies.parser import form_of, parse
 
-    form = form_of(tokenizer.chat_template, tokenizer.special_tokens_map)
+    form = form_of(tokenizer)
     if form.no_text:
         raise ValueError(f"replies cannot be parsed, because {form.no_text}")
     if tools and not form.calls:

@@ -2,44 +2,72 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pytest_tokcheck.backends.loader import transformers_version
-from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG
-from pytest_tokcheck.checkpoint.generated import Generated, generated_replies, in_smallest_tokens
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.config.user_code import describe_failure
 from pytest_tokcheck.core.display import excerpt
 from pytest_tokcheck.core.errors import Inapplicable, Skip, first_line
-from pytest_tokcheck.core.results import Finding
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
-from pytest_tokcheck.replies.message import Parsed, difference
+from pytest_tokcheck.engine.kit import Fault, Kind, Kinds, Model, Need, Run, check
+from pytest_tokcheck.files.config import TOKENIZER_CONFIG
+from pytest_tokcheck.observing.generated import Generated, generated_replies, in_smallest_tokens
+from pytest_tokcheck.replies.message import Harm, Parsed, difference
 
 _NEEDS = (Need.GENERATIVE, Need.PLAIN_CHAT, Need.TOKENIZER)
-_REFUSES = "refuses some replies, so those were not checked"
+
+
+PARSERS = Kinds("parse.*")
 _CAUSES = {
-    "raises": "It must give a message for whatever the model can write.",
-    "changes the type of an argument": 'Only the tool\'s schema tells 7 from "7", and false from "False".',
-    "leaves reasoning in the content": "The prompt may open the reasoning, so a reply may hold only its end.",
-    "leaves markup in the content": "Tags, and the end-of-turn token, are not part of what the user is to read.",
-    "leaves a tool call in the content": "It does not know this form of call, or hides its special tokens.",
-    "makes up a tool call": "Text that only looks like a call is content.",
-    "reorders arguments": "The next prompt then holds different ids than the model wrote, so a prefix cache misses.",
-    "gives a call no id": "A client cannot tell which call a result belongs to.",
-    "returns": "OpenAI's clients expect a message, or deltas, in which each call has its arguments as a JSON string.",
-    _REFUSES: "The template does not show how to read them, so the reference parser refuses them too.",
-    "gives two calls one id": "A client cannot tell which result belongs to which call.",
+    Harm.CHANGES_THE_TYPE_OF_AN_ARGUMENT: 'Only the tool\'s schema tells 7 from "7", and false from "False".',
+    Harm.LEAVES_REASONING_IN_THE_CONTENT: "The prompt may open the reasoning, so a reply may hold only its end.",
+    Harm.LEAVES_MARKUP_IN_THE_CONTENT: "Tags, and the end-of-turn token, are not part of what the user is to read.",
+    Harm.LEAVES_A_TOOL_CALL_IN_THE_CONTENT: "It does not know this form of call, or hides its special tokens.",
+    Harm.MAKES_UP_A_TOOL_CALL: "Text that only looks like a call is content.",
 }
-# These are choices that some clients can live with.
-_ONLY_WARN = ("loses the reasoning", "reorders arguments", "raises on a reply that the token limit cut")
-_NO_STRING, _NO_INDEX = "returns arguments that are not a JSON string", "returns a streamed call without its index"
+HARMS = {
+    harm: PARSERS.declare(
+        "warn" if harm is Harm.LOSES_THE_REASONING else "fail",
+        harm.key,
+        f"{{code}} {harm}.",
+        _CAUSES.get(harm, "What a client gets is not what the model wrote."),
+    )
+    for harm in Harm
+}
+_OPENAI = "OpenAI's clients expect a message, or deltas, in which each call has its arguments as a JSON string."
+RAISES = PARSERS.fail("raises", "{code} raises.", "It must give a message for whatever the model can write.")
+RAISES_WHEN_CUT = PARSERS.warn(
+    "raises-on-a-reply-that-the-token-limit-cut", "{code} raises on a reply that the token limit cut.", RAISES.cause
+)
+NO_MESSAGE = PARSERS.fail("returns-a-{type}-and-no-{due}", "{code} returns a {type}, and no {due}.", _OPENAI)
+NO_STRING = PARSERS.warn(
+    "returns-arguments-that-are-not-a-json-string", "{code} returns arguments that are not a JSON string.", _OPENAI
+)
+NO_INDEX = PARSERS.warn(
+    "returns-a-streamed-call-without-its-index", "{code} returns a streamed call without its index.", _OPENAI
+)
+REORDERS = PARSERS.warn(
+    "reorders-arguments",
+    "{code} reorders arguments.",
+    "The next prompt then holds different ids than the model wrote, so a prefix cache misses.",
+)
+_UNMATCHED = "A client cannot tell which call a result belongs to."
+NO_ID = PARSERS.fail("gives-a-call-no-id", "{code} gives a call no id.", _UNMATCHED)
+ONE_ID = PARSERS.fail("gives-two-calls-one-id", "{code} gives two calls one id.", _UNMATCHED)
+RARE = PARSERS.warn("rare-replies", "{problem}")
+REFUSES = PARSERS.note(
+    "refuses-some-replies-so-those-were-not-checked",
+    "{code} refuses some replies, so those were not checked.",
+    "The template does not show how to read them, so the reference parser refuses them too.",
+    "if you serve such replies, write a parser for them",
+)
 
 
 class _Misshapen(Exception):
     """What a parser returns is not in OpenAI's form."""
+
+    def __init__(self, fault: Fault) -> None:
+        self.fault = fault
 
 
 @dataclass(frozen=True)
@@ -55,7 +83,7 @@ class _Parser:
 
 
 @check("parse.user-code", Need.USER_CODE, *_NEEDS)
-def user_code(model: Model, run: Run) -> Iterator[Finding]:
+def user_code(model: Model, run: Run) -> Iterator[Fault]:
     """Your own `parse_reply` gives back each reply that the template writes.
 
     Replies with reasoning, text and tool calls are generated, and the template writes them as the model would.
@@ -70,7 +98,7 @@ def user_code(model: Model, run: Run) -> Iterator[Finding]:
 
 
 @check("parse.user-stream", Need.USER_CODE, *_NEEDS)
-def user_stream(model: Model, run: Run) -> Iterator[Finding]:
+def user_stream(model: Model, run: Run) -> Iterator[Fault]:
     """The deltas of your own `parse_stream` add up to each reply, however its text is split into tokens.
 
     A client cannot take a delta back, so half a tag that is sent as content stays there.
@@ -83,7 +111,7 @@ def user_stream(model: Model, run: Run) -> Iterator[Finding]:
 
 
 @check("parse.response-template", *_NEEDS)
-def response_template(model: Model, run: Run) -> Iterator[Finding]:
+def response_template(model: Model, run: Run) -> Iterator[Fault]:
     """The `response_template` that the model ships gives back each reply that its chat template writes.
 
     transformers' `parse_response`, TRL, and the `hf` parsers of vLLM and SGLang all go by it.
@@ -101,7 +129,7 @@ def response_template(model: Model, run: Run) -> Iterator[Finding]:
     def parse(reply: Generated, ids: list[int]) -> Parsed:
         return Parsed.of(tokenizer.parse_response(ids, prefix=reply.prompt_ids, tools=_tools(reply)))
 
-    fix = f"in {TOKENIZER_CONFIG}, make response_template describe what {model.chat.template} writes"
+    fix = f"in {TOKENIZER_CONFIG}, make response_template describe what {model.chat.renderer} writes"
     return _judge(
         model, run, _Parser("The response_template", parse, first_line, fix, TOKENIZER_CONFIG, gives_ids=False)
     )
@@ -114,12 +142,12 @@ def _tools(reply: Generated) -> list[Mapping[str, Any]] | None:
 def _read(deltas: list[Any], *, streamed: bool) -> Parsed:
     for delta in deltas:
         if not hasattr(delta, "get"):
-            raise _Misshapen(f"returns a {type(delta).__name__}, and no {'delta' if streamed else 'message'}")
+            raise _Misshapen(NO_MESSAGE(type=type(delta).__name__, due="delta" if streamed else "message"))
         for call in delta.get("tool_calls") or ():
             if isinstance((call.get("function") or {}).get("arguments"), Mapping):
-                raise _Misshapen(_NO_STRING)
+                raise _Misshapen(NO_STRING())
             if streamed and call.get("index") is None:
-                raise _Misshapen(_NO_INDEX)
+                raise _Misshapen(NO_INDEX())
     return Parsed.of_deltas(deltas)
 
 
@@ -137,69 +165,67 @@ def _users(model: Model, run: Run, name: str, read: Callable[[Any], Parsed]) -> 
     )
 
 
-def _judge(model: Model, run: Run, parser: _Parser) -> Iterator[Finding]:
-    harms: set[str] = set()
+def _judge(model: Model, run: Run, parser: _Parser) -> Iterator[Fault]:
+    found: dict[str, Kind] = {}
     first = generated_replies(model)[0]
     if first.written.reply.content not in model.tokenizer.view.decode(first.ids):
         raise Skip("AutoTokenizer does not decode a reply to its text: see files.views")
     for reply in run.each(generated_replies(model)):
-        for harm, got in _breaches(model, parser, reply):
-            # A fault that an ordinary reply shows is not told again for each rare one.
-            if harm not in harms and (reply.is_ordinary or not harms - {_REFUSES}):
-                harms.add(harm)
-                yield _finding(parser, reply, harm, got)
-            break
+        fault = _fault_in(model, parser, reply)
+        # A fault that an ordinary reply shows is not told again for each rare one.
+        if fault and fault.key not in found and (reply.is_ordinary or set(found.values()) <= {REFUSES}):
+            found[fault.key] = fault.kind
+            yield _with_evidence(fault, parser, reply)
 
 
-def _breaches(model: Model, parser: _Parser, reply: Generated) -> Iterator[tuple[str, str]]:
-    right = reply.written.reply
-    for ids, when in (
-        (reply.ids, ""),
-        (in_smallest_tokens(model.tokenizer.view, reply), " when the text comes in smaller tokens"),
-    ):
-        try:
-            got = parser.parse(reply, ids) if ids else right
-        except _Misshapen as shape:
-            yield str(shape), ""
-            return
-        except Exception as error:
-            # A parser may refuse, as the reference does, where the template does not show how to read a call.
-            form = model.chat.reply_form
-            may_refuse = isinstance(error, ValueError) and (form.no_text or (reply.written.tools and not form.calls))
-            yield _REFUSES if may_refuse else f"raises{when}", parser.describe(error)
-            return
-        if harm := difference(right, got):
-            yield harm + when, str(got)
-        if [list(call.arguments) for call in got.calls] != [list(call.arguments) for call in right.calls]:
-            yield "reorders arguments", str(got)
-        if parser.gives_ids and ids and not all(call.id for call in got.calls):
-            yield "gives a call no id", str(got)
-        if parser.gives_ids and ids and len({call.id for call in got.calls}) < len(got.calls):
-            yield "gives two calls one id", " and ".join(str(call.id) for call in got.calls)
+def _fault_in(model: Model, parser: _Parser, reply: Generated) -> Fault | None:
+    if fault := _misreading(model, parser, reply, reply.ids):
+        return fault
+    smaller = in_smallest_tokens(model.tokenizer.view, reply)
+    if smaller and (fault := _misreading(model, parser, reply, smaller)):
+        when = "when the text comes in smaller tokens"
+        return replace(fault, only_when=when, key_suffix=when, level=fault.level if parser.streams else "warn")
     try:
         if parser.gives_ids:
             parser.parse(reply, reply.ids[: len(reply.ids) * 2 // 3])
     except Exception as error:
-        yield "raises on a reply that the token limit cut", parser.describe(error)
+        return RAISES_WHEN_CUT(actual=parser.describe(error))
+    return None
 
 
-def _finding(parser: _Parser, reply: Generated, harm: str, got: str) -> Finding:
-    fails = (
-        reply.is_ordinary
-        and harm not in (*_ONLY_WARN, _NO_STRING, _NO_INDEX)
-        and not (harm.endswith("tokens") and not parser.streams)
-    )
-    kind = next((kind for kind in _CAUSES if harm.startswith(kind)), None)
-    return Finding(
-        "note" if harm == _REFUSES else "fail" if fails else "warn",
-        f"{parser.name} {harm}.",
-        key=harm if reply.is_ordinary else "rare replies",
+def _misreading(model: Model, parser: _Parser, reply: Generated, ids: list[int]) -> Fault | None:
+    right = reply.written.reply
+    try:
+        got = parser.parse(reply, ids)
+    except _Misshapen as misshapen:
+        return misshapen.fault
+    except Exception as error:
+        # A parser may refuse, as the reference does, where the template does not show how to read a call.
+        form = model.chat.reply_form
+        may_refuse = isinstance(error, ValueError) and (form.no_text or (reply.written.tools and not form.calls))
+        return (REFUSES if may_refuse else RAISES)(actual=parser.describe(error))
+    if harm := difference(right, got):
+        return HARMS[harm](actual=str(got))
+    if [list(call.arguments) for call in got.calls] != [list(call.arguments) for call in right.calls]:
+        return REORDERS(actual=str(got))
+    if parser.gives_ids and not all(call.id for call in got.calls):
+        return NO_ID(actual=str(got))
+    if parser.gives_ids and len({call.id for call in got.calls}) < len(got.calls):
+        return ONE_ID(actual=" and ".join(str(call.id) for call in got.calls))
+    return None
+
+
+def _with_evidence(fault: Fault, parser: _Parser, reply: Generated) -> Fault:
+    fault = replace(fault, fields={**fault.fields, "code": parser.name}, fix=fault.kind.fix or parser.fix)
+    if not reply.is_ordinary and fault.kind is not REFUSES:
+        problem, cause = fault.text("summary"), fault.text("cause")
+        fault = RARE(problem=problem, only_when=fault.only_when, cause=cause, fix=fault.fix, actual=fault.actual)
+    return replace(
+        fault,
         input=excerpt(reply.written.text, width=240),
         expected=str(reply.written.reply)[:240],
-        actual=got[:240],
+        actual=fault.actual[:240],
         labels=("the model writes", "expected", "parsed"),
-        cause=_CAUSES[kind] if kind else "What a client gets is not what the model wrote.",
-        fix="if you serve such replies, write a parser for them" if harm == _REFUSES else parser.fix,
         file=parser.file,
         line=parser.line,
     )

@@ -1,21 +1,20 @@
 """Does the model still behave as it was recorded?"""
 
+import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from pytest_tokcheck.checkpoint.folder import inspect_file
-from pytest_tokcheck.checkpoint.gguf_model import CONVERTED, LLAMA_CPP
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.trial import require_replies, trial_of
+from pytest_tokcheck.comparison import Difference
 from pytest_tokcheck.core.display import common_length, count, listing
 from pytest_tokcheck.core.errors import Skip, Unusable, UsageError
-from pytest_tokcheck.core.results import Finding, short_digest
+from pytest_tokcheck.core.results import RECORDED_AND_NOW, short_digest
 from pytest_tokcheck.core.storage import read_user_file
 from pytest_tokcheck.endpoints.protocol import ServerError
-from pytest_tokcheck.engine.needs import Cost, Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.engine.kit import Cost, Fault, Kinds, Model, Need, Run, check
+from pytest_tokcheck.files.folder import RESTORE, inspect_file
+from pytest_tokcheck.observing.answers import answers_of, require_replies
 from pytest_tokcheck.snapshots.chats import ALL_IDS, CHATS, CODE
 from pytest_tokcheck.snapshots.digests import ENCODING, VOCABULARY
 from pytest_tokcheck.snapshots.document import RECORD_AGAIN, Section, dump, parse
@@ -23,13 +22,30 @@ from pytest_tokcheck.snapshots.endpoint import endpoint_topic
 from pytest_tokcheck.snapshots.special import SPECIAL
 from pytest_tokcheck.snapshots.texts import STOPS, STREAMS, TEXTS
 from pytest_tokcheck.snapshots.topic import BadInput, Topic, changed_in_views
+from pytest_tokcheck.tokenizing.gguf_view import CONVERTED, LLAMA_CPP, GgufView
 
+_Change = Difference[Section, list[str]]
 _MOST_FINDINGS = 12
 _MOST_LINES = 6
 _WHOSE_IDS = "whose ids these are"
 
 
-def _uncompared(topic: str, model: Model, skip: Skip) -> Finding | None:
+SNAPSHOTS = Kinds("snapshot.*")
+_TOPICS = ("texts", "chats", "streams", "stops", "special", "vocabulary", "encoding", "generation", "endpoint")
+CHANGED = SNAPSHOTS.fail("changed-{section}", "{subject} changed, in {some} of {all}.")
+TEMPLATE_GONE = Kinds("snapshot.chats").fail("template-gone", "The chat template has gone.")
+UNCOMPARED = SNAPSHOTS.fail(
+    "uncompared", "{name} cannot be compared.", same_as=tuple(f"snapshot.{name}/uncompared" for name in _TOPICS)
+)
+NO_BASELINE = SNAPSHOTS.fail(
+    "no-baseline", "There is no baseline.", same_as=tuple(f"snapshot.{name}/no-baseline" for name in _TOPICS)
+)
+UNREADABLE = SNAPSHOTS.fail("unreadable", "{damage}.")
+UNWRITABLE = SNAPSHOTS.fail("unwritable", "{name} cannot be written.")
+UNRECORDED = SNAPSHOTS.warn("inputs-unrecorded", "{inputs} of your settings went unchecked.")
+
+
+def _uncompared(topic: str, model: Model, skip: Skip) -> Fault | None:
     """What was recorded is compared, or the run fails. Weights are wanted only by a strict run that may load them."""
     options = model.options
     path = options.snapshot_folder(model.source) / f"{topic}.snap"
@@ -38,11 +54,8 @@ def _uncompared(topic: str, model: Model, skip: Skip) -> Finding | None:
     if topic == "generation" and (options.generate == "never" or not options.strict):
         return None
     file = path.relative_to(options.home).as_posix()
-    return Finding(
-        "fail",
-        f"{file} cannot be compared.",
-        key="uncompared",
-        same_as=tuple(f"snapshot.{name}/uncompared" for name in ("chats", "encoding", "special", "stops", "streams")),
+    return UNCOMPARED(
+        name=file,
         cause=f"It was recorded, and the check would skip: {skip}.",
         fix="give the check what it needs; if the model no longer has this, delete the file",
         file=file,
@@ -50,7 +63,7 @@ def _uncompared(topic: str, model: Model, skip: Skip) -> Finding | None:
 
 
 @check("snapshot.texts", Need.SNAPSHOTS, Need.TOKENS, on_skip=partial(_uncompared, "texts"))
-def texts(model: Model, run: Run) -> Iterator[Finding]:
+def texts(model: Model, run: Run) -> Iterator[Fault]:
     """Fixed texts, and your own, have the ids that were recorded.
 
     Different ids are another input to the model, even when they decode to the same text.
@@ -63,7 +76,7 @@ def texts(model: Model, run: Run) -> Iterator[Finding]:
 
 
 @check("snapshot.chats", Need.SNAPSHOTS, on_skip=partial(_uncompared, "chats"))
-def chats(model: Model, run: Run) -> Iterator[Finding]:
+def chats(model: Model, run: Run) -> Iterator[Fault]:
     """Chats render as they were recorded, in every branch of the template.
 
     The chats are chosen to reach each branch. A digest of the template's syntax tree sees an edit that none shows.
@@ -76,7 +89,7 @@ def chats(model: Model, run: Run) -> Iterator[Finding]:
 
 
 @check("snapshot.streams", Need.SNAPSHOTS, Need.GENERATIVE, Need.TOKENIZER, on_skip=partial(_uncompared, "streams"))
-def streams(model: Model, run: Run) -> Iterator[Finding]:
+def streams(model: Model, run: Run) -> Iterator[Fault]:
     """Texts stream in the chunks that were recorded, and join to the same text.
 
     A change to the decoder, or to which tokens are special, shows here.
@@ -89,7 +102,7 @@ def streams(model: Model, run: Run) -> Iterator[Finding]:
 
 
 @check("snapshot.stops", Need.SNAPSHOTS, Need.GENERATIVE, Need.TOKENIZER, on_skip=partial(_uncompared, "stops"))
-def stops(model: Model, run: Run) -> Iterator[Finding]:
+def stops(model: Model, run: Run) -> Iterator[Fault]:
     """Stop strings cut a reply at the token and the character that were recorded.
 
     A server that matches stop strings as ids depends on how they are tokenized in each context.
@@ -102,7 +115,7 @@ def stops(model: Model, run: Run) -> Iterator[Finding]:
 
 
 @check("snapshot.special", Need.SNAPSHOTS, Need.TOKENS, on_skip=partial(_uncompared, "special"))
-def special(model: Model, run: Run) -> Iterator[Finding]:
+def special(model: Model, run: Run) -> Iterator[Fault]:
     """Stop ids, special tokens, their flags and the stored settings are as they were recorded.
 
     These few values decide where a prompt starts and a reply ends.
@@ -117,7 +130,7 @@ def special(model: Model, run: Run) -> Iterator[Finding]:
 @check(
     "snapshot.vocabulary", Need.SNAPSHOTS, Need.VOCABULARY, cost=Cost.HEAVY, on_skip=partial(_uncompared, "vocabulary")
 )
-def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
+def vocabulary(model: Model, run: Run) -> Iterator[Fault]:
     """Every id has the token, and every merge the rank, that was recorded.
 
     The snapshot holds a digest for each block, so a change to a token that no test text uses is seen.
@@ -130,7 +143,7 @@ def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
 
 
 @check("snapshot.encoding", Need.SNAPSHOTS, Need.TOKENS, cost=Cost.HEAVY, on_skip=partial(_uncompared, "encoding"))
-def encoding(model: Model, run: Run) -> Iterator[Finding]:
+def encoding(model: Model, run: Run) -> Iterator[Fault]:
     """Every code point of planes 0 and 1, and thousands of mixes of character classes, encode as recorded.
 
     A change to the normalizer or the split pattern may touch only a few characters.
@@ -143,7 +156,7 @@ def encoding(model: Model, run: Run) -> Iterator[Finding]:
 
 
 @check("snapshot.generation", Need.SNAPSHOTS, Need.GENERATIVE, Need.WEIGHTS, on_skip=partial(_uncompared, "generation"))
-def generation(model: Model, run: Run) -> Iterator[Finding]:
+def generation(model: Model, run: Run) -> Iterator[Fault]:
     """The weights end a reply on the token that was recorded.
 
     Only that is recorded. The text and the probabilities differ between a CPU and a GPU.
@@ -161,7 +174,7 @@ def generation(model: Model, run: Run) -> Iterator[Finding]:
         return [Section("the token that follows a finished answer")]
 
     def observe(model: Model, sections: list[Section]) -> list[Section]:
-        attempts = [a for a in trial_of(model, run.front.progress).attempts if a.exchange.kind == "plain"]
+        attempts = [a for a in answers_of(model, run.front.progress).attempts if a.exchange.kind == "plain"]
         candidates = sorted({*model.tokenizer.view.added, *model.stops.ids})
         chance, likeliest = max((max(a.chance([n]) for a in attempts), n) for n in candidates or [0])
         # Healthy weights are near 1 and broken ones near 0, so rounding cannot flip this.
@@ -172,7 +185,7 @@ def generation(model: Model, run: Run) -> Iterator[Finding]:
 
 
 @check("snapshot.endpoint", Need.SNAPSHOTS, Need.ENDPOINT, Need.GENERATIVE)
-def endpoint(model: Model, run: Run) -> Iterator[Finding]:
+def endpoint(model: Model, run: Run) -> Iterator[Fault]:
     """The server builds the prompts, and treats stop strings in the ways, that were recorded.
 
     Its replies are not recorded, since they vary with its hardware and its load. Each kind of endpoint has a file.
@@ -187,7 +200,7 @@ def endpoint(model: Model, run: Run) -> Iterator[Finding]:
         raise Skip(f"the server {error}") from None
 
 
-def _compare(topic: Topic, model: Model, run: Run) -> Iterator[Finding]:
+def _compare(topic: Topic, model: Model, run: Run) -> Iterator[Fault]:
     path = run.options.snapshot_folder(model.source) / f"{topic.name}.snap"
     file = path.relative_to(run.options.home).as_posix()
     if run.options.snapshot_update:
@@ -202,44 +215,39 @@ def _compare(topic: Topic, model: Model, run: Run) -> Iterator[Finding]:
         text = _read(path, file)
         recorded = parse(text, file)
     except Unusable as damage:
-        yield Finding(
-            "fail",
-            f"{damage}.",
-            key="unreadable",
+        yield UNREADABLE(
+            damage=damage,
             cause="The baseline cannot be read.",
-            fix=RECORD_AGAIN if "download" in damage.fix else damage.fix,
+            fix=RECORD_AGAIN if damage.fix == RESTORE else damage.fix,
             file=file,
             line=damage.line,
         )
         return
     model, recorded = _of_the_same_encoder(model, recorded)
     try:
-        observed = topic.observe(model, recorded)
+        changed = topic.changes(recorded, model)
     except BadInput as bad:
         cause = f"The inputs of its section {bad} are damaged."
-        yield Finding("fail", f"{file} cannot be replayed.", key="unreadable", cause=cause, fix=RECORD_AGAIN, file=file)
+        yield UNREADABLE(damage=f"{file} cannot be replayed", cause=cause, fix=RECORD_AGAIN, file=file)
         return
     except Skip:
-        if topic is not CHATS or model.chat.exists or model.files.is_adapter:
+        if topic is not CHATS or model.chat.has_template or model.files.is_adapter:
             raise
         cause = f"{file} was recorded with one, and no file of the model holds one now."
         fix = "restore chat_template.jinja; if it was meant to go, delete the snapshot"
-        yield Finding("fail", "The chat template has gone.", key="template-gone", cause=cause, fix=fix, file=file)
+        yield TEMPLATE_GONE(cause=cause, fix=fix, file=file)
         return
     run.batch(recorded)
-    changed = [(old, new) for old, new in zip(recorded, observed, strict=True) if old.lines != new.lines]
-    if changed and changed[0][0] is recorded[-1] and not text.endswith("\n"):
+    if changed and changed[0].input is recorded[-1] and not text.endswith("\n"):
         cause = "The baseline ends in the middle of a line."
-        yield Finding("fail", f"{file} is cut short.", key="unreadable", cause=cause, fix=RECORD_AGAIN, file=file)
+        yield UNREADABLE(damage=f"{file} is cut short", cause=cause, fix=RECORD_AGAIN, file=file)
         return
     yield from _changes(topic, model, file, changed, len(recorded))
     if not changed:
         run.matched.append((path, text))
     if unrecorded := [title for title in topic.wanted(model) if title not in {section.title for section in recorded}]:
-        yield Finding(
-            "warn",
-            f"{count(len(unrecorded), 'input')} of your settings went unchecked.",
-            key="inputs-unrecorded",
+        yield UNRECORDED(
+            inputs=count(len(unrecorded), "input"),
             input=listing(unrecorded, 3),
             cause=f"{file} was recorded without them.",
             fix="run again with --snapshot-update",
@@ -262,11 +270,13 @@ def _of_the_same_encoder(model: Model, recorded: list[Section]) -> tuple[Model, 
 
 def _without_llama_cpp(model: Model) -> Model:
     twin = Model(model.source, model.options, model.files)
-    vars(twin.tokenizer.view)["encoder"] = twin.tokenizer.view
+    view = twin.tokenizer.view
+    assert isinstance(view, GgufView)
+    vars(view)["encoder"] = view.converted
     return twin
 
 
-def _no_baseline(run: Run, path: Path) -> Finding:
+def _no_baseline(run: Run, path: Path) -> Fault:
     """Skips, unless the run is strict."""
     fix = "record one with --snapshot-update"
     if not path.parent.exists() and (unused := run.options.unused_baselines()):
@@ -274,7 +284,7 @@ def _no_baseline(run: Run, path: Path) -> Finding:
         fix += f'; or, if it was recorded as {folders}, give it that name in "names"'
     if not run.options.strict:
         raise Skip(f"no baseline: {fix}")
-    return Finding("fail", "There is no baseline.", key="no-baseline", cause="A strict run needs one.", fix=fix)
+    return NO_BASELINE(cause="A strict run needs one.", fix=fix)
 
 
 def _read(path: Path, file: str) -> str:
@@ -285,7 +295,7 @@ def _read(path: Path, file: str) -> str:
         raise Unusable(file, "is cut short inside a character, or is not UTF-8", RECORD_AGAIN) from None
 
 
-def _record(topic: Topic, model: Model, run: Run, path: Path, file: str) -> Iterator[Finding]:
+def _record(topic: Topic, model: Model, run: Run, path: Path, file: str) -> Iterator[Fault]:
     topic.applies(model)
     sections = topic.observe(model, topic.inputs(model))
     run.batch(sections)
@@ -295,41 +305,42 @@ def _record(topic: Topic, model: Model, run: Run, path: Path, file: str) -> Iter
         run.front.record(path, dump(topic.fold(sections)))
     except OSError as error:
         cause = f"{error.strerror}. The old file, if there is one, is as it was."
-        yield Finding(
-            "fail",
-            f"{file} cannot be written.",
-            key="unwritable",
-            cause=cause,
-            fix="make the folder writable",
-            file=file,
-        )
+        yield UNWRITABLE(name=file, cause=cause, fix="make the folder writable", file=file)
 
 
-def _changes(
-    topic: Topic, model: Model, file: str, changed: list[tuple[Section, Section]], total: int
-) -> Iterator[Finding]:
+def _changes(topic: Topic, model: Model, file: str, changed: list[_Change], total: int) -> Iterator[Fault]:
     """A change that several sections share stands once."""
     for digest in (CODE, ALL_IDS):  # These say less than any chat that changed.
-        changed = [pair for pair in changed if pair[0].title != digest] or changed
-    alike: dict[tuple[tuple[str, ...], ...], list[Section]] = {}
-    for old, new in changed:
-        alike.setdefault(tuple(map(tuple, changed_in_views(old.lines, new.lines))), []).append(old)
-    for sides, (first, *others) in list(alike.items())[:_MOST_FINDINGS]:
-        went, came = map(list, sides)
+        changed = [each for each in changed if each.input.title != digest] or changed
+    alike: dict[frozenset[str], list[_Change]] = {}
+    for change in changed:
+        words = _changed_words(*changed_in_views(change.ours, change.theirs))
+        known = next((each for each in alike if topic is CHATS and (each <= words or words <= each)), words)
+        alike.setdefault(known, []).append(change)
+    for (first, before, now), *others in list(alike.values())[:_MOST_FINDINGS]:
+        went, came = changed_in_views(before, now)
         tokens = topic.explain(model, went, came)
-        yield Finding(
-            "fail",
-            f"{topic.subject} changed, in {len(changed)} of {count(total, 'recorded section')}.",
-            key=f"changed {short_digest(first.title)}",
+        yield CHANGED(
+            section=short_digest(first.title),
+            subject=topic.subject,
+            some=len(changed),
+            all=count(total, "recorded section"),
             input=first.title + (f", and {len(others)} more" if others else ""),
             expected=_shown(went, came),
             actual=_shown(came, went) + (f"\nthe tokens that differ: {listing(tokens)}" if tokens else ""),
-            labels=("section", "recorded", "now"),
+            labels=RECORDED_AND_NOW,
             cause=f"The model's files, or a library, no longer behave as {file} recorded.",
             fix="undo the change; if it is meant, run again with --snapshot-update and commit the result",
             file=file,
             line=first.line,
         )
+
+
+def _changed_words(went: list[str], came: list[str]) -> frozenset[str]:
+    """They are the same wherever one edit of a template shows."""
+    old, new = (Counter(re.findall(r"\\.|\w+|.", "".join(lines))) for lines in (went, came))
+    words = [*(f"-{word}" for word in old - new), *(f"+{word}" for word in new - old)]
+    return frozenset(words or [*went, *came])
 
 
 def _shown(lines: list[str], others: list[str]) -> str:

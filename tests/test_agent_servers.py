@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer
 
-from pytest_tokcheck.checkpoint.token_table import as_tiktoken
-from pytest_tokcheck.checkpoint.views import View
+from pytest_tokcheck.tokenizing.token_table import as_tiktoken
+from pytest_tokcheck.tokenizing.views import View
 from support import servers
 from support.agents import CALL, as_agent, script_a_call
 from support.gguf_export import write_gguf

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import runpy
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest_tokcheck
@@ -15,15 +16,21 @@ ROOT = Path(__file__).parent.parent
 # Each part may import only those of earlier layers, and itself.
 LAYERS = (
     "core",
-    "conversations backends strategies",
-    "config inputs template",
+    "conversations backends strategies comparison",
+    "faults config inputs",
+    "prompts",
+    "template",
+    "renderers",
     "replies",
-    "checkpoint reference",
-    "training peers endpoints",
+    "files reference",
+    "tokenizing",
+    "model",
+    "observing",
+    "training peers endpoints parsers",
     "snapshots",
     "engine",
     "suites reports",
-    "review",
+    "diff repair",
     "api",
     "__init__ plugin cli",
 )
@@ -48,6 +55,14 @@ def imports():
 def test_imports_flow_one_way():
     ours = {(part, name.split(".")[1]) for part, name in imports() if name.startswith("pytest_tokcheck.")}
     assert {(part, used) for part, used in ours if used != part and RANK[used] >= RANK[part]} == set()
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = {}
+    for _, path, node in nodes():
+        if isinstance(node, ast.ImportFrom) and not node.level and path.name != "__init__.py":
+            graph.setdefault(".".join(path.relative_to(ROOT).with_suffix("").parts), set()).add(node.module)
+    assert list(TopologicalSorter(graph).static_order())
 
 
 def test_only_the_plugin_knows_pytest():

@@ -7,12 +7,12 @@ from transformers import AutoTokenizer
 from trl.chat_template_utils import glm4moe_chat_template, qwen3_chat_template
 
 from pytest_tokcheck.backends import trl_templates
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.config.settings import load_options
 from pytest_tokcheck.conversations import examples as e
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.errors import Skip, Unusable
-from pytest_tokcheck.review.assistant_mask import plan_assistant_mask
+from pytest_tokcheck.model.model import Model
+from pytest_tokcheck.repair.assistant_mask import plan_assistant_mask
 from support.models import CHATML
 from support.running import problems, run_checks, run_command
 from zoo.data import CHAT
@@ -99,7 +99,7 @@ def opened(folder, **flags):
 
 @pytest.fixture
 def unknown_to_trl(monkeypatch):
-    monkeypatch.setattr("pytest_tokcheck.review.assistant_mask.trl_has_a_copy", lambda _: False)
+    monkeypatch.setattr("pytest_tokcheck.repair.assistant_mask.trl_has_a_copy", lambda _: False)
 
 
 SHARE = pytest.mark.parametrize("step", [8, pytest.param(1, marks=pytest.mark.exhaustive)], ids=["an eighth", "all"])

@@ -115,7 +115,7 @@ def test_a_healthy_run_fits_a_screen_and_verbose_shows_all(make):
     path = make("stock-smollm").path
     short, whole = (run_command(path, "check", ".", "--profile=quick", *flag).output for flag in ([], ["-v"]))
     assert len(short.splitlines()) <= 48
-    assert "pass --tokcheck-data" in short
+    assert "--tokcheck-data" in short
     assert "the model is not an adapter" not in short
     assert "the model is not an adapter" in whole.partition("== does not apply ==")[2]
 

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.config.settings import load_options
-from pytest_tokcheck.review.changes import compare
+from pytest_tokcheck.diff.changes import compare
+from pytest_tokcheck.model.model import Model
 from zoo.references import exchange_ids
 from zoo.tokens import replacing
 

@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.config.settings import load_options
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.conversations.examples import ONE_TURN, TOOLS
 from pytest_tokcheck.endpoints import framing
 from pytest_tokcheck.endpoints.protocol import MAX_REQUESTS, Request, ServerError
 from pytest_tokcheck.endpoints.session import Server, asking
+from pytest_tokcheck.model.model import Model
 from support.running import problems, run_check, run_checks, run_command, text_of
 from support.standins import PROTOCOLS, REPLY, Engine, event_of, listen, openai, serve
 

@@ -13,9 +13,10 @@ from pytest_tokcheck.cli.fix import fix
 from pytest_tokcheck.config.settings import load_options
 from pytest_tokcheck.core.front import Front
 from pytest_tokcheck.core.json_text import set_value
-from pytest_tokcheck.core.results import Edit, Finding
+from pytest_tokcheck.core.results import Edit
 from pytest_tokcheck.engine import registry
-from pytest_tokcheck.review.repair import plan_repairs
+from pytest_tokcheck.faults import Kind
+from pytest_tokcheck.repair.plan import plan_repairs
 from support.models import CHATML
 from support.running import problems, run_checks, run_command
 from zoo import files, tokens
@@ -143,7 +144,7 @@ def test_a_harmful_edit_is_not_offered(make, monkeypatch, edit, why):
         for key in edit.path:
             value = value.get(key)
         if value != edit.value:
-            yield Finding("warn", "Wrong.", key="wrong", cause="", fix="", edits=(edit,))
+            yield Kind(("tokens.pad",), "warn", "wrong", "Wrong.")(fix=edit)
 
     monkeypatch.setitem(registry.all_checks(), "tokens.pad", registry.Check("tokens.pad", bad_advice))
     plan = plan_for(make("mistral"))

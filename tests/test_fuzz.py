@@ -15,7 +15,7 @@ from pytest_tokcheck.core.errors import Unusable, UsageError
 from pytest_tokcheck.core.json_text import line_of
 from pytest_tokcheck.endpoints import framing
 from pytest_tokcheck.endpoints.protocol import ServerError
-from pytest_tokcheck.peers.modelfile import instructions_in
+from pytest_tokcheck.files.modelfile import instructions_in
 from pytest_tokcheck.replies import parser, samples
 from pytest_tokcheck.replies.message import Parsed
 from pytest_tokcheck.replies.values import ObjectReader, Unreadable, typed

@@ -7,7 +7,7 @@ from statistics import median
 
 import pytest
 
-from pytest_tokcheck.checkpoint.views import BYTE_OF
+from pytest_tokcheck.tokenizing.views import BYTE_OF
 from support.models import CHATML, MISTRAL_V3
 from support.running import problems, run_check, run_checks, run_command
 from zoo.files import as_embedder

@@ -21,7 +21,9 @@ def code(tmp_path):
 @pytest.mark.parametrize("family", [pytest.param("stock-mistral", marks=pytest.mark.slow), "stock-smollm"])
 def test_the_reference_functions_pass(make, code, family):
     results = run_checks(make(family), "*.user-code", code=code(REFERENCE), profile="nightly")
-    assert [result.outcome for result in results.values()] == ["pass"] * 3 + ["skip"], problems(results)
+    assert [result.outcome for result in results.values()] == ["pass", "skip", "pass", "pass", "skip"], problems(
+        results
+    )
 
 
 def test_1_the_vendor_folder_gets_a_note_with_both_id_lists(make):

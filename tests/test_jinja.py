@@ -8,12 +8,13 @@ import pytest
 import transformers
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from pytest_tokcheck.conversations import recipes
-from pytest_tokcheck.conversations.grammar import Recipe, build
-from pytest_tokcheck.template import limits, renderer
+from pytest_tokcheck.conversations import specs
+from pytest_tokcheck.conversations.grammar import ChatSpec, build
+from pytest_tokcheck.core.errors import RenderError
+from pytest_tokcheck.template import jinja, limits
 from pytest_tokcheck.template.exploration import FIXED
-from pytest_tokcheck.template.renderer import Template, TemplateFile
-from pytest_tokcheck.template.sandbox import Program, RenderError
+from pytest_tokcheck.template.jinja import Template, TemplateFile
+from pytest_tokcheck.template.sandbox import Program
 from support.models import FULL_TEMPLATE, INST_TEMPLATE
 from support.running import run_checks
 
@@ -46,7 +47,7 @@ def test_corpus_templates(corpus):
 
 def assert_same_route(tokenizer, source, singles):
     template = Template(TemplateFile("t.jinja", {"default": source}), {"bos_token": "<s>", "eos_token": "</s>"}, {})
-    drawn = islice(recipes.drawn([], lambda _: True, seed=0), 40)
+    drawn = islice(specs.drawn([], lambda _: True, seed=0), 40)
     for chat in map(build, (*singles, *drawn)):
         for continues in (False, True) if chat.messages[-1]["role"] == "assistant" else (False,):
             asks = chat.add_generation_prompt and not continues
@@ -72,14 +73,14 @@ def tokenizer(make):
 
 def test_generated_conversations_take_the_route_of_apply_chat_template(tokenizer):
     for source in ("{{ messages | tojson(sort_keys=true) }}{{ tools | tojson }}", FULL_TEMPLATE, INST_TEMPLATE):
-        assert_same_route(tokenizer, source, recipes.singles([], 3))
+        assert_same_route(tokenizer, source, specs.singles([], 3))
 
 
 @pytest.mark.slow
 def test_so_they_do_on_the_corpus_templates(tokenizer, corpus):
     for path in (corpus / "templates").glob("*.jinja"):
         if "%H" not in (source := path.read_text(encoding="utf-8")):
-            assert_same_route(tokenizer, source, map(Recipe, recipes.ORDINARY_TURNS))
+            assert_same_route(tokenizer, source, map(ChatSpec, specs.ORDINARY_TURNS))
 
 
 DOUBLING = "{% set n = namespace(s='ab') %}{% for i in range(99) %}{% set n.s = WITH %}{% endfor %}"
@@ -123,8 +124,8 @@ def test_a_runaway_is_one_failure_and_the_run_goes_on(tmp_path, monkeypatch, sou
 
 
 def test_a_template_that_crawls_on_every_chat_is_stopped(tmp_path, monkeypatch):
-    monkeypatch.setattr(renderer, "_SLOW", 0)
-    monkeypatch.setattr(renderer, "MAX_SLOW_SECONDS", 0.01)
+    monkeypatch.setattr(jinja, "_SLOW", 0)
+    monkeypatch.setattr(jinja, "MAX_SLOW_SECONDS", 0.01)
     (tmp_path / "t.jinja").write_text("{% for i in range(20000) %}{% endfor %}" + INST_TEMPLATE)
     results = run_checks(tmp_path / "t.jinja")
     assert [check for check, result in results.items() if result.failed] == ["template.renders"]

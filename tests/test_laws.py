@@ -6,10 +6,10 @@ from itertools import combinations, product
 import pytest
 from hypothesis import Phase, find, given, settings
 
-from pytest_tokcheck.conversations import recipes
+from pytest_tokcheck.conversations import specs
 from pytest_tokcheck.conversations.grammar import build
-from pytest_tokcheck.conversations.leaves import NAMES, leaves_of
 from pytest_tokcheck.conversations.shapes import LONG_TEXT, VARIATIONS
+from pytest_tokcheck.conversations.values import NAMES, values_of
 from pytest_tokcheck.strategies import chats
 from support.models import CHATML, FULL_TEMPLATE, ModelFolder
 from support.running import problems, run_check, run_checks, run_command
@@ -39,15 +39,15 @@ def keys(results, levels=("fail", "warn")):
 
 
 def test_the_fixed_set_holds_each_pair_of_shapes():
-    seen = {frozenset(pair) for recipe in recipes.pairs([], lambda _: True) for pair in combinations(recipe.chosen, 2)}
+    seen = {frozenset(pair) for recipe in specs.pairs([], lambda _: True) for pair in combinations(recipe.chosen, 2)}
     shapes = [shape for shape in VARIATIONS.values() if shape is not LONG_TEXT]
     pairs = (frozenset((a, b)) for a, b in product(shapes, shapes) if a.dimension != b.dimension)
     assert [sorted(shape.name for shape in pair) for pair in pairs if pair not in seen] == []
 
 
 def test_each_leaf_has_a_sentinel_of_its_own():
-    for recipe in (*recipes.singles([], 12), *recipes.pairs([], lambda _: True)):
-        marks = [leaf.mark for leaf in leaves_of(build(recipe)) if leaf.kind not in NAMES]
+    for recipe in (*specs.singles([], 12), *specs.pairs([], lambda _: True)):
+        marks = [leaf.mark for leaf in values_of(build(recipe)) if leaf.kind not in NAMES]
         assert len(marks) == len(set(marks)), recipe
 
 
@@ -136,7 +136,9 @@ def test_a_feature_that_the_template_lacks_is_a_row_of_the_table(bare, tmp_path)
     results = run_checks(bare(CHATML.replace("in messages", "in messages if message.role[0] != 'd'")), "template.*")
     assert not keys(results)
     assert "template.messages/developer-dropped" in keys(results, ["note"])
-    assert "- The chat template drops tools: describe the tools" in run_command(tmp_path, "check", "t.jinja").output
+    assert (
+        "- The chat template drops tools: describe the tools" in run_command(tmp_path, "check", "t.jinja", "-v").output
+    )
     table = run_command(tmp_path, "formats", "t.jinja").output.splitlines()
     assert "works    a system message" in table
     assert "drops    a developer message: send it as a system message" in table

@@ -5,8 +5,8 @@ from importlib.util import find_spec
 
 import pytest
 
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.config.settings import load_options
+from pytest_tokcheck.model.model import Model
 from support.gguf_export import write_gguf
 from support.models import CHATML, MISTRAL_V3
 from support.running import problems, run_check, run_checks, text_of

@@ -66,6 +66,7 @@ Replies end in <|im_end|> (2), which does not stop generation.
 
   reply ends   ... 30 "."  2 "<|im_end|>"
   stop ids     0 "<|endoftext|>"   from generation_config.json
+  generation_config.json:1 | {"eos_token_id": 0}
 
 eos_token_id in generation_config.json lacks it.
 The model will run on to the token limit and invent further turns.

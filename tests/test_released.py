@@ -5,7 +5,8 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
-from pytest_tokcheck.reports.files import read_report, to_json
+from pytest_tokcheck.reports.files import to_json
+from pytest_tokcheck.reports.stored import read_report
 from pytest_tokcheck.snapshots.document import header
 from support.running import problems, run_checks
 from zoo.references import exchange_ids

@@ -9,11 +9,11 @@ from transformers import AutoTokenizer
 
 from pytest_tokcheck import reference
 from pytest_tokcheck.conversations.examples import ONE_TURN
+from pytest_tokcheck.prompts.probe import probe
 from pytest_tokcheck.replies import parser, samples
 from pytest_tokcheck.replies.message import Call, Parsed, difference
 from pytest_tokcheck.replies.writer import Writer
-from pytest_tokcheck.template.format import Format
-from pytest_tokcheck.template.renderer import Template, TemplateFile
+from pytest_tokcheck.template.jinja import Template, TemplateFile
 from support.agents import TEMPLATE, as_agent
 from support.models import CHATML
 from support.running import problems, run_check, run_checks
@@ -25,7 +25,7 @@ CALL = '<tool_call>\n{"name": "tide_table", "arguments": {"days": 3}}\n</tool_ca
 
 def writer_of(source):
     tokens = {"bos_token": "<s>", "eos_token": "</s>"}
-    return Writer(Format(Template(TemplateFile("t", {"default": source}), tokens, {})))
+    return Writer(probe(Template(TemplateFile("t", {"default": source}), tokens, {})))
 
 
 @pytest.fixture

@@ -34,7 +34,7 @@ def report_of(text):
         input=text,
         expected=text,
         actual="x",
-        labels=("s", "recorded", "now"),
+        labels=("section", "recorded", "now"),
     )
     results = [
         Result("a.b", "fail", findings=(finding,)),

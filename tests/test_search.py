@@ -6,7 +6,7 @@ from pytest_tokcheck.engine.run import Run
 
 
 def run_with(tmp_path, seed=0):
-    return Run(Options(tmp_path, seed=seed), Front(), lambda: None)
+    return Run("a.b", Options(tmp_path, seed=seed), Front())
 
 
 def test_a_failing_text_is_shrunk(tmp_path):

@@ -66,7 +66,7 @@ def test_bad_settings(tmp_path, settings, message):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("x = 1", "defines none of encode_chat"),
+        ("x = 1", "defines none of render_chat, encode_chat"),
         ("def truncate(chunks): ...", r"truncate must take \(chunks, stops\)"),
         ("\nimport absent_module", r"absent_module.*code.py, line 2"),
     ],

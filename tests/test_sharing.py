@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from pytest_tokcheck.checkpoint.fingerprint import fingerprint
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.config.settings import load_options
 from pytest_tokcheck.core.front import Front
 from pytest_tokcheck.engine.runner import Runner
+from pytest_tokcheck.model.fingerprint import fingerprint
+from pytest_tokcheck.model.model import Model
 from support.running import run_checks, run_pytest
 from zoo.weights import healthy_weights
 

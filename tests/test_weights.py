@@ -8,11 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from pytest_tokcheck.backends import devices, hub, torch_model
-from pytest_tokcheck.checkpoint.adapter import saved_rows
-from pytest_tokcheck.checkpoint.folder import open_folder
-from pytest_tokcheck.checkpoint.tensors import StoredTensors
 from pytest_tokcheck.config.sources import parse_source
 from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.files.adapter import saved_rows
+from pytest_tokcheck.files.folder import open_folder
+from pytest_tokcheck.files.tensors import StoredTensors
 from support.models import SMOLLM
 from support.running import problems, run_check, run_checks, text_of
 from zoo.weights import adapt, edit_weights, healthy_weights

@@ -36,7 +36,7 @@ def pytest_runtestloop():
 """
 COUNTING = """
 import weakref
-from pytest_tokcheck.checkpoint.tokenizer import Tokenizer
+from pytest_tokcheck.tokenizing.tokenizer import Tokenizer
 alive, build = weakref.WeakSet(), Tokenizer.load
 def counted(self, *args):
     with open("alive", "a") as log:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_tokcheck.config.options import RUNTIMES
 from pytest_tokcheck.conversations.examples import ANSWERED
 from pytest_tokcheck.conversations.requests import read_request_file
 from pytest_tokcheck.engine.registry import all_checks
@@ -17,10 +18,15 @@ from zoo.data import CHAT, rendered, replies_only, write_rows
 from zoo.endpoints import AGENT
 from zoo.files import as_embedder
 from zoo.parsers import RESPONSE_TEMPLATE, with_tagged_calls
-from zoo.templates import take_images
+from zoo.templates import RENDER_CHAT, take_images
 from zoo.weights import adapt, healthy_weights
 
 CASES = [(fault, family) for fault in all_faults() for family in fault.families]
+
+
+def runtimes(fault):
+    """All are in use, so that each fault has its worst level. TGI reads none of these folders' templates."""
+    return [name for name in RUNTIMES if name != "tgi" or fault.level == "warn"]
 
 
 def case(fault, family):
@@ -33,7 +39,7 @@ def case(fault, family):
 def test_the_fault_is_caught_and_its_cause_named(make, fault, family, tmp_path):
     model = make(family)
     options = fault.put_in(model)
-    result = run_check(model, fault.check, **(options if isinstance(options, dict) else {}))
+    result = run_check(model, fault.check, runtime=runtimes(fault), **(options if isinstance(options, dict) else {}))
     said = text_of(result)
     assert fault.level in {finding.level for finding in result.findings}, f"{result.outcome}: {said}"
     assert result.outcome == {"note": "pass"}.get(fault.level, fault.level), said
@@ -69,6 +75,8 @@ def test_every_check_passes_on_a_healthy_model(make, tmp_path):
         adapt(healthy_weights(make("smollm", "adapted")), ["embed_tokens", "lm_head"]), "generate.adapter"
     )
     results |= run_checks(take_images(make("mistral", "sighted")), "*.media*")
+    coded = make("smollm", "coded").remove("chat_template.jinja")
+    results |= run_checks(coded, "template.user-code", **with_code(coded, coded.marked(RENDER_CHAT)))
     described = with_tagged_calls(make("smollm", "described"))
     results |= run_checks(described.edit("tokenizer_config.json", response_template=RESPONSE_TEMPLATE), "parse.resp*")
     for check in ("files.pooling", "files.embedder-limits"):

@@ -16,7 +16,7 @@ from pytest_tokcheck.core.front import Front
 if TYPE_CHECKING:
     from rich.text import Text
 
-    from pytest_tokcheck.checkpoint.model import Model
+    from pytest_tokcheck.model.model import Model
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 STYLES = {
@@ -62,7 +62,7 @@ def options_for(models: Iterable[str], given: dict[str, Any], *, uses: Iterable[
 
 
 def open_model(source: Source, options: Options) -> "Model":
-    from pytest_tokcheck.checkpoint.model import Model
+    from pytest_tokcheck.model.model import Model
 
     model = Model(source, options)
     model.require_intact()

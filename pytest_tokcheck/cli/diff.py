@@ -37,10 +37,10 @@ def diff(old: str, new: str, chat: Path | None, **given: Any) -> int:
       tokcheck diff main . --report summary.md
       tokcheck diff org/model@v1 org/model@v2 --chat requests.jsonl
     """
+    from pytest_tokcheck.diff.pull_request import review
+    from pytest_tokcheck.diff.revisions import versions
     from pytest_tokcheck.reports.comparison import VERDICTS, Comparison
     from pytest_tokcheck.reports.files import write_report
-    from pytest_tokcheck.review.pull_request import review
-    from pytest_tokcheck.review.revisions import versions
 
     start = Path.cwd()
     has_models = "model" in find_settings(start)[1]

@@ -15,7 +15,7 @@ from pytest_tokcheck.core.display import count, listing, printable
 from pytest_tokcheck.core.errors import Skip, UsageError
 
 if TYPE_CHECKING:
-    from pytest_tokcheck.review.repair import Plan
+    from pytest_tokcheck.repair.plan import Plan
 
 _PATCH_STYLES = {r"^ *-.*": "red", r"^ *\+.*": "green", "^@@.*": "cyan"}
 
@@ -35,7 +35,7 @@ def fix(folder: str, write: bool, assistant_mask: bool, **given: Any) -> int:
     Each edit is tried on a copy first. One that changes the ids of a sound prompt is shown, and not applied.
     Exit status: 1 if the folder still has a failure afterwards, else 0.
     """
-    from pytest_tokcheck.review.repair import plan_repairs
+    from pytest_tokcheck.repair.plan import plan_repairs
 
     options = replace(options_for([folder], given), template=None)
     path = options.model[0].path
@@ -71,7 +71,7 @@ def fix(folder: str, write: bool, assistant_mask: bool, **given: Any) -> int:
 
 
 def _add_assistant_mask(options: Options, path: Path, write: bool) -> int:
-    from pytest_tokcheck.review.assistant_mask import plan_assistant_mask
+    from pytest_tokcheck.repair.assistant_mask import plan_assistant_mask
 
     try:
         plan = plan_assistant_mask(model := open_model(options.model[0], options), path)

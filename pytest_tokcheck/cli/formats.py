@@ -14,15 +14,16 @@ from pytest_tokcheck.core.display import printable, quote
 from pytest_tokcheck.core.errors import Skip, UsageError, first_line
 
 if TYPE_CHECKING:
-    from pytest_tokcheck.checkpoint.model import Model
-    from pytest_tokcheck.peers.server_parsers import Parsers
+    from pytest_tokcheck.model.model import Model
+    from pytest_tokcheck.parsers.servers import Parsers
+    from pytest_tokcheck.prompts.chat_format import ChatFormat
 
 _STYLES = {"^(works|.* reads its .*)": "green", "^(refuses|garbles)": "yellow", "^(drops|crashes)": "red"}
 
 
 @click.command()
 @click.argument("model")
-@flags("template", "profile", "trust-remote-code")
+@flags("template", "code", "profile", "trust-remote-code")
 def formats(model: str, **given: Any) -> None:
     """Say what the chat template does with each shape of request, and what to send instead.
 
@@ -32,10 +33,10 @@ def formats(model: str, **given: Any) -> None:
     template's line, run: tokcheck check MODEL -k template
     """
     from pytest_tokcheck.engine.runner import Runner
-    from pytest_tokcheck.peers.server_parsers import installed
-    from pytest_tokcheck.template.table import rows
+    from pytest_tokcheck.parsers.servers import installed
+    from pytest_tokcheck.prompts.table import rows
 
-    options = options_for([model], given)
+    options = options_for([model], given, uses=["code"] if given.get("code") else [])
     servers = list(installed())
     if not servers:
         hide_torch(options)
@@ -44,30 +45,42 @@ def formats(model: str, **given: Any) -> None:
         runner.validate()
         runner.model(source).require_intact()
         chat = runner.model(source).chat
-        chat.template  # noqa: B018  It raises if there is none.
+        chat.renderer  # noqa: B018  It raises if there is none.
         for check_id in runner.check_ids():
             if check_id.startswith("template.") or check_id == "stop.every-turn":
                 runner.run(source, check_id, Terminal())
         if task := chat.format.task:
-            raise UsageError(f"{chat.template} {task}, so the shapes of chats do not apply to it.")
+            raise UsageError(f"{chat.renderer} {task}, so the shapes of chats do not apply to it.")
         if not chat.format.plain_prompt:
-            raise UsageError(f"{chat.template} renders no plain chat. For the cause, run: tokcheck check {model}")
-        form, table = chat.format, list(rows(chat.survey))
+            raise UsageError(f"{chat.renderer} renders no plain chat. For the cause, run: tokcheck check {model}")
+        form, table = chat.format, list(rows(chat.cases))
         about_parsers = list(_about_parsers(runner.model(source), servers))
-    parts = {
-        "A user's turn opens with": form.user_header,
-        "A reply opens with": form.reply_header,
-        "A reply ends with": form.last_reply_end,
-        "Reasoning stands in": " ... ".join(form.think_tags or ()),
-    }
-    lines = [f"{label} {quote(text)}." for label, text in parts.items() if text]
-    lines += ["", *(f"{row.effect:9}{row.shape}{': ' * bool(row.advice)}{row.advice}" for row in table)]
+    lines = [*_learned(form), ""]
+    lines += (f"{row.effect:9}{row.shape}{': ' * bool(row.advice)}{row.advice}" for row in table)
     say_marked(printable("\n".join([*lines, *[""] * bool(about_parsers), *about_parsers])), _STYLES)
 
 
+def _learned(form: "ChatFormat") -> Iterator[str]:
+    blocks = {block.name: f"{opener} ... {block.closer}" for opener, block in form.blocks.items()}
+    facts = {
+        "A user's turn opens with": form.user_header,
+        "A user's turn ends with": form.user_end.strip(),
+        "A reply opens with": form.reply_header,
+        "A reply ends with": form.last_reply_end,
+        "Reasoning stands in": " ... ".join(form.think_tags or ()),
+        "Tool calls stand in": blocks.get("tool-call"),
+        "Tool results stand in": blocks.get("tool-response"),
+        **{f"A part of type {kind} is written as": text for kind, text in form.placeholder_texts.items()},
+    }
+    yield from (f"{label} {quote(text[:200])}." for label, text in facts.items() if text)
+    if others := sorted(form.reply_ends - {form.last_reply_end}):
+        yield f"Earlier replies, or those with calls, end with {' or '.join(map(quote, others))}."
+    yield from (f"Unknown: its {fact}, because {form.renderer} {why}." for fact, why in form.unknown.items())
+
+
 def _about_parsers(model: "Model", servers: Sequence[type["Parsers"]]) -> Iterator[str]:
-    from pytest_tokcheck.checkpoint.generated import generated_replies
-    from pytest_tokcheck.review.parser_fit import describe_fit
+    from pytest_tokcheck.observing.generated import generated_replies
+    from pytest_tokcheck.parsers.fit import describe_fit
 
     form = model.chat.reply_form
     if "calls" in model.chat.format.features and not form.calls:

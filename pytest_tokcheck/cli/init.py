@@ -45,8 +45,8 @@ def init(models: tuple[str, ...], source: str | None, **given: Any) -> int:
 
     Run it in the root of a repository. The default MODEL is that folder. It overwrites nothing.
     """
-    from pytest_tokcheck.checkpoint.files import with_all_parts
     from pytest_tokcheck.engine.runner import Runner
+    from pytest_tokcheck.files.model_files import with_all_parts
 
     start = Path.cwd()
     file, settings = find_settings(start)

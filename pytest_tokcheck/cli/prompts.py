@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_tokcheck.cli.common import say
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.conversations.leaves import functions_of, parsed_arguments, with_sentinels
 from pytest_tokcheck.conversations.requests import ROUTE_FIELD, read_request_file
+from pytest_tokcheck.conversations.values import functions_of, parsed_arguments, with_sentinels
 from pytest_tokcheck.core.display import common_length, contrast, count, listing, piece, printable, quote
 from pytest_tokcheck.core.errors import UsageError
-from pytest_tokcheck.template.routes import ROUTE_NAMES, ROUTES, SERVERS, Route, with_server_arguments
+from pytest_tokcheck.prompts.routes import ROUTE_NAMES, ROUTES, SERVERS, Route, with_server_arguments
 
 if TYPE_CHECKING:
-    from pytest_tokcheck.checkpoint.model import Model
-    from pytest_tokcheck.template.format import Format
+    from pytest_tokcheck.model.model import Model
+    from pytest_tokcheck.prompts.chat_format import ChatFormat
 
 
 class Prompt(NamedTuple):
@@ -28,9 +28,9 @@ class Prompt(NamedTuple):
 
 
 def prompts_in(path: Path, model: "Model", route: Route | None) -> list[Prompt]:
-    from pytest_tokcheck.template.sandbox import RenderError
+    from pytest_tokcheck.core.errors import RenderError
 
-    template, now, prompts = model.chat.template, datetime.now(), []
+    template, now, prompts = model.chat.renderer, datetime.now(), []
     for chat, body in read_request_file(path):
         own = route or body.get(ROUTE_FIELD, "vllm")
         if own not in ROUTES:
@@ -48,18 +48,18 @@ def prompts_in(path: Path, model: "Model", route: Route | None) -> list[Prompt]:
     return prompts
 
 
-def _losses(template_format: "Format", chat: Chat, route: Route) -> list[str]:
-    from pytest_tokcheck.template.case import Case
-    from pytest_tokcheck.template.format import MEDIA
+def _losses(template_format: "ChatFormat", chat: Chat, route: Route) -> list[str]:
+    from pytest_tokcheck.prompts.chat_format import MEDIA
+    from pytest_tokcheck.prompts.rendering import Rendering
 
-    case = Case(template_format.template, with_sentinels(chat), route, adapt=False)
+    case = Rendering(template_format, with_sentinels(chat), route, adapt=False)
     what = {"text": "message", "reasoning": "the reasoning of message", "argument": "an argument of message"}
     lost = (
-        f"{what[leaf.kind]} {leaf.message + 1}, whose role is {quote(case.role_of(leaf))}"
-        if leaf.kind in what
-        else f"the description of tool {leaf.item + 1}"
-        for leaf in case.leaves
-        if leaf.mark not in case.places and leaf.kind in (*what, "description")
+        f"{what[value.kind]} {value.message + 1}, whose role is {quote(case.role_of(value))}"
+        if value.kind in what
+        else f"the description of tool {value.item + 1}"
+        for value in case.values
+        if value.mark not in case.places and value.kind in (*what, "description")
     )
     said = [f"The template drops {each}." for each in dict.fromkeys(lost)]
     for number, message in enumerate(chat.messages, start=1):

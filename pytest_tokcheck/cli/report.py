@@ -24,8 +24,9 @@ def report(runs: tuple[Path, ...], output: tuple[Path, ...], annotations: bool) 
     Where runs overlap, the worse outcome stands. Without an option, it prints Markdown.
     """
     from pytest_tokcheck.reports import annotations as github
-    from pytest_tokcheck.reports.files import merge, read_report, write_report
+    from pytest_tokcheck.reports.files import write_report
     from pytest_tokcheck.reports.markdown import to_markdown
+    from pytest_tokcheck.reports.stored import merge, read_report
 
     inputs = {path.resolve() for path in runs}
     retire_reports((path for path in output if path.resolve() not in inputs), NOT_FINISHED)

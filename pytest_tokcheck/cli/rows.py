@@ -8,7 +8,7 @@ from pytest_tokcheck.core.display import count
 from pytest_tokcheck.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from pytest_tokcheck.checkpoint.model import Model
+    from pytest_tokcheck.model.model import Model
     from pytest_tokcheck.training.encoding import Encoded
 
 

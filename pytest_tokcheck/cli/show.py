@@ -15,11 +15,11 @@ from pytest_tokcheck.cli.tokens import show_decoded, show_differences, show_ids
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import common_length, count
 from pytest_tokcheck.core.errors import UsageError
-from pytest_tokcheck.template.routes import ROUTES, Route
+from pytest_tokcheck.prompts.routes import ROUTES, Route
 
 if TYPE_CHECKING:
-    from pytest_tokcheck.checkpoint.model import Model
-    from pytest_tokcheck.checkpoint.views import View
+    from pytest_tokcheck.model.model import Model
+    from pytest_tokcheck.tokenizing.views import View
 
 
 @click.command()

@@ -10,8 +10,8 @@ from pytest_tokcheck.core.display import common_length, count, piece, quote
 from pytest_tokcheck.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from pytest_tokcheck.checkpoint.model import Model
-    from pytest_tokcheck.checkpoint.views import View
+    from pytest_tokcheck.model.model import Model
+    from pytest_tokcheck.tokenizing.views import View
 
 
 def show_ids(title: str, view: "View", ids: list[int]) -> None:

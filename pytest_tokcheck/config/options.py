@@ -28,6 +28,8 @@ Suite = Literal[
     "endpoint",
     "data",
 ]
+Runtime = Literal["transformers", "transformers-4", "vllm", "sglang", "llamacpp", "ollama", "tgi"]
+RUNTIMES: tuple[str, ...] = get_args(Runtime)
 SUITES: tuple[str, ...] = get_args(Suite)
 
 _T = TypeVar("_T")
@@ -100,7 +102,15 @@ class Options:
         resolve=values.other_form,
         repeatable=True,
     )
-    code: Path | None = _file("A Python file with your own encode_chat, stream_decode or truncate.")
+    runtime: tuple[str, ...] = _setting(
+        (),
+        Runtime,
+        "Where the model will run. What only another runtime gets wrong is a note. Default: transformers, vllm, and "
+        "what the folder or the endpoint shows.",
+        metavar="NAME",
+        repeatable=True,
+    )
+    code: Path | None = _file("A Python file with your own render_chat, encode_chat, stream_decode or the like.")
     endpoint: tuple[str, str] | None = _setting(  # its kind and its target
         None,
         _Text,

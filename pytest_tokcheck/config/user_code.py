@@ -14,6 +14,7 @@ from typing import Any
 from pytest_tokcheck.core.errors import Skip, UsageError, first_line
 
 SIGNATURES = {
+    "render_chat": ("request",),
     "encode_chat": ("tokenizer", "messages"),
     "stream_decode": ("tokenizer", "prompt_ids", "ids"),
     "truncate": ("chunks", "stops"),
@@ -38,6 +39,9 @@ class UserCode:
         finally:
             sys.path[:] = [entry for entry in sys.path if entry is not folder]
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._functions
+
     def function(self, name: str) -> Callable[..., Any]:
         """One of the user's functions, or a skip."""
         if name not in self._functions:
@@ -57,6 +61,16 @@ class UserCode:
         """Where the file defines the function."""
         code = getattr(self._functions[name], "__code__", None)
         return code.co_firstlineno if code and code.co_filename == str(self.path) else None
+
+
+_loaded: dict[Path, UserCode] = {}
+
+
+def user_code_in(path: Path | None, *, reload: bool = False) -> UserCode | None:
+    """The file is run once for each run, which begins with `reload`."""
+    if path and (reload or path not in _loaded):
+        _loaded[path] = UserCode(path)
+    return _loaded[path] if path else None
 
 
 def _load(path: Path) -> dict[str, Callable[..., Any]]:

@@ -1,8 +1,8 @@
-"""Build a chat from an order of turns and a choice of shapes, with a sentinel of its own in every leaf."""
+"""Build a chat from an order of turns and a choice of shapes, with a sentinel of its own in every value."""
 
 import json
 from collections.abc import Iterable
-from itertools import count
+from itertools import count, cycle
 from typing import Any, NamedTuple
 
 from pytest_tokcheck.conversations.chat import Chat, Message
@@ -12,16 +12,22 @@ from pytest_tokcheck.conversations.shapes import Shape, implied_by, order_shapes
 THINK_TAGS = ("<think>", "</think>")
 _ROLES = {"S": "system", "D": "developer", "U": "user", "A": "assistant"}
 _CONTENT = {"S": "system content", "U": "user content", "A": "reply content", "T": "result content"}
-_WORDS = {"S": "Be Brief.", "D": "Be Kind.", "U": "Why is That?", "A": "Here is Why.", "T": "It is Mild."}
+_WORDS = {
+    "S": ("Be brief.", "Use metric units.", "Answer in English."),
+    "D": ("Be kind.", "Name your sources."),
+    "U": ("Is it cold in Oslo?", "And in Bergen?", "What should I wear?", "Will it snow?"),
+    "A": ("Yes, it is.", "Less so.", "A warm coat.", "Not today."),
+    "T": ("It is mild.", "Rain is likely.", "The wind is calm."),
+}
 _VERBS = ("lookup", "convert", "notify")
 
 
-class Recipe(NamedTuple):
+class ChatSpec(NamedTuple):
     turns: str
     chosen: frozenset[Shape] = frozenset()
 
     @classmethod
-    def of(cls, turns: str, shapes: Iterable[Shape] = ()) -> "Recipe":
+    def of(cls, turns: str, shapes: Iterable[Shape] = ()) -> "ChatSpec":
         return cls(turns, frozenset(shapes))
 
     @property
@@ -31,18 +37,18 @@ class Recipe(NamedTuple):
         return own.union(*(implied_by(shape.implies) for shape in self.chosen))
 
 
-def build(recipe: Recipe, think_tags: tuple[str, str] = THINK_TAGS) -> Chat:
-    chat = _Builder(recipe, think_tags).chat()
-    for shape in sorted((shape for shape in recipe.chosen if shape.edit), key=lambda shape: shape.name):
+def build(spec: ChatSpec, think_tags: tuple[str, str] = THINK_TAGS) -> Chat:
+    chat = _Builder(spec, think_tags).chat()
+    for shape in sorted((shape for shape in spec.chosen if shape.edit), key=lambda shape: shape.name):
         chat = shape.edit(chat) if shape.edit else chat
     return chat
 
 
 class _Builder:
-    def __init__(self, recipe: Recipe, think_tags: tuple[str, str]) -> None:
-        self._turns = recipe.turns
-        self._chosen = {shape.dimension: shape.value for shape in recipe.chosen}
-        self._media_turn = "T" if any(shape.name == "image-result" for shape in recipe.chosen) else "U"
+    def __init__(self, spec: ChatSpec, think_tags: tuple[str, str]) -> None:
+        self._turns = spec.turns
+        self._chosen = {shape.dimension: shape.value for shape in spec.chosen}
+        self._media_turn = "T" if any(shape.name == "image-result" for shape in spec.chosen) else "U"
         self._think_tags = think_tags
         self._numbers = count(1)
         calls = self._chosen.get("calls") or 1
@@ -52,6 +58,7 @@ class _Builder:
         # Each tool's name, and that of its first parameter.
         self._names = [(f"zq{900 + n}x_{_VERBS[n]}", f"zq{910 + n}x_place") for n in range(3 if offered == 3 else used)]
         self._calls: list[dict[str, Any]] = []
+        self._words = {turn: cycle(words) for turn, words in _WORDS.items()}
 
     def chat(self) -> Chat:
         messages: list[Message] = []
@@ -84,16 +91,16 @@ class _Builder:
         return message
 
     def _content(self, turn: str, at: int) -> dict[str, Any]:
-        words = _WORDS[turn]
+        words = self._words[turn]
         if turn == self._media_turn and self._has("media", at, turn):
-            return {"content": [self._part(kind, words) for kind in self._chosen["media"]]}
+            return {"content": [self._part(kind, next(words)) for kind in self._chosen["media"]]}
         if not self._has(_CONTENT.get(turn, ""), at, turn):
-            return {"content": self._text(words)}
+            return {"content": self._text(next(words))}
         form = self._chosen[_CONTENT[turn]]
         if form == "json":
             return {"content": json.dumps({"sky": f"{self._mark()} clear", "wind": [3, None]})}
         if isinstance(form, int):
-            return {"content": [self._part("text", words) for _ in range(form)]}
+            return {"content": [self._part("text", next(words)) for _ in range(form)]}
         return {} if form is ... else {"content": form}
 
     def _part(self, kind: str, words: str) -> dict[str, Any]:
@@ -109,14 +116,14 @@ class _Builder:
         if not form:
             message["reasoning_content"] = form
         elif form not in ("inline", "lone"):
-            message[form] = self._text("Let me See.")
+            message[form] = self._text("Let me see.")
         elif isinstance(message.get("content"), str):
             opening = f"{self._think_tags[0]}\n" if form == "inline" else ""
-            message["content"] = f"{opening}{self._text('Let me See.')}\n{self._think_tags[1]}\n\n{message['content']}"
+            message["content"] = f"{opening}{self._text('Let me see.')}\n{self._think_tags[1]}\n\n{message['content']}"
 
     def _calling(self, at: int) -> Message:
         beside = self._chosen["beside"] if self._has("beside", at, "C") else ""
-        content = [self._part("text", "I will Look.")] if beside == "parts" else beside and self._text("I will Look.")
+        content = [self._part("text", "I will look.")] if beside == "parts" else beside and self._text("I will look.")
         message: Message = {"role": "assistant", **({} if beside is ... else {"content": content})}
         self._reason(message, at)
         first, step = self._turns.count("C", 0, at), self._chosen.get("calls") != "same"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_tokcheck.conversations.chat import Chat, Message
-from pytest_tokcheck.conversations.leaves import functions_of
+from pytest_tokcheck.conversations.values import functions_of
 from pytest_tokcheck.core.errors import UsageError
 from pytest_tokcheck.core.storage import read_user_file
 

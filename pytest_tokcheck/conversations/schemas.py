@@ -16,7 +16,7 @@ def properties_of(form: str | None, first: str, mark: Mark) -> dict[str, Any]:
     """The "properties" of a tool's parameters, and what they refer to."""
 
     def described(kind: Any = None, **more: Any) -> dict[str, Any]:
-        return {**({"type": kind} if kind else {}), "description": f"{mark()} Says Which.", **more}
+        return {**({"type": kind} if kind else {}), "description": f"{mark()} Says which.", **more}
 
     def holding() -> dict[str, Any]:
         inner = f"{mark()}_inner"

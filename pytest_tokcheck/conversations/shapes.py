@@ -15,7 +15,8 @@ class Shape:
     name: str  # in the keys of findings, so it never changes
     phrase: str  # for a sentence: "a chat with <phrase>"
     value: Any = None
-    # The worst level of a fault that needs this shape: fail if ordinary clients send it, and warn if it is rarer.
+    # The worst level of a fault that needs this shape: fail if it is ordinary, warn if a known client sends it or
+    # training needs it, and else note.
     most: Level = "warn"
     needs: str = ""  # the feature of a template without which such a fault is a note
     implies: str = ""  # the name of a simpler shape that this one holds
@@ -52,9 +53,15 @@ _ORDERS = (
     Shape("late-system", "a system message that is not the first", ".S", instead=_ONE_SYSTEM),
     Shape("developer", "a developer message", "D", needs="developer", instead="send it as a system message"),
     Shape("no-user", "no user message", "^[^U]*$", "note", instead="add a user message"),
-    Shape("reply-first", "a reply before the first user message", "^[SD]*A", instead="start with a user message"),
+    Shape(
+        "reply-first",
+        "a reply before the first user message",
+        "^[SD]*[AC]",
+        "note",
+        instead="start with a user message",
+    ),
     Shape("two-questions", "two user messages in a row", "U[SD]*U", instead=_JOIN),
-    Shape("two-replies", "two replies in a row", "A[SD]*[AC]", instead=_JOIN),
+    Shape("two-replies", "two replies in a row", "A[SD]*[AC]", "note", instead=_JOIN),
     Shape("question-after-result", "a user message right after a tool result", "T[SD]*U", "warn", "calls", "result"),
     Shape("unanswered-call", "a tool call that gets no result", "C[^T]", "note", "calls", "call"),
 )
@@ -62,11 +69,12 @@ _ORDERS = (
 
 def _content(role: str, whose: str, turns: str) -> list[Shape]:
     needs, text = "calls" if role == "result" else "", "send a string"
+    empty: Level = "warn" if role == "result" else "note"  # A command may print nothing.
     return _dimension(
         f"{role} content",
         Shape(f"{role}-part", f"{whose} given as a list of parts", 1, needs="parts", instead=text, is_spelling=True),
         Shape(f"{role}-parts", f"{whose} in several parts", 3, needs="parts", implies=f"{role}-part", instead=text),
-        Shape(f"{role}-empty", f"{whose} that is empty", "", needs=needs, instead="leave the message out"),
+        Shape(f"{role}-empty", f"{whose} that is empty", "", empty, needs, instead="leave the message out"),
         Shape(f"{role}-null", f"{whose} whose content is null", None, "note", needs, instead=text),
         Shape(f"{role}-absent", f"{whose} without content", ..., "note", needs, instead=text),
         turns=turns,
@@ -98,8 +106,10 @@ _VARIATIONS = (
         Shape("tools", "tools", 1, "fail", instead="describe the tools in the system message", turns="U SU UAU SUA"),
         Shape("many-tools", "several tools", 3, "fail", implies="tools", turns="U SUAU"),
         Shape("no-description", "a tool without a description", "description", implies="tools", instead="add one"),
-        Shape("no-parameters", "a tool without parameters", "parameters", implies="tools", instead="add a schema"),
-        Shape("no-properties", "a tool whose parameters have no properties", "properties", implies="tools"),
+        Shape(
+            "no-parameters", "a tool without parameters", "parameters", "note", implies="tools", instead="add a schema"
+        ),
+        Shape("no-properties", "a tool whose parameters have no properties", "properties", "note", implies="tools"),
         Shape("no-required", "a tool without required parameters", "required", implies="tools"),
         Shape("empty-tools", "an empty list of tools", 0, "note", instead="leave tools out", is_spelling=True),
         needs="tools",
@@ -112,12 +122,13 @@ _VARIATIONS = (
         Shape("number-enum", "an enum of numbers in a tool's schema", "number enum"),
         Shape("nested-schema", "an object inside a tool's schema", "nested"),
         Shape("object-items", "an array of objects in a tool's schema", "object items"),
-        *(Shape(word, f"{word} in a tool's schema", word) for word in ("default", "const", "anyOf", "oneOf", "$ref")),
-        Shape("type-list", "a list of types in a tool's schema", "type list"),
-        Shape("untyped", "a parameter without a type", "untyped"),
+        *(Shape(word, f"{word} in a tool's schema", word) for word in ("default", "anyOf", "$ref")),
+        *(Shape(word, f"{word} in a tool's schema", word, "note") for word in ("const", "oneOf")),
+        Shape("type-list", "a list of types in a tool's schema", "type list", "note"),
+        Shape("untyped", "a parameter without a type", "untyped", "note"),
         Shape("undescribed", "a parameter without a description", "undescribed"),
-        Shape("no-items", "an array parameter without items", "no items"),
-        Shape("free-object", "an object parameter without properties", "free object"),
+        Shape("no-items", "an array parameter without items", "no items", "note"),
+        Shape("free-object", "an object parameter without properties", "free object", "note"),
         Shape("keyword-name", "a parameter that is named type, description, items or the like", "keyword names"),
         needs="tools",
         implies="tools",
@@ -129,8 +140,10 @@ _VARIATIONS = (
         Shape("two-calls", "two parallel tool calls", 2, "fail", implies="call", instead="send one call in each reply"),
         Shape("three-calls", "three parallel tool calls", 3, "fail", implies="two-calls", instead="send fewer at once"),
         Shape("same-tool", "two parallel calls of one tool", "same", "fail", implies="two-calls"),
-        Shape("results-reversed", "tool results out of order", "reversed", implies="two-calls", turns="UCT"),
-        Shape("no-calls", "tool_calls: [] in a reply", 0, instead="leave it out", is_spelling=True, turns="UA UAU"),
+        Shape("results-reversed", "tool results out of order", "reversed", "note", implies="two-calls", turns="UCT"),
+        Shape(
+            "no-calls", "tool_calls: [] in a reply", 0, "note", instead="leave it out", is_spelling=True, turns="UA UAU"
+        ),
         needs="calls",
         turns=f"{_CALL_TURNS} UCTCT",
     ),
@@ -168,9 +181,9 @@ _VARIATIONS = (
         "spelling of calls",
         Shape("text-arguments", "arguments as JSON text", "text", "note", instead="pass json.loads(arguments)"),
         Shape("long-ids", "OpenAI's long call ids", "long ids", instead="use ids of nine letters and digits"),
-        Shape("no-ids", "tool calls without ids", "no ids", instead="give each call and its result an id"),
+        Shape("no-ids", "tool calls without ids", "no ids", "note", instead="give each call and its result an id"),
         Shape("unnamed-result", "a tool result without a name", "unnamed", instead="give the result the tool's name"),
-        Shape("bare-result", "a tool result without a name or a call id", "bare", implies="unnamed-result"),
+        Shape("bare-result", "a tool result without a name or a call id", "bare", "note", implies="unnamed-result"),
         needs="calls",
         implies="call",
         instead="give the result the tool's name and the call's id",
@@ -181,8 +194,8 @@ _VARIATIONS = (
         Shape("reasoning", "reasoning_content", "reasoning_content", instead="leave the reasoning out"),
         Shape("thinking-field", "reasoning in a field named thinking", "thinking", implies="reasoning", turns="UA"),
         Shape("reasoning-field", "reasoning in a field named reasoning", "reasoning", implies="reasoning", turns="UA"),
-        Shape("null-reasoning", "null reasoning", None, is_spelling=True),
-        Shape("empty-reasoning", "empty reasoning", ""),
+        Shape("null-reasoning", "null reasoning", None, "note", is_spelling=True),
+        Shape("empty-reasoning", "empty reasoning", "", "note"),
         Shape("inline-reasoning", "reasoning in tags inside the content", "inline", needs="reasoning tags"),
         Shape(
             "lone-closing-tag",

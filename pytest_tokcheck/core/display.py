@@ -81,8 +81,8 @@ def ranges(numbers: Iterable[int], form: str = "{}", most: int = 8) -> str:
     return listing(spans, most)
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+def count(number: int, noun: str, verb: str = "", plural_verb: str = "") -> str:
+    return (f"1 {noun} {verb}" if number == 1 else f"{number:,} {noun}s {plural_verb}").rstrip()
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

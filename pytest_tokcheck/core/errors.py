@@ -15,6 +15,14 @@ class Skip(Exception):
     """A check cannot run. The message says why, and how to turn it on."""
 
 
+class Unasked(Skip):
+    """The check is for something that the user has not named."""
+
+    def __init__(self, what: str, option: str) -> None:
+        super().__init__(f"{what}: pass {option}")
+        self.option = option.split()[0]
+
+
 class Inapplicable(Skip):
     """The model has nothing for this check to judge, so there is nothing to turn on."""
 
@@ -34,6 +42,25 @@ class Unusable(Exception):
 
 class NotFound(Unusable):
     """No such folder, or the Hub does not hand the model out."""
+
+
+class RenderError(Exception):
+    def __init__(self, message: str, line: int | None = None) -> None:
+        super().__init__(f"line {line}: {message}" if line else message)
+        self.message = message
+        self.line = line
+
+
+class Refused(RenderError):
+    """The renderer raised on purpose."""
+
+
+class Broken(RenderError):
+    """The renderer does not parse, or crashed."""
+
+
+class Runaway(Broken):
+    """The renderer passed a limit on time or size."""
 
 
 def first_line(error: BaseException) -> str:

@@ -14,6 +14,8 @@ Outcome = Literal["pass", "warn", "fail", "skip", "accepted", "error"]
 LEVELS: tuple[Level, ...] = ("fail", "warn", "note")  # the worst first
 OUTCOMES: tuple[Outcome, ...] = ("error", "fail", "warn", "accepted", "pass", "skip")  # the worst first
 
+RECORDED_AND_NOW = ("section", "recorded", "now")  # the labels of a changed snapshot
+
 
 @dataclass(frozen=True)
 class Edit:
@@ -34,9 +36,8 @@ class Finding:
     level: Level
     summary: str
     _: KW_ONLY
-    # A check gives the kind, in words, and the runner makes CHECK/kind of it. Users accept findings by this, so it
-    # must not depend on the seed or the profile, and a failure must not share it with a warning.
-    key: str
+    key: str  # by which users accept it
+    kind: str = ""  # the declared key, before its fields were filled in
     cause: str
     fix: str
     input: str = ""
@@ -44,6 +45,7 @@ class Finding:
     actual: str = ""
     file: str = ""
     line: int | None = None
+    source: str = ""  # the line at fault, behind its place
     request: Mapping[str, Any] | None = None  # an OpenAI request body that shows the fault
     # What to call input, expected and actual when printed. An empty label hides its row.
     labels: tuple[str, str, str] = ("input", "expected", "actual")
@@ -52,11 +54,12 @@ class Finding:
     # For the table of what a template does with each shape of request.
     shape: str | None = None
     effect: str | None = None  # refuses, drops, garbles or crashes
+    urgent: bool = False  # for a note: it is printed even without -v
     inherited: bool = False
     accepted: str | None = None  # the reason that the settings give
-    # The beginnings of the keys under which the same cause may have been reported already.
-    same_as: tuple[str, ...] = ()
-    accepted_as: tuple[str, ...] = ()  # further keys by which stored settings accept it
+    same_as: tuple[str, ...] = ()  # the kinds or keys under which its cause may have been reported already
+    accepted_as: tuple[str, ...] = ()  # Stored settings accept it by any of these keys too,
+    covers: tuple[str, ...] = ()  # and by all of these together.
 
     def evidence(self) -> list[tuple[str, str]]:
         rows = zip(self.labels, (self.input, self.expected, self.actual), strict=True)
@@ -72,6 +75,7 @@ class Result:
     seconds: float = 0.0
     findings: tuple[Finding, ...] = ()
     applies: bool = True  # False for a skip where the model has nothing for the check to judge
+    option: str | None = None  # for a skip: the one that would give the check its input
 
     @property
     def failed(self) -> bool:

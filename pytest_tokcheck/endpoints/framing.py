@@ -8,7 +8,14 @@ from typing import Any
 import httpx
 from httpx_sse import EventSource
 
-from pytest_tokcheck.endpoints.protocol import MAX_REPLY_BYTES, InvalidBytes, Rejected, ServerError, cut_stream
+from pytest_tokcheck.endpoints.protocol import (
+    MAX_REPLY_BYTES,
+    Breakdown,
+    InvalidBytes,
+    Rejected,
+    ServerError,
+    cut_stream,
+)
 
 _VALUE = re.compile(r"\S")
 _DONE = "[DONE]"
@@ -21,7 +28,9 @@ def gather(parts: Iterable[bytes]) -> bytes:
         body += part
         if len(body) > MAX_REPLY_BYTES:
             raise ServerError(
-                f"sends more than the limit of {MAX_REPLY_BYTES >> 20} MiB", "check that it obeys the token limit"
+                Breakdown.SENDS_MORE_THAN_THE_LIMIT_OF_8_MIB,
+                "check that it obeys the token limit",
+                figure=MAX_REPLY_BYTES >> 20,
             )
     return bytes(body)
 
@@ -77,5 +86,5 @@ def _values(payload: str, *, is_last: bool) -> Iterator[Any]:
             if is_last and rest.startswith("{") and not rest.rstrip().endswith("}"):
                 raise cut_stream() from None
             advice = "check the kind and the URL of the endpoint"
-            raise ServerError("does not answer in JSON", advice, rest.partition("\n")[0][:200]) from None
+            raise ServerError(Breakdown.DOES_NOT_ANSWER_IN_JSON, advice, rest.partition("\n")[0][:200]) from None
         yield value

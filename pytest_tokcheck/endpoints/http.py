@@ -1,6 +1,5 @@
 """A polite HTTP client: one host, time-outs, few retries, a cap on size, and no secret in any message."""
 
-import base64
 import html
 import os
 import re
@@ -12,13 +11,22 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from ipaddress import ip_address
 from itertools import takewhile
-from typing import Any
+from typing import Any, NoReturn
 from urllib.request import getproxies, proxy_bypass
 
 import httpx
+from tenacity import RetryCallState, Retrying, retry_if_result
 
 from pytest_tokcheck.endpoints import framing
-from pytest_tokcheck.endpoints.protocol import ATTEMPTS, Response, ServerError, Stalled, Transport, cut_stream
+from pytest_tokcheck.endpoints.protocol import (
+    ATTEMPTS,
+    Breakdown,
+    Response,
+    ServerError,
+    Stalled,
+    Transport,
+    cut_stream,
+)
 
 KEY_VARIABLE = "TOKCHECK_API_KEY"
 _BUSY = (429, 502, 503, 504)
@@ -36,9 +44,8 @@ class Http(Transport):
             **{k.lower(): v for k, v in headers.items()},
         }
         if given.username:
-            self._headers["authorization"] = (
-                "Basic " + base64.b64encode(f"{given.username}:{given.password}".encode()).decode()
-            )
+            signed = next(httpx.BasicAuth(given.username, given.password).auth_flow(httpx.Request("GET", self.url)))
+            self._headers["authorization"] = signed.headers["authorization"]
         self._query = given.params
         values = [*self._headers.values(), given.password, *given.params.values()]
         # A short value, such as a version, is no secret, and hiding it would change the replies.
@@ -59,24 +66,22 @@ class Http(Transport):
     def send(self, path: str, body: Mapping[str, Any] | None = None, *, stream: bool = False) -> Response:
         if self._proxy_would_read_key:
             raise ServerError(
-                "is behind a proxy, which would read the key of an http:// URL, so nothing was sent",
+                Breakdown.IS_BEHIND_A_PROXY,
                 "give an https:// URL, or put the server's host into NO_PROXY",
             )
-        for attempt in range(1, ATTEMPTS + 1):
-            status, headers, text = self._exchange(path, body)
-            wait = _retry_after(headers.get("retry-after"), attempt / 2)
-            if status not in _BUSY:
-                break
-            if attempt == ATTEMPTS or wait > _LONGEST_WAIT:
-                raise ServerError(f"is busy or down (status {status}, {attempt} tries)", "run again later", text[:200])
-            time.sleep(wait)
+        retrying = Retrying(
+            retry=retry_if_result(lambda answer: answer[0] in _BUSY),
+            wait=_wait,
+            stop=lambda state: state.attempt_number == ATTEMPTS or _wait(state) > _LONGEST_WAIT,
+            retry_error_callback=_give_up,
+        )
+        status, headers, text = retrying(self._exchange, path, body)
         if status in (401, 403):
+            refusal = Breakdown.REFUSES_THE_KEY if self._headers else Breakdown.REFUSES_REQUESTS_WITHOUT_A_KEY
             fix = f'set {KEY_VARIABLE}, or "endpoint-headers" in the settings'
-            raise ServerError(
-                f"refuses {'the key' if self._headers else 'requests without a key'} (status {status})", fix
-            )
+            raise ServerError(refusal, fix, figure=f"status {status}")
         if 300 <= status < 400:
-            raise ServerError(f"redirects (status {status}), which is not followed", "give the final URL")
+            raise ServerError(Breakdown.REDIRECTS, "give the final URL", figure=f"status {status}")
         return Response(framing.parse(text, status), headers)
 
     def _exchange(self, path: str, body: Mapping[str, Any] | None) -> tuple[int, Mapping[str, str], str]:
@@ -114,7 +119,7 @@ class Http(Transport):
                 raise cut_stream() from None
             is_ours = isinstance(error, httpx.LocalProtocolError | UnicodeError)
             detail = "a header is not valid" if is_ours else self.hidden(f"{type(error).__name__}: {error}")[:300]
-            raise ServerError("cannot be reached", "start it, or correct the URL", detail) from None
+            raise ServerError(Breakdown.CANNOT_BE_REACHED, "start it, or correct the URL", detail) from None
         if time.monotonic() >= deadline:
             raise TimeoutError
         return response.status_code, response.headers, data
@@ -157,3 +162,15 @@ def _retry_after(value: str | None, default: float) -> float:
     with suppress(TypeError, ValueError):
         return max(0.0, parsedate_to_datetime(value or "").timestamp() - time.time())
     return default
+
+
+def _wait(state: RetryCallState) -> float:
+    assert state.outcome
+    return _retry_after(state.outcome.result()[1].get("retry-after"), state.attempt_number / 2)
+
+
+def _give_up(state: RetryCallState) -> NoReturn:
+    assert state.outcome
+    status, _, text = state.outcome.result()
+    figure = f"status {status}, {state.attempt_number} tries"
+    raise ServerError(Breakdown.IS_BUSY_OR_DOWN, "run again later", text[:200], figure=figure)

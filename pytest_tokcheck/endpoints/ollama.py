@@ -3,7 +3,7 @@
 from typing import Any
 
 from pytest_tokcheck.endpoints.openai import ADVICE
-from pytest_tokcheck.endpoints.protocol import Completion, Endpoint, Request, ServerError, cut_stream
+from pytest_tokcheck.endpoints.protocol import Breakdown, Completion, Endpoint, Request, ServerError, cut_stream
 
 
 class Ollama(Endpoint):
@@ -15,7 +15,10 @@ class Ollama(Endpoint):
         self.model_name = self.choose_model([name.removesuffix(":latest") for name in served])
         if self.model_name is None:
             raise ServerError(
-                f"has {len(served)} models", 'name one as "endpoint-model" in the settings', ", ".join(served)
+                Breakdown.HAS_SEVERAL_MODELS,
+                'name one as "endpoint-model" in the settings',
+                ", ".join(served),
+                figure=len(served),
             )
 
     def complete(self, request: Request) -> Completion:

@@ -4,12 +4,13 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any
 
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.prompts.dialect import with_string_arguments
 from pytest_tokcheck.replies.message import Parsed
-from pytest_tokcheck.template.renderer import with_string_arguments
 
 MAX_REQUESTS = 100  # in one run, retries included
 MAX_REPLY_BYTES = 8 * 2**20
@@ -22,11 +23,33 @@ _STATED_COUNT = re.compile(
 )
 
 
-class ServerError(Exception):
-    """The server cannot be worked with. The message continues "The server ..."."""
+class Breakdown(StrEnum):
+    """Each continues "The server ...". The names are the keys of findings."""
 
-    def __init__(self, problem: str, fix: str, detail: str = "") -> None:
-        super().__init__(problem)
+    CANNOT_BE_REACHED = "cannot be reached"
+    IS_BEHIND_A_PROXY = "is behind a proxy, which would read the key of an http:// URL, so nothing was sent"
+    IS_BUSY_OR_DOWN = "is busy or down ({})"
+    REFUSES_THE_KEY = "refuses the key ({})"
+    REFUSES_REQUESTS_WITHOUT_A_KEY = "refuses requests without a key ({})"
+    REFUSES_THE_CALL = "refuses the call ({})"
+    REDIRECTS = "redirects ({}), which is not followed"
+    STALLS = "stalls: no answer within {} seconds"
+    ANSWERS_WITH_AN_ERROR = "answers with an error ({})"
+    ANSWERS_IN_ANOTHER_PROTOCOL = "answers in another protocol"
+    DOES_NOT_ANSWER_IN_JSON = "does not answer in JSON"
+    SENDS_INVALID_BYTES_WHICH_ARE_NO_UTF_8 = "sends invalid bytes, which are no UTF-8"
+    SENDS_MORE_THAN_THE_LIMIT_OF_8_MIB = "sends more than the limit of {} MiB"
+    NEEDS_MORE_THAN_THE_LIMIT_OF_100_REQUESTS = "needs more than the limit of {} requests"
+    CUTS_ITS_STREAM_BEFORE_THE_END = "cuts its stream before the end"
+    HAS_SEVERAL_MODELS = "has {} models"
+
+
+class ServerError(Exception):
+    """The server cannot be worked with."""
+
+    def __init__(self, breakdown: Breakdown, fix: str, detail: str = "", *, figure: object = "") -> None:
+        super().__init__(breakdown.format(figure))
+        self.breakdown = breakdown
         self.fix = fix
         self.detail = detail
 
@@ -35,7 +58,7 @@ class Rejected(ServerError):
     """The server works, and refuses this one request."""
 
     def __init__(self, status: int, detail: str) -> None:
-        super().__init__(f"answers with an error (status {status})", "see the server's log", detail)
+        super().__init__(Breakdown.ANSWERS_WITH_AN_ERROR, "see the server's log", detail, figure=f"status {status}")
         self.status = status
 
     @property
@@ -46,19 +69,20 @@ class Rejected(ServerError):
 
 class Stalled(ServerError):
     def __init__(self, seconds: float) -> None:
-        super().__init__(f"stalls: no answer within {seconds:g} seconds", 'see its load, or raise "endpoint-timeout"')
+        super().__init__(Breakdown.STALLS, 'see its load, or raise "endpoint-timeout"', figure=f"{seconds:g}")
 
 
 class InvalidBytes(Rejected):
     def __init__(self, error: UnicodeDecodeError) -> None:
         super().__init__(200, f"invalid UTF-8 at byte {error.start}: {error.object[error.start : error.end]!r}")
-        self.args = ("sends invalid bytes, which are no UTF-8",)
+        self.breakdown = Breakdown.SENDS_INVALID_BYTES_WHICH_ARE_NO_UTF_8
+        self.args = (self.breakdown.value,)
         self.fix = "make it hold back a character until its last byte has come"
 
 
 def cut_stream(detail: str = "") -> ServerError:
     fix = "see the logs and time-outs of the server, and of any proxy before it"
-    return ServerError("cuts its stream before the end", fix, detail[:400])
+    return ServerError(Breakdown.CUTS_ITS_STREAM_BEFORE_THE_END, fix, detail[:400])
 
 
 @dataclass(frozen=True)
@@ -136,7 +160,11 @@ class Transport(ABC):
     def count_request(self) -> None:
         self._sent += 1
         if self._sent > MAX_REQUESTS:
-            raise ServerError(f"needs more than the limit of {MAX_REQUESTS} requests", "run again when it is less busy")
+            raise ServerError(
+                Breakdown.NEEDS_MORE_THAN_THE_LIMIT_OF_100_REQUESTS,
+                "run again when it is less busy",
+                figure=MAX_REQUESTS,
+            )
 
     def optional(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
         """The value of a route that the server may not have; else None."""

@@ -7,7 +7,16 @@ from typing import Any
 
 from pytest_tokcheck.backends.extras import need
 from pytest_tokcheck.endpoints import framing
-from pytest_tokcheck.endpoints.protocol import ATTEMPTS, Rejected, Response, ServerError, Stalled, Transport, cut_stream
+from pytest_tokcheck.endpoints.protocol import (
+    ATTEMPTS,
+    Breakdown,
+    Rejected,
+    Response,
+    ServerError,
+    Stalled,
+    Transport,
+    cut_stream,
+)
 
 _SAFE_TO_SHOW = ("ValidationError", "ValidationException", "ModelNotReadyException", "ModelStreamError")
 
@@ -47,12 +56,12 @@ class SageMaker(Transport):
             # A message about credentials can quote the request's signature and token.
             detail = str(reply["Error"].get("Message", ""))[:400] if code in _SAFE_TO_SHOW else ""
             fix = "check the endpoint's name, the region and the credentials"
-            raise ServerError(f"refuses the call ({code})", fix, detail) from None
+            raise ServerError(Breakdown.REFUSES_THE_CALL, fix, detail, figure=code) from None
         except exceptions.BotoCoreError as error:
             if "Timeout" in type(error).__name__:
                 raise Stalled(self._timeout) from None
             fix = "check the AWS credentials, the region and the connection"
-            raise ServerError("cannot be reached", fix, type(error).__name__) from None
+            raise ServerError(Breakdown.CANNOT_BE_REACHED, fix, type(error).__name__) from None
         except Exception as error:
             if not type(error).__module__.startswith(("urllib3", "botocore")):
                 raise

@@ -6,14 +6,13 @@ from dataclasses import replace
 from datetime import datetime
 from weakref import finalize
 
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.conversations.examples import user
-from pytest_tokcheck.core.errors import Inapplicable, Skip, first_line
+from pytest_tokcheck.core.errors import Inapplicable, RenderError, Skip, first_line
 from pytest_tokcheck.endpoints import connect
-from pytest_tokcheck.endpoints.protocol import Completion, Rejected, Request, ServerError
-from pytest_tokcheck.template.routes import Route
-from pytest_tokcheck.template.sandbox import RenderError
+from pytest_tokcheck.endpoints.protocol import Breakdown, Completion, Rejected, Request, ServerError
+from pytest_tokcheck.model.model import Model
+from pytest_tokcheck.prompts.routes import Route
 
 
 def asking(question: str) -> Chat:
@@ -26,7 +25,7 @@ class Server:
         finalize(model, self.endpoint.transport.close)
         self._view = model.tokenizer.view
         self._arguments = model.options.template_arguments
-        self._template = model.chat.template if model.chat.exists else None
+        self._template = model.chat.renderer if model.chat.exists else None
         self._answers: dict[tuple[str, Request, int], Completion] = {}
         self.breakdown: ServerError | None = None
         self.greeted = self.reported = False
@@ -155,7 +154,7 @@ class Server:
             raise
         except (LookupError, TypeError, AttributeError, ValueError) as error:
             self.breakdown = ServerError(
-                "answers in another protocol", "check the kind of the endpoint", first_line(error)
+                Breakdown.ANSWERS_IN_ANOTHER_PROTOCOL, "check the kind of the endpoint", first_line(error)
             )
             raise self.breakdown from None
 

@@ -5,21 +5,22 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Literal
 
-from pytest_tokcheck.checkpoint.replies import Reply
-from pytest_tokcheck.checkpoint.views import View
 from pytest_tokcheck.core.errors import Inapplicable, Skip
 from pytest_tokcheck.endpoints.protocol import Request
 from pytest_tokcheck.endpoints.session import Server
+from pytest_tokcheck.observing.streams import Reply
+from pytest_tokcheck.tokenizing.views import View
 
 FORCED = "alpha beta🦜 gamma END tail, Größe  你好 and more"
 QUESTION = f"Repeat this line exactly: {FORCED}"
 LIMIT = 64
+ENDS_INSIDE = "that ends inside a token"
 
 Verdict = Literal["removed", "kept", "kept with its token", "missed", "partly leaked", "cut too early", "unclear"]
 
 
 @dataclass(frozen=True)
-class StopTrial:
+class StopAttempt:
     place: str
     request: Request
     expected: str
@@ -48,18 +49,18 @@ def _stops(view: View, text: str) -> Iterator[tuple[str, str, int]]:
             continue
         # Each stop string, and how far before the token's end it ends.
         cases = {"that is a whole token": (piece, 0), "that starts inside a token": (piece[1:], 0)}
-        cases |= {"across two tokens": (before[-2:] + piece, 0), "that ends inside a token": (piece[:-1], 1)}
+        cases |= {"across two tokens": (before[-2:] + piece, 0), ENDS_INSIDE: (piece[:-1], 1)}
         for place, (stop, short) in cases.items():
             if stop.isascii() and text.find(stop) + len(stop) == end - short:
                 found.setdefault(place, (stop, end))
     return ((place, *case) for place, case in found.items())
 
 
-def try_stops(server: Server, view: View) -> list[StopTrial]:
+def try_stops(server: Server, view: View) -> list[StopAttempt]:
     if not server.endpoint.takes_stops:
         raise Inapplicable("this server takes no stop strings in a request")
     request, whole = reference(server)
-    trials = []
+    attempts = []
     for place, stop, token_end in _stops(view, whole):
         for stream in (False, True):
             asked = replace(request, stop=stop, stream=stream)
@@ -67,10 +68,10 @@ def try_stops(server: Server, view: View) -> list[StopTrial]:
             verdict = _verdict(text, expected, stop, whole[len(expected) + len(stop) : token_end])
             if verdict == "cut too early" and server.ask(request, repeat=1).text != whole:
                 verdict = "unclear"  # The server is not deterministic.
-            trials.append(StopTrial(place, asked, expected, text, verdict))
-    if all(trial.verdict == "unclear" for trial in trials):
+            attempts.append(StopAttempt(place, asked, expected, text, verdict))
+    if all(attempt.verdict == "unclear" for attempt in attempts):
         raise Skip("the server's replies vary too much, or hold no plain word, to place a stop string in")
-    return trials
+    return attempts
 
 
 def _verdict(text: str, expected: str, stop: str, rest_of_token: str) -> Verdict:

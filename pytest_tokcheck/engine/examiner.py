@@ -2,35 +2,34 @@
 
 import ctypes
 import gc
-import re
 import time
 import traceback
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from pytest_tokcheck.backends.hub import HubRepo
-from pytest_tokcheck.checkpoint.files import Files
-from pytest_tokcheck.checkpoint.fingerprint import fingerprint
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.config.options import Options
 from pytest_tokcheck.config.sources import Source
-from pytest_tokcheck.config.user_code import UserCode
-from pytest_tokcheck.core.display import printable
-from pytest_tokcheck.core.errors import Inapplicable, Skip, Unusable, backtracking_in, first_line
+from pytest_tokcheck.core.errors import Inapplicable, Skip, Unasked, Unusable, backtracking_in, first_line
 from pytest_tokcheck.core.front import Front
-from pytest_tokcheck.core.results import LEVELS, Finding, Result, slug, worst
-from pytest_tokcheck.core.secrets import without_secrets
-from pytest_tokcheck.engine.advice import fitted
+from pytest_tokcheck.core.results import LEVELS, Finding, Result, worst
 from pytest_tokcheck.engine.needs import OUTSIDE_THE_FILES, Need, require
 from pytest_tokcheck.engine.registry import Check, all_checks, loading_check
 from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.engine.wording import finding_of, safe
+from pytest_tokcheck.faults import Fault, Kinds
+from pytest_tokcheck.files.model_files import Files
+from pytest_tokcheck.model.fingerprint import fingerprint
+from pytest_tokcheck.model.model import Model
 
 UNREADABLE = "the model cannot be read: see "
+_BACKTRACKS = Kinds("*").fail(
+    "pattern-backtracks", "{damage}.", "The regex engine gives up after too many retries, and the library panics."
+)
 
 
 class Answer(NamedTuple):
@@ -44,10 +43,6 @@ class Examiner:
     def __init__(self, options: Options) -> None:
         self.options = options
         self._model: Model | None = None
-
-    @cached_property
-    def user_code(self) -> UserCode | None:
-        return UserCode(self.options.code) if self.options.code else None
 
     def model(self, source: Source, repo: HubRepo | None = None) -> Model:
         if self._model is None or self._model.source != source:
@@ -70,46 +65,40 @@ class Examiner:
 
     def examine(self, source: Source, check: Check, front: Front) -> Answer:
         model, started = self.model(source), time.perf_counter()
-        run = self._run(front)
+        run = self._run(check, front)
         result = self._attempt(check, model, run)
         inherited = self._of_the_base(check, model, front) if result.outcome in ("fail", "warn") else set()
-        findings = tuple(
-            replace(f, line=f.line or model.files.line_at_fault(f), inherited=(f.key, f.summary, f.actual) in inherited)
-            for f in result.findings
-        )
+        findings = tuple(replace(f, inherited=(f.key, f.summary, f.actual) in inherited) for f in result.findings)
         return Answer(replace(result, findings=findings, seconds=round(time.perf_counter() - started, 3)), run.matched)
 
-    def _run(self, front: Front) -> Run:
-        return Run(self.options, front, lambda: self.user_code)
+    def _run(self, check: Check, front: Front) -> Run:
+        return Run(check.id, self.options, front)
 
     def _attempt(self, check: Check, model: Model, run: Run) -> Result:
         """No exception leaves here: its traceback would keep the model in memory."""
-        findings: list[Finding] = []
+        faults: list[Fault] = []
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Other libraries' warnings, which the user may have made errors.
-                if not check.loads:
-                    model.require_intact()
-                require(check.needs, check.cost, model)
-                for finding in check.function(model, run):
-                    findings.append(fitted(finding, check, model))
-        except (Skip, Unusable) as skip:
-            if check.on_skip and isinstance(skip, Skip) and not findings:
-                findings += filter(None, [check.on_skip(model, skip)])
-            if not findings:
-                reason = str(skip) if isinstance(skip, Skip) else UNREADABLE + loading_check().id
-                return Result(check.id, "skip", _safe(reason), applies=not isinstance(skip, Inapplicable))
+                skip = _collect(check, model, run, faults)
+                findings = _distinct(check, faults, model)
         except BaseException as error:
             if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # of Rust code
                 raise
-            if not (damage := backtracking_in(error)):
-                frame = traceback.extract_tb(error.__traceback__)[-1]
-                reason = f"{first_line(error)} (at {Path(frame.filename).name}:{frame.lineno})"
-                return Result(check.id, "error", _safe(reason), run.cases, findings=_distinct(check, findings))
-            findings.append(_backtracking(damage, error))
+            if damage := backtracking_in(error):
+                faults.append(_backtracking(damage, error))
+                return Result(check.id, "fail", None, run.cases, findings=_distinct(check, faults, model))
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            reason = safe(f"{first_line(error)} (at {Path(frame.filename).name}:{frame.lineno})")
+            findings = ()
+            with suppress(Exception):  # The error may be in their wording.
+                findings = _distinct(check, faults, model)
+            return Result(check.id, "error", reason, run.cases, findings=findings)
+        if skip and not findings:
+            return skip
         if not run.cases and not findings:
             return Result(check.id, "skip", "the model has nothing that this check applies to", applies=False)
-        return Result(check.id, worst(findings), None, run.cases, findings=_distinct(check, findings))
+        return Result(check.id, worst(findings), None, run.cases, findings=findings)
 
     def _of_the_base(self, check: Check, model: Model, front: Front) -> set[tuple[str, str, str]]:
         if check.loads or check.needs & {*OUTSIDE_THE_FILES, Need.USER_CODE}:
@@ -118,42 +107,41 @@ class Examiner:
             base = model.base
         except (Skip, Unusable):
             return set()
-        return {(f.key, f.summary, f.actual) for f in self._attempt(check, base, self._run(front)).findings}
+        return {(f.key, f.summary, f.actual) for f in self._attempt(check, base, self._run(check, front)).findings}
 
 
-def _safe(text: str) -> str:
-    return printable(without_secrets(text))
+def _collect(check: Check, model: Model, run: Run, faults: list[Fault]) -> Result | None:
+    """Add what the check finds to `faults`. If it cannot go on, give its skip."""
+    try:
+        if not check.loads:
+            model.require_intact()
+        require(check.needs, check.cost, model)
+        faults += check.function(model, run)  # What came before a skip or an error stays.
+    except Unusable:
+        return Result(check.id, "skip", UNREADABLE + loading_check().id)
+    except Skip as skip:
+        if check.on_skip and not faults:
+            faults += filter(None, [check.on_skip(model, skip)])
+        option = skip.option if isinstance(skip, Unasked) else None
+        return Result(check.id, "skip", safe(str(skip)), applies=not isinstance(skip, Inapplicable), option=option)
+    return None
 
 
-def _backtracking(damage: Unusable, error: BaseException) -> Finding:
-    return Finding(
-        "fail",
-        f"{damage}.",
-        key="pattern-backtracks",
-        same_as=tuple(f"{check_id}/pattern-backtracks" for check_id in all_checks()),
+def _backtracking(damage: Unusable, error: BaseException) -> Fault:
+    return _BACKTRACKS(
+        damage=damage,
+        same_as=tuple(f"{check_id}/{_BACKTRACKS.key}" for check_id in all_checks()),
         actual=first_line(error),
         labels=("", "", "error"),
-        cause="The regex engine gives up after too many retries, and the tokenizers library panics.",
         fix=damage.fix,
         file=damage.file,
     )
 
 
-def _distinct(check: Check, findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """One finding for each key: of the worst level, the first. So a check may report a fault wherever it meets it."""
-    kept: dict[str, Finding] = {}
-    for finding in sorted(findings, key=lambda finding: LEVELS.index(finding.level)):
-        kept.setdefault(f"{check.id}/{slug(finding.key)}", finding)
-    return tuple(
-        replace(
-            finding,
-            key=key,
-            summary=_safe(finding.summary).replace("\n", "\\n"),
-            cause=_safe(re.sub("^the ", "The ", finding.cause)),
-            fix=_safe(finding.fix),
-            input=_safe(finding.input),
-            expected=_safe(finding.expected),
-            actual=_safe(finding.actual),
-        )
-        for key, finding in kept.items()
-    )
+def _distinct(check: Check, faults: Iterable[Fault], model: Model) -> tuple[Finding, ...]:
+    """One finding for each key, the worst first. So a check may report a fault wherever it meets it."""
+    kept: dict[str, Fault] = {}
+    for fault in sorted(faults, key=lambda fault: LEVELS.index(fault.level)):
+        kept.setdefault(fault.key, fault)
+    findings = (finding_of(fault, check, model) for fault in kept.values())
+    return tuple(sorted(findings, key=lambda finding: LEVELS.index(finding.level)))

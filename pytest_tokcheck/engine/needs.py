@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection
 from enum import Enum, IntEnum, auto
 
 from pytest_tokcheck.backends.extras import need
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.weights import has_weights
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.core.errors import Inapplicable, Skip, Unusable
+from pytest_tokcheck.core.errors import Inapplicable, Skip, Unasked, Unusable
+from pytest_tokcheck.model.model import Model
+from pytest_tokcheck.model.weights import has_weights
 
 
 class Need(Enum):
@@ -19,10 +19,11 @@ class Need(Enum):
     ENDPOINT = auto()
     BASE = auto()
     GENERATIVE = auto()  # a model that writes text, and no encoder
-    TEMPLATE = auto()
-    PLAIN_CHAT = auto()  # a template that renders one
+    TEMPLATE = auto()  # in Jinja
+    RENDERER = auto()  # that, or code that builds prompts
+    PLAIN_CHAT = auto()  # one that renders a plain chat
     CONVERSATIONS = auto()  # a template for chats, and the generated ones, which take a second to render
-    SURVEY = auto()  # those that a template takes, also if it is made for one task
+    CASES = auto()  # those that a template takes, also if it is made for one task
     TOKENS = auto()  # and their ids, which a GGUF file and a tokenizer with its own code give too
     TOKENIZER = auto()  # one that encodes and decodes text
     VOCABULARY = auto()  # all tokens as Python objects, which takes a second to build
@@ -51,6 +52,11 @@ def _skip_unless(met: object, reason: str) -> None:
         raise Skip(reason)
 
 
+def _given(value: object, what: str, option: str) -> None:
+    if not value:
+        raise Unasked(what, option)
+
+
 def _require_generation(model: Model) -> None:
     if model.kind == "encoder":
         raise Inapplicable("the model does not generate text")
@@ -62,20 +68,21 @@ def _has_rows(model: Model) -> bool:
 
 
 def _require_chats(model: Model) -> None:
-    task = "is an encoder's" if model.chat.template and model.kind == "encoder" else model.chat.format.task
+    task = "is an encoder's" if model.chat.renderer and model.kind == "encoder" else model.chat.format.task
     if task:
         raise Inapplicable(f"the template is not for chats: it {task}")
-    model.chat.template.need(Chat(examples.ONE_TURN), "a plain chat")
+    model.chat.renderer.need(Chat(examples.ONE_TURN), "a plain chat")
 
 
 _REQUIREMENTS: dict[Need, Callable[[Model], object]] = {
-    Need.USER_CODE: lambda m: _skip_unless(m.options.code, "your own code: pass --tokcheck-code FILE"),
-    Need.DATA: lambda m: _skip_unless(_has_rows(m), "fine-tuning rows: pass --tokcheck-data FILE"),
-    Need.ENDPOINT: lambda m: _skip_unless(m.options.endpoint, "a running server: pass --tokcheck-endpoint KIND=TARGET"),
+    Need.USER_CODE: lambda m: _given(m.options.code, "your own code", "--tokcheck-code FILE"),
+    Need.DATA: lambda m: _given(_has_rows(m), "fine-tuning rows", "--tokcheck-data FILE"),
+    Need.ENDPOINT: lambda m: _given(m.options.endpoint, "a running server", "--tokcheck-endpoint KIND=TARGET"),
     Need.BASE: lambda m: m.base,
     Need.GENERATIVE: _require_generation,
     Need.TEMPLATE: lambda m: m.chat.template,
-    Need.PLAIN_CHAT: lambda m: m.chat.template.need(Chat(examples.ONE_TURN), "a plain chat"),
+    Need.RENDERER: lambda m: m.chat.renderer,
+    Need.PLAIN_CHAT: lambda m: m.chat.renderer.need(Chat(examples.ONE_TURN), "a plain chat"),
     Need.CONVERSATIONS: _require_chats,
     Need.TOKENS: lambda m: m.tokenizer.views,
     Need.TOKENIZER: lambda m: m.tokenizer.require_code(),

@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.config.options import SUITES
 from pytest_tokcheck.core.errors import Skip
-from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.engine.needs import Cost, Need
 from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.faults import KINDS, Fault, Kind
+from pytest_tokcheck.model.model import Model
 
-CheckFunction = Callable[[Model, Run], Iterable[Finding]]
+CheckFunction = Callable[[Model, Run], Iterable[Fault]]
 
-OnSkip = Callable[[Model, Skip], Finding | None]
+OnSkip = Callable[[Model, Skip], Fault | None]
 _PACKAGE = "pytest_tokcheck.suites"
 # In their suites, these name the cause of what the others would only see the effect of.
 _FIRST: tuple[str, ...] = ("files.load", "template.renders", "generate.tied-head", "parity.vocabulary")
@@ -42,6 +42,10 @@ class Check:
     @property
     def suite(self) -> str:
         return self.id.partition(".")[0]
+
+    @property
+    def kinds(self) -> list[Kind]:
+        return [kind for kind in KINDS if kind.is_of(self.id)]
 
     @property
     def doc(self) -> str:

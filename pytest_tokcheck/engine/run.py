@@ -6,7 +6,7 @@ from random import Random
 from typing import TypeVar
 
 from pytest_tokcheck.config.options import Options
-from pytest_tokcheck.config.user_code import UserCode
+from pytest_tokcheck.config.user_code import UserCode, user_code_in
 from pytest_tokcheck.core.front import Front
 from pytest_tokcheck.inputs import search
 from pytest_tokcheck.inputs.texts import shortened
@@ -20,10 +20,10 @@ _Sized = TypeVar("_Sized", bound=Sized)
 class Run:
     """Inputs pass through here to be counted: a check that tried none is a skip."""
 
-    def __init__(self, options: Options, front: Front, user_code: Callable[[], UserCode | None]) -> None:
+    def __init__(self, check_id: str, options: Options, front: Front) -> None:
+        self.check_id = check_id
         self.options = options
         self.front = front
-        self._user_code = user_code
         self._cases = 0
         self.matched: list[tuple[Path, str]] = []  # the snapshots that the check found unchanged
 
@@ -33,7 +33,7 @@ class Run:
 
     @property
     def user_code(self) -> UserCode:
-        code = self._user_code()
+        code = user_code_in(self.options.code)
         assert code, "the check must declare that it needs the user's code"
         return code
 

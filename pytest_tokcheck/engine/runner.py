@@ -5,10 +5,9 @@ from dataclasses import replace
 
 from pytest_tokcheck.backends.hub import HubRepo
 from pytest_tokcheck.backends.private import keyword_expression
-from pytest_tokcheck.checkpoint.folder import open_folder
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.config.options import Options
 from pytest_tokcheck.config.sources import Source
+from pytest_tokcheck.config.user_code import user_code_in
 from pytest_tokcheck.core.display import suggestion
 from pytest_tokcheck.core.errors import NotFound, UsageError
 from pytest_tokcheck.core.front import Front
@@ -19,6 +18,8 @@ from pytest_tokcheck.engine.requests import REQUIRED, nothing_ran
 from pytest_tokcheck.engine.scheduler import Scheduler
 from pytest_tokcheck.engine.sharing import SharedAnswers
 from pytest_tokcheck.engine.verdicts import judge
+from pytest_tokcheck.files.folder import open_folder
+from pytest_tokcheck.model.model import Model
 
 
 class Runner:
@@ -37,7 +38,7 @@ class Runner:
         for check_id in (key.partition("/")[0] for key in options.accept):
             if check_id not in all_checks():
                 raise UsageError(f'accept: there is no check "{check_id}".{suggestion(check_id, all_checks())}')
-        self._examiner.user_code  # noqa: B018
+        user_code_in(options.code, reload=True)
         try:
             if len(options.model) == 1:  # Among several, a missing one is a failure of its own, and the others go on.
                 self.model(options.model[0]).files.folder  # noqa: B018

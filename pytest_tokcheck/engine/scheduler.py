@@ -12,22 +12,23 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from pytest_tokcheck.backends.hub import HubRepo
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.views import RAW
 from pytest_tokcheck.config.sources import Source
+from pytest_tokcheck.config.user_code import user_code_in
 from pytest_tokcheck.core.errors import Unusable
 from pytest_tokcheck.engine.examiner import Answer, Examiner
 from pytest_tokcheck.engine.needs import Need, met_only_in_front
 from pytest_tokcheck.engine.registry import Check
 from pytest_tokcheck.engine.sharing import SharedAnswers
 from pytest_tokcheck.engine.worker import Worker
+from pytest_tokcheck.model.model import Model
+from pytest_tokcheck.tokenizing.views import RAW
 
 _WORTH_IT = 20  # checks
 # Each worker loads the tokenizer, so for the largest ones more than two would cost too much memory.
 _LARGE_TOKENIZER = 20 * 2**20  # bytes
 # These are built once in each process, so one worker takes all the checks that need them.
 _SHARED = (Need.VOCABULARY, Need.OTHER_FORMS, Need.RANDOM_INPUTS)
-_RENDERED = {Need.CONVERSATIONS, Need.SURVEY}
+_RENDERED = {Need.CONVERSATIONS, Need.CASES}
 
 
 def _place(check: Check) -> tuple[bool, bool, int, int]:
@@ -118,7 +119,9 @@ class Scheduler:
 
     def plan(self, selected: Mapping[Source, list[Check]], *, front_loads: bool) -> None:
         # A model's own code may want torch. The user's may have registered a class, which no worker would know.
-        alone = self._examiner.options.trust_remote_code or "transformers" in sys.modules
+        options = self._examiner.options
+        alone = options.trust_remote_code or "transformers" in sys.modules
+        alone |= "render_chat" in (user_code_in(options.code) or ())  # Most checks then call it.
         if selected and not alone and not multiprocessing.current_process().daemon:  # A daemon may start no process.
             self._planned, self._front_loads = dict(selected), front_loads
             self._begin(next(iter(selected)))

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from hashlib import sha256
 
-from pytest_tokcheck.checkpoint.fingerprint import fingerprint
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.weights import has_weights
 from pytest_tokcheck.engine.examiner import UNREADABLE, Answer
 from pytest_tokcheck.engine.needs import Need, met_only_in_front
 from pytest_tokcheck.engine.registry import Check
+from pytest_tokcheck.model.fingerprint import fingerprint
+from pytest_tokcheck.model.model import Model
+from pytest_tokcheck.model.weights import has_weights
 
 
 class SharedAnswers:

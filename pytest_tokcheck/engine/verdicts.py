@@ -42,7 +42,9 @@ def _has_cause(finding: Finding, reported: Finding) -> bool:
         return False
     if finding.shape and (finding.shape, finding.effect) == (reported.shape, reported.effect):
         return True
-    return reported.key.startswith(finding.same_as) or (bool(finding.edits) and _fix(finding) == _fix(reported))
+    if reported.kind in finding.same_as or reported.key in finding.same_as:
+        return True
+    return bool(finding.edits) and _fix(finding) == _fix(reported)
 
 
 def _fix(finding: Finding) -> set[tuple[object, ...]]:
@@ -59,6 +61,8 @@ def _with_acceptances(check: Check, result: Result, options: Options) -> Result:
         if finding.level == "note" or (check.loads and finding.level == "fail"):  # Nothing else was checked then.
             return None
         reason = next(filter(None, map(options.accept.get, (finding.key, *finding.accepted_as, check.id))), None)
+        if not reason and finding.covers and all(map(options.accept.get, finding.covers)):
+            reason = " ".join(dict.fromkeys(options.accept[key] for key in finding.covers))
         return reason and printable(reason)
 
     findings = tuple(replace(finding, accepted=reason_for(finding)) for finding in result.findings)

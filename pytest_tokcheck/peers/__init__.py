@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_tokcheck.backends.sentencepiece import is_tiktoken
-from pytest_tokcheck.checkpoint.folder import MISTRAL_FILES, Folder, inspect_file
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.views import RAW
 from pytest_tokcheck.core.errors import Skip, Unusable, first_line
+from pytest_tokcheck.files.folder import MISTRAL_FILES, Folder, inspect_file
+from pytest_tokcheck.files.modelfile import modelfile_in
+from pytest_tokcheck.model.model import Model
 from pytest_tokcheck.peers.folder import OtherFolder, open_tokenizer_file
 from pytest_tokcheck.peers.gguf import Gguf
 from pytest_tokcheck.peers.keras import Keras
 from pytest_tokcheck.peers.mistral import MistralCommon
-from pytest_tokcheck.peers.modelfile import modelfile_in
 from pytest_tokcheck.peers.peer import Peer
 from pytest_tokcheck.peers.sentencepiece import SentencePiece
+from pytest_tokcheck.tokenizing.views import RAW
 
 
 @dataclass

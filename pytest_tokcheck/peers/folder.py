@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_tokcheck.checkpoint.folder import Folder
-from pytest_tokcheck.checkpoint.loading import open_raw
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.views import RAW, View
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.core.errors import Unusable
+from pytest_tokcheck.files.folder import Folder
+from pytest_tokcheck.model.model import Model
 from pytest_tokcheck.peers.peer import Peer
-from pytest_tokcheck.template.renderer import Template
+from pytest_tokcheck.prompts.renderer import Renderer
+from pytest_tokcheck.tokenizing.loading import open_raw
+from pytest_tokcheck.tokenizing.views import RAW, View
 
 _SHAPE = (("hidden_size", "n_embd", "d_model"), ("num_hidden_layers", "n_layer", "num_layers"))
 
@@ -51,8 +51,8 @@ class OtherFolder(NativePeer):
         shapes = ([each.config.number(*keys) for each in (model, like)] for keys in _SHAPE)
         self.is_draft = any(theirs and ours and theirs.value != ours.value for theirs, ours in shapes)
 
-    def template(self, like: Template) -> Template | None:
-        return self._model.chat.template if self._model.chat.exists else None
+    def renderer(self, like: Renderer) -> Renderer | None:
+        return self._model.chat.renderer if self._model.chat.exists else None
 
 
 def open_tokenizer_file(path: Path) -> NativePeer:

@@ -6,9 +6,10 @@ from pathlib import Path
 from pytest_tokcheck.backends.gguf_file import GgufFile
 from pytest_tokcheck.core.display import quote
 from pytest_tokcheck.core.errors import Skip
-from pytest_tokcheck.peers.modelfile import modelfile_in
+from pytest_tokcheck.files.modelfile import modelfile_in
 from pytest_tokcheck.peers.peer import Peer
-from pytest_tokcheck.template.renderer import Template, TemplateFile
+from pytest_tokcheck.prompts.renderer import Renderer
+from pytest_tokcheck.template.jinja import Template, TemplateFile
 
 
 class Gguf(Peer):
@@ -31,7 +32,7 @@ class Gguf(Peer):
             named = file.value("pre")
             self.split_advice = f"correct its tokenizer.ggml.pre, which is {quote(named) if named else 'missing'}"
 
-    def template(self, like: Template) -> Template | None:
+    def renderer(self, like: Renderer) -> Renderer | None:
         sources = self._file.templates
         return Template(TemplateFile(self.name, sources), like.tokens, like.arguments) if sources else None
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.peers.modelfile import Modelfile
-from pytest_tokcheck.template.renderer import Template
+from pytest_tokcheck.files.modelfile import Modelfile
+from pytest_tokcheck.prompts.renderer import Renderer
 
 
 class Peer:
@@ -35,10 +34,6 @@ class Peer:
     def decode(self, ids: Sequence[int]) -> str | None:
         return None
 
-    def template(self, like: Template) -> Template | None:
-        """Its Jinja template, if chats are rendered by one."""
-        return None
-
-    def encode_chat(self, chat: Chat) -> list[int] | None:
-        """For one that builds chats in code. None if it refuses this one."""
+    def renderer(self, like: Renderer) -> Renderer | None:
+        """What builds its prompts, with the tokens and arguments of `like`."""
         return None

@@ -9,7 +9,7 @@ from pytest_tokcheck.core.errors import Skip, Unusable
 from pytest_tokcheck.plugin.tokenizer_state import TokenizerState
 
 if TYPE_CHECKING:
-    from pytest_tokcheck.checkpoint.model import Model
+    from pytest_tokcheck.model.model import Model
 
 MODEL_FIXTURE = "_tokcheck_model_under_test"
 TOKENIZER_STATE = pytest.StashKey[TokenizerState]()

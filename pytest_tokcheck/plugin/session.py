@@ -9,19 +9,20 @@ from typing import Any
 
 import pytest
 
-from pytest_tokcheck.checkpoint.files import Files, with_all_parts
 from pytest_tokcheck.config.options import Options
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.core.display import printable
 from pytest_tokcheck.core.errors import Skip, Unusable, UsageError
 from pytest_tokcheck.core.results import Finding, Result
 from pytest_tokcheck.engine.runner import Runner
+from pytest_tokcheck.files.model_files import Files, with_all_parts
 from pytest_tokcheck.plugin.fixtures import TOKENIZER_STATE
 from pytest_tokcheck.plugin.items import CheckItem
 from pytest_tokcheck.plugin.node_ids import ROOT, split_id
 from pytest_tokcheck.plugin.selection import Selection, source_of
 from pytest_tokcheck.plugin.tokenizer_state import TokenizerState
-from pytest_tokcheck.reports.report import Origin, Report
+from pytest_tokcheck.reports.report import Report
+from pytest_tokcheck.reports.results import Origin
 from pytest_tokcheck.reports.tally import Tally, origin_of
 from pytest_tokcheck.reports.text import describe, sections
 

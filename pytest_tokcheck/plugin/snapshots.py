@@ -19,7 +19,7 @@ from pytest_tokcheck.core.storage import write_atomically
 from pytest_tokcheck.snapshots.document import header, line_diff
 
 if TYPE_CHECKING:
-    from pytest_tokcheck.checkpoint.model import Model
+    from pytest_tokcheck.model.model import Model
 
 
 class _TextFile(SingleFileSnapshotExtension):

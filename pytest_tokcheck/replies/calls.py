@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_tokcheck.conversations.leaves import functions_of
+from pytest_tokcheck.conversations.values import functions_of
 from pytest_tokcheck.replies.message import Call
 from pytest_tokcheck.replies.values import ObjectReader, Unreadable, typed
 from pytest_tokcheck.replies.writer import Tools

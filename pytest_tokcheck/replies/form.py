@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from itertools import pairwise, product
 from typing import Any
 
+from pytest_tokcheck.prompts.tags import TAG
 from pytest_tokcheck.replies.calls import ID, CallForm
 from pytest_tokcheck.replies.message import Call, Parsed, call_id
 from pytest_tokcheck.replies.values import ObjectReader, Unreadable
 from pytest_tokcheck.replies.writer import Writer, Written
-from pytest_tokcheck.template.markup import TAG
 
 _TEXT, _THOUGHT, _NAMES, _KEYS = "Zqtext.", "Zqthought.", ("zqfirst", "zqsecond"), ("zqa", "zqb")
 _VALUES: tuple[Any, ...] = ("Zqvalue", 7319)
@@ -28,6 +28,7 @@ _HARMONY = re.compile(r"(?P<channel>\S+?)commentary.*?(?P<message><[^<>]+>)$")
 
 @dataclass
 class ReplyForm:
+    tag: re.Pattern[str] = TAG
     reasoning_openers: set[str] = field(default_factory=set)
     reasoning_closer: str = ""
     content_openers: set[str] = field(default_factory=set)
@@ -46,9 +47,9 @@ class ReplyForm:
         return "\n".join((*own, *of_calls))
 
 
-def probe(writer: Writer) -> ReplyForm:
+def probe_replies(writer: Writer) -> ReplyForm:
     """What the probes show. `parser.derive` then tests it."""
-    form = ReplyForm()
+    form = ReplyForm(writer.format.tag)
     _probe_reasoning(writer, form)
     for reasoning, tools in product(("", _THOUGHT), (None, _TOOLS)):
         written = writer.write(Parsed(_TEXT, reasoning), tools)
@@ -75,9 +76,9 @@ def _probe_reasoning(writer: Writer, form: ReplyForm) -> None:
         if (written := writer.write(reply, _TOOLS if reply.calls else None, arguments)) and written.reply.reasoning:
             before, _, after = written.body.partition(_THOUGHT)
             # An opener that the prompt writes is its last tag.
-            closer = TAG.match(after.lstrip())
+            closer = form.tag.match(after.lstrip())
             prompt = written.prompt.rstrip().removesuffix(closer[0]) if closer else written.prompt
-            opener = before.strip() or "".join(re.findall(f"(?:{TAG.pattern})[^<]*$", prompt))
+            opener = before.strip() or "".join(re.findall(f"(?:{form.tag.pattern})[^<]*$", prompt))
             if closer and opener:
                 form.reasoning_openers.add(opener)
                 form.reasoning_closer = (

@@ -3,10 +3,11 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any
 
 from pytest_tokcheck.conversations.chat import Message
-from pytest_tokcheck.conversations.leaves import REASONING_FIELDS, parsed_arguments
+from pytest_tokcheck.conversations.values import REASONING_FIELDS, parsed_arguments
 
 
 @dataclass(frozen=True)
@@ -75,28 +76,57 @@ def call_id(number: int) -> str:
     return f"zqcallid{number}"
 
 
-def difference(right: Parsed, got: Parsed) -> str | None:
-    """What a parser does wrong, as the rest of a sentence. It also serves as a key."""
-    if len(got.calls) != len(right.calls):
-        if len(got.calls) > len(right.calls):
-            return "makes up a tool call"
-        return "leaves a tool call in the content" if right.calls[-1].name in got.content else "loses a tool call"
+class Harm(StrEnum):
+    """What a parser does wrong, as the rest of a sentence. The names are the keys of findings."""
+
+    MAKES_UP_A_TOOL_CALL = "makes up a tool call"
+    LEAVES_A_TOOL_CALL_IN_THE_CONTENT = "leaves a tool call in the content"
+    LOSES_A_TOOL_CALL = "loses a tool call"
+    CHANGES_THE_NAME_OF_A_TOOL = "changes the name of a tool"
+    GIVES_ARGUMENTS_THAT_ARE_NOT_A_JSON_OBJECT = "gives arguments that are not a JSON object"
+    CHANGES_THE_TYPE_OF_AN_ARGUMENT = "changes the type of an argument"
+    CHANGES_THE_ARGUMENTS_OF_A_CALL = "changes the arguments of a call"
+    LEAVES_REASONING_IN_THE_CONTENT = "leaves reasoning in the content"
+    LEAVES_MARKUP_IN_THE_CONTENT = "leaves markup in the content"
+    LOSES_CONTENT = "loses content"
+    CHANGES_THE_CONTENT = "changes the content"
+    CHANGES_THE_REASONING = "changes the reasoning"
+    LOSES_THE_REASONING = "loses the reasoning"
+
+    @property
+    def key(self) -> str:
+        return self.name.lower().replace("_", "-")
+
+
+def difference(right: Parsed, got: Parsed) -> Harm | None:
+    return difference_in_calls(right, got) or _difference_in_texts(right, got)
+
+
+def difference_in_calls(right: Parsed, got: Parsed) -> Harm | None:
+    if len(got.calls) > len(right.calls):
+        return Harm.MAKES_UP_A_TOOL_CALL
+    if len(got.calls) < len(right.calls):
+        return Harm.LEAVES_A_TOOL_CALL_IN_THE_CONTENT if right.calls[-1].name in got.content else Harm.LOSES_A_TOOL_CALL
     for ours, theirs in zip(right.calls, got.calls, strict=True):
         if ours.name != theirs.name:
-            return "changes the name of a tool"
+            return Harm.CHANGES_THE_NAME_OF_A_TOOL
         if not isinstance(theirs.arguments, dict):
-            return "gives arguments that are not a JSON object"
+            return Harm.GIVES_ARGUMENTS_THAT_ARE_NOT_A_JSON_OBJECT
         if _typed(ours.arguments) != _typed(theirs.arguments):
             only_types = _untyped(ours.arguments) == _untyped(theirs.arguments)
-            return "changes the type of an argument" if only_types else "changes the arguments of a call"
+            return Harm.CHANGES_THE_TYPE_OF_AN_ARGUMENT if only_types else Harm.CHANGES_THE_ARGUMENTS_OF_A_CALL
+    return None
+
+
+def _difference_in_texts(right: Parsed, got: Parsed) -> Harm | None:
     if right.reasoning and right.reasoning not in right.content and right.reasoning in got.content:
-        return "leaves reasoning in the content"
+        return Harm.LEAVES_REASONING_IN_THE_CONTENT
     if got.content != right.content:
         if right.content in got.content:
-            return "leaves markup in the content"
-        return "loses content" if got.content in right.content else "changes the content"
+            return Harm.LEAVES_MARKUP_IN_THE_CONTENT
+        return Harm.LOSES_CONTENT if got.content in right.content else Harm.CHANGES_THE_CONTENT
     if got.reasoning != right.reasoning:
-        return "changes the reasoning" if got.reasoning else "loses the reasoning"
+        return Harm.CHANGES_THE_REASONING if got.reasoning else Harm.LOSES_THE_REASONING
     return None
 
 

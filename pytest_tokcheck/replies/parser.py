@@ -6,15 +6,15 @@ from functools import lru_cache
 from hashlib import sha256
 from typing import Any, Literal
 
+from pytest_tokcheck.prompts.probe import probe
+from pytest_tokcheck.prompts.tags import AddedTokens, squeezed
 from pytest_tokcheck.replies import samples
 from pytest_tokcheck.replies.calls import ID
-from pytest_tokcheck.replies.form import ReplyForm, probe
-from pytest_tokcheck.replies.message import Call, Parsed, difference
+from pytest_tokcheck.replies.form import ReplyForm, probe_replies
+from pytest_tokcheck.replies.message import Call, Harm, Parsed, difference
 from pytest_tokcheck.replies.values import Unreadable
 from pytest_tokcheck.replies.writer import Tools, Writer, Written
-from pytest_tokcheck.template.format import Format
-from pytest_tokcheck.template.markup import TAG, squeezed
-from pytest_tokcheck.template.renderer import Template, TemplateFile
+from pytest_tokcheck.template.jinja import Template, TemplateFile
 
 Delta = dict[str, Any]
 _State = Literal["start", "reasoning", "content", "calls"]
@@ -23,27 +23,36 @@ _LONGEST_MARKUP = 512  # characters. Without a limit, "<" and endless whitespace
 
 def derive(writer: Writer) -> ReplyForm:
     """A form for calls is kept only if it reads the ordinary replies back."""
-    form = probe(writer)
+    form = probe_replies(writer)
     for written in samples.written_by(writer, samples.ORDINARY):
         if form.calls and (wrong := difference(written.reply, read_back(form, written))):
             form.calls, form.no_calls = None, f"a parser derived from the template {wrong}"
     for written in samples.written_by(writer, samples.ORDINARY[:2], always_tools=False):
-        if (wrong := difference(written.reply, read_back(form, written))) and "markup" not in wrong:
+        if (wrong := difference(written.reply, read_back(form, written))) not in (
+            None,
+            Harm.LEAVES_MARKUP_IN_THE_CONTENT,
+        ):
             form.no_text = f"a parser derived from the template {wrong}"
     return form
 
 
-def form_of(chat_template: str | Mapping[str, str] | None, tokens: Mapping[str, Any]) -> ReplyForm:
-    """From a transformers tokenizer's attributes."""
+def form_of(tokenizer: Any) -> ReplyForm:
+    """Of a transformers tokenizer."""
+    chat_template, tokens = tokenizer.chat_template, tokenizer.special_tokens_map
     sources = chat_template if isinstance(chat_template, Mapping) else {"default": chat_template}
     if not all(isinstance(source, str) for source in sources.values()):
         return ReplyForm(no_calls="the tokenizer has no chat template")
-    return _form_of(tuple(sources.items()), tuple(pair for pair in tokens.items() if isinstance(pair[1], str)))
+    added = tuple((n, token.content, token.special) for n, token in tokenizer.added_tokens_decoder.items())
+    return _form_of(tuple(sources.items()), tuple(pair for pair in tokens.items() if isinstance(pair[1], str)), added)
 
 
 @lru_cache(maxsize=16)
-def _form_of(sources: tuple[tuple[str, str], ...], tokens: tuple[tuple[str, str], ...]) -> ReplyForm:
-    return derive(Writer(Format(Template(TemplateFile("the template", dict(sources)), dict(tokens), {}))))
+def _form_of(
+    sources: tuple[tuple[str, str], ...], tokens: tuple[tuple[str, str], ...], added: tuple[tuple[int, str, bool], ...]
+) -> ReplyForm:
+    template = Template(TemplateFile("the template", dict(sources)), dict(tokens), {})
+    added_tokens = AddedTokens({n: text for n, text, _ in added}, {n for n, _, is_special in added if is_special})
+    return derive(Writer(probe(template, added_tokens)))
 
 
 def read_back(form: ReplyForm, written: Written) -> Parsed:
@@ -77,7 +86,7 @@ def _read_calls(form: ReplyForm, text: str, tools: Tools) -> tuple[list[Call], s
     calls, rest = form.calls.read(text, tools)
     # Where no tag marks a call, only its name tells it from JSON or prose.
     names = {(tool.get("function") or tool).get("name") for tool in tools or ()}
-    if not any(map(TAG.search, form.calls.openers)) and not all(call.name in names for call in calls):
+    if not any(map(form.tag.search, form.calls.openers)) and not all(call.name in names for call in calls):
         raise Unreadable
     return calls, rest
 
@@ -98,7 +107,7 @@ class _Parser:
         self._spaces: list[str] = []
         self._begun: set[str] = set()
         openers = form.calls.openers if form.calls and tools else set()
-        after_text = [each for each in openers if each in form.calls_after_text or TAG.match(each.lstrip())]
+        after_text = [each for each in openers if each in form.calls_after_text or form.tag.match(each.lstrip())]
         self._bare_calls = any(not opener.strip() for opener in openers)
         special = list(special)
         moves: dict[_State, list[tuple[Iterable[str], _State]]] = {

@@ -7,12 +7,12 @@ from typing import Any
 
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat, Message
+from pytest_tokcheck.core.errors import RenderError
+from pytest_tokcheck.prompts.chat_format import ChatFormat
+from pytest_tokcheck.prompts.dialect import with_string_arguments
+from pytest_tokcheck.prompts.routes import Route
+from pytest_tokcheck.prompts.tags import between
 from pytest_tokcheck.replies.message import Parsed
-from pytest_tokcheck.template.format import Format
-from pytest_tokcheck.template.markup import TAG, between, shared_start
-from pytest_tokcheck.template.renderer import with_string_arguments
-from pytest_tokcheck.template.routes import Route
-from pytest_tokcheck.template.sandbox import RenderError
 
 Tools = Sequence[Mapping[str, Any]] | None
 
@@ -32,13 +32,13 @@ class Written:
 
 
 class Writer:
-    def __init__(self, form: Format) -> None:
+    def __init__(self, form: ChatFormat) -> None:
         self.format = form
 
     def write(self, reply: Parsed, tools: Tools, arguments: Mapping[str, Any] | None = None) -> Written | None:
         """None if the template refuses the reply, or leaves out a call."""
         chat = Chat(examples.ONE_TURN, True, tools, arguments or {})
-        prompt = self.format.template.attempt(chat)
+        prompt = self.format.renderer.attempt(chat)
         if prompt is None or (asked := between(prompt, examples.QUESTION)) is None:
             return None
         for message, followed in product(_spellings(reply), (False, True)):
@@ -48,7 +48,7 @@ class Writer:
         return None
 
     def _render(self, chat: Chat, *messages: Message) -> str | None:
-        template = self.format.template
+        template = self.format.renderer
         route: Route = "transformers" if messages[0]["content"] is not None else "transformers-4"
         try:
             whole = replace(chat, messages=[*chat.messages, *messages], add_generation_prompt=False)
@@ -69,7 +69,7 @@ class Writer:
         return whole.removesuffix(header) if whole and whole.endswith(header) else None
 
     def _generated(self, reply: Parsed, chat: Chat, prompt: str, asked: str, whole: str) -> Written:
-        shared = asked if whole.startswith(asked) else shared_start(asked, whole)
+        shared = asked if whole.startswith(asked) else self.format.shared_start(asked, whole)
         body, extra, tags = whole[len(shared) :], asked[len(shared) :], self.format.think_tags
         # The prompt may open or close reasoning in its own way.
         if tags and tags[1] in extra:
@@ -98,7 +98,7 @@ class Writer:
         ends = form.reply_ends or {plain.strip()} - {""}
         if places := [(body.rfind(end), end) for end in ends if end in body]:
             at, end = max(places)
-            if not TAG.sub("", body[at + len(end) :]).strip():
+            if not form.tag.sub("", body[at + len(end) :]).strip():
                 return body[:at], end
         return body, ""
 

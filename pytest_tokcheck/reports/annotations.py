@@ -6,12 +6,12 @@ from pathlib import Path
 
 from pytest_tokcheck.core.display import listing
 from pytest_tokcheck.core.results import Finding
-from pytest_tokcheck.reports.report import Report
+from pytest_tokcheck.reports.results import RunResults
 
 _MOST = 10  # GitHub shows no more annotations of one level for a step.
 
 
-def annotations(report: Report) -> Iterator[str]:
+def annotations(report: RunResults) -> Iterator[str]:
     by_level: dict[str, list[tuple[str, str]]] = {"error": [], "warning": []}
     for level, title, line in _all_annotations(report):
         by_level[level].append((title, line))
@@ -23,7 +23,7 @@ def annotations(report: Report) -> Iterator[str]:
             yield f"::{level} title=tokcheck%3A {len(rest)} more::{_escape(message)}"
 
 
-def _all_annotations(report: Report) -> Iterator[tuple[str, str, str]]:
+def _all_annotations(report: RunResults) -> Iterator[tuple[str, str, str]]:
     """The level, the title and the command of each."""
     if report.incomplete:
         yield "error", "", f"::error title=tokcheck::The run is incomplete: {_escape(report.incomplete)}"

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pytest_tokcheck.core.display import count
 from pytest_tokcheck.core.results import Finding
-from pytest_tokcheck.reports.report import FORMAT, as_lists, installed_versions
+from pytest_tokcheck.reports.results import FORMAT, as_lists, installed_versions
 
 Verdict = Literal["unsafe", "changed", "safe"]
 VERDICTS: dict[Verdict, str] = {  # the worst first

@@ -8,12 +8,10 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
 
-import jinja2
-
 from pytest_tokcheck.core.results import OUTCOMES
 from pytest_tokcheck.reports.comparison import VERDICTS, Comparison
 from pytest_tokcheck.reports.marks import marked
-from pytest_tokcheck.reports.report import Report
+from pytest_tokcheck.reports.results import RunResults
 from pytest_tokcheck.reports.text import tally
 
 _TOKEN = re.compile(r'(?<!\S)(\d+) "((?:[^"\\]|\\.)*)"')
@@ -56,6 +54,8 @@ def aligned(expected: str, actual: str) -> list[tuple[bool, list[Chip], list[Chi
 
 
 def _render(name: str, **values: Any) -> str:
+    import jinja2
+
     style, script = (files(__package__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("css", "js"))
     loader = jinja2.FunctionLoader(lambda page: files(__package__).joinpath(page).read_text("utf-8"))
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
@@ -64,7 +64,7 @@ def _render(name: str, **values: Any) -> str:
     return environment.get_template(name).render(style=style, script=script, script_hash=script_hash, **values)
 
 
-def to_html(report: Report) -> str:
+def to_html(report: RunResults) -> str:
     results = [(n, model, result) for n, (model, results) in enumerate(report.models.items()) for result in results]
     ranks: dict[str, int] = {}
     for _, _, result in results:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby, islice
 
 from pytest_tokcheck.core.display import count, printable
-from pytest_tokcheck.core.results import Finding, Result
-from pytest_tokcheck.reports.report import Report
+from pytest_tokcheck.core.results import RECORDED_AND_NOW, Finding, Result
+from pytest_tokcheck.reports.results import RunResults
 from pytest_tokcheck.reports.text import skips, tally
 
 MAX_BYTES = 60_000  # A comment may hold 65,536 characters.
@@ -40,7 +40,7 @@ def prose(text: str, *, in_table: bool = False) -> str:
     return re.sub(r"^(\d+)([.)])", r"\1\\\2", " ".join(parts))  # not a list item
 
 
-def to_markdown(report: Report) -> str:
+def to_markdown(report: RunResults) -> str:
     return within_limit(_verdict(report), _blocks(report))
 
 
@@ -56,9 +56,9 @@ def within_limit(text: str, blocks: Iterable[str]) -> str:
     )
 
 
-def _verdict(report: Report) -> str:
+def _verdict(report: RunResults) -> str:
     results = [result for results in report.models.values() for result in results]
-    failures, warnings = sum(r.failed for r in results), sum(r.outcome == "warn" for r in results)
+    failures, warnings = sum(r.failed for r in results), sum(1 for _ in report.open_findings("warn"))
     title = f"{'✅' if report.verdict == 'nothing failed' else '⚠️'} tokcheck: {report.verdict}"
     if failures:
         title = f"❌ tokcheck: {count(failures, 'check')} failed" + (
@@ -74,7 +74,7 @@ def _verdict(report: Report) -> str:
     return "\n".join([heading, "", *table, *remarks, run, ""])
 
 
-def _blocks(report: Report) -> Iterator[str]:
+def _blocks(report: RunResults) -> Iterator[str]:
     everything = list(report.results())
     failed = sorted((pair for pair in everything if pair[1].failed), key=lambda pair: not _is_difference(pair[1]))
     for model, result in [*failed, *(pair for pair in everything if pair[1].outcome == "warn")]:
@@ -103,7 +103,7 @@ def _blocks(report: Report) -> Iterator[str]:
 
 
 def _is_difference(result: Result) -> bool:
-    return bool(result.findings) and result.findings[0].labels[1] == "recorded"
+    return bool(result.findings) and result.findings[0].labels == RECORDED_AND_NOW
 
 
 def _cell(text: str) -> str:
@@ -121,6 +121,7 @@ def _differences(findings: list[Finding]) -> str:
 def finding_block(finding: Finding) -> str:
     rows = [f"| {prose(label, in_table=True)} | {_cell(text)} |" for label, text in finding.evidence()]
     table = "\n".join(["| | |", "|---|---|", *rows, "", ""]) if rows else ""
+    source = f"{code(finding.source)}\n\n" if finding.source else ""
     inherited = " The base model has this too." if finding.inherited else ""
     fix = f"**Fix:** {prose(finding.fix)}" + (f"\n\nKey: {code(finding.key)}" if finding.key else "")
-    return f"{prose(finding.summary)}{inherited}\n\n{table}{prose(finding.cause)}\n\n{fix}\n"
+    return f"{prose(finding.summary)}{inherited}\n\n{table}{source}{prose(finding.cause)}\n\n{fix}\n"

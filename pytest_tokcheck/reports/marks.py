@@ -12,7 +12,7 @@ def marked(text: str, other: str) -> list[tuple[bool, str]]:
     ours, theirs = _WORD.findall(text), _WORD.findall(other)
     matcher = difflib.SequenceMatcher(None, ours, theirs, autojunk=False)
     shared = sum(len(word) for at, _, size in matcher.get_matching_blocks() for word in ours[at : at + size])
-    if not other or shared < min(len(text), len(other)) / 3:
+    if not other or shared < max(len(text), len(other)) / 4:
         return [(False, text)]
     parts: list[tuple[bool, str]] = []
     for kind, a, b, _, _ in matcher.get_opcodes():

@@ -10,7 +10,8 @@ from pytest_tokcheck.core.results import Result
 from pytest_tokcheck.engine.needs import Need
 from pytest_tokcheck.engine.registry import all_checks
 from pytest_tokcheck.engine.requests import unmet_requests
-from pytest_tokcheck.reports.report import Origin, Report
+from pytest_tokcheck.reports.report import Report
+from pytest_tokcheck.reports.results import Origin
 
 
 def origin_of(repo: HubRepo | None) -> Origin | None:
@@ -73,5 +74,8 @@ class Tally:
 def _is_stale(key: str, results: list[Result]) -> bool:
     """Its check ran, and had nothing for it to accept on any model."""
     own = [result for result in results if result.id == key.partition("/")[0]]
-    found = {name for r in own for f in r.findings if f.level != "note" for name in (f.key, r.id, *f.accepted_as)}
+    findings = [finding for result in own for finding in result.findings]
+    # A note counts, since it may be a warning under another runtime.
+    found = {name for finding in findings for name in (finding.key, *finding.accepted_as, *finding.covers)}
+    found |= {key.partition("/")[0] for finding in findings if finding.level != "note"}
     return key not in found and any(result.outcome not in ("skip", "error") for result in own)

@@ -4,18 +4,17 @@ import re
 from functools import partial
 from typing import Any
 
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.views import View
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import quote
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Refused, RenderError, Skip
+from pytest_tokcheck.model.model import Model
 from pytest_tokcheck.snapshots.document import Section, digest, digest_ids
 from pytest_tokcheck.snapshots.passages import cut_into_lines, fold
 from pytest_tokcheck.snapshots.texts import token_lines
 from pytest_tokcheck.snapshots.topic import BadInput, Topic, in_each_view
 from pytest_tokcheck.template.canonical import canonical
 from pytest_tokcheck.template.coverage import Coverage
-from pytest_tokcheck.template.sandbox import Refused, RenderError
+from pytest_tokcheck.tokenizing.views import View
 
 _UNREACHED = "text in branches that these chats do not take"
 ALL_IDS = "the ids of all these chats"

@@ -7,13 +7,13 @@ from itertools import filterfalse, product
 from typing import Any
 from zlib import crc32
 
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.views import View, steps
 from pytest_tokcheck.core.display import piece, quote
 from pytest_tokcheck.inputs.texts import CONTRACTIONS
+from pytest_tokcheck.model.model import Model
 from pytest_tokcheck.snapshots.checksums import checksum, located
 from pytest_tokcheck.snapshots.document import Section, digest, digest_ids
 from pytest_tokcheck.snapshots.topic import BadInput, Topic, has_tokenizer, in_each_view, only_input
+from pytest_tokcheck.tokenizing.views import View, steps
 
 _MOST_BLOCKS = 1100
 _is_surrogate = range(0xD800, 0xE000).__contains__

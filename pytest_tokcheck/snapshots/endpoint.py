@@ -1,11 +1,11 @@
 """Snapshots of a server: the prompts that it builds, and what it does with stop strings. Its replies may vary."""
 
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.endpoints.protocol import Rejected
 from pytest_tokcheck.endpoints.session import Server, server_of
 from pytest_tokcheck.endpoints.stops import reference, try_stops
+from pytest_tokcheck.model.model import Model
 from pytest_tokcheck.snapshots.document import Section
 from pytest_tokcheck.snapshots.texts import token_lines
 from pytest_tokcheck.snapshots.topic import BadInput, Topic
@@ -16,7 +16,7 @@ _STOPS = "stop strings"
 def _inputs(model: Model) -> list[Section]:
     server = server_of(model)
     sections = [Section("raw text", ["Größe: a  12\n\n1. 🦜"])] * server.endpoint.has_raw
-    if server.endpoint.has_chat and model.chat.exists and not model.chat.template.reads_clock:
+    if server.endpoint.has_chat and model.chat.exists and not model.chat.renderer.reads_clock:
         sections += [
             Section("a chat", list(examples.TWO_TURNS)),
             Section("a system message", [examples.system(examples.INSTRUCTION), *examples.ONE_TURN]),
@@ -33,9 +33,9 @@ def _is_steady(server: Server) -> bool:
 def _lines(model: Model, section: Section) -> list[str]:
     server = server_of(model)
     if section.title == _STOPS:
-        trials = try_stops(server, model.tokenizer.view)
+        attempts = try_stops(server, model.tokenizer.view)
         return sorted(
-            {f"a stop string {t.place}, {'streamed' if t.request.stream else 'whole'}: {t.verdict}" for t in trials}
+            {f"a stop string {t.place}, {'streamed' if t.request.stream else 'whole'}: {t.verdict}" for t in attempts}
         )
     try:
         first = section.inputs[0]

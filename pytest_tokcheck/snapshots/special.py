@@ -5,17 +5,17 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
-from pytest_tokcheck.checkpoint.config import GENERATION, TEXT_SECTIONS, TOKENIZER_CONFIG
-from pytest_tokcheck.checkpoint.gguf_model import GgufView
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.stops import Stops
-from pytest_tokcheck.checkpoint.views import FLAGS, AddedToken, View
 from pytest_tokcheck.core.display import quote
 from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.core.secrets import without_secrets
-from pytest_tokcheck.peers.modelfile import modelfile_in
+from pytest_tokcheck.files.config import GENERATION, TEXT_SECTIONS, TOKENIZER_CONFIG
+from pytest_tokcheck.files.modelfile import modelfile_in
+from pytest_tokcheck.model.model import Model
+from pytest_tokcheck.model.stops import Stops
 from pytest_tokcheck.snapshots.document import Section
 from pytest_tokcheck.snapshots.topic import BadInput, Topic, has_tokenizer, in_each_view
+from pytest_tokcheck.tokenizing.gguf_view import GgufView
+from pytest_tokcheck.tokenizing.views import FLAGS, AddedToken, View
 
 _ID_KEYS = ("eos_token_id", "bos_token_id", "pad_token_id", "decoder_start_token_id")
 

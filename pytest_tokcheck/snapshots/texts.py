@@ -5,14 +5,14 @@ from contextlib import suppress
 from functools import partial
 
 from pytest_tokcheck import reference
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.replies import Replies, Reply
-from pytest_tokcheck.checkpoint.views import View
 from pytest_tokcheck.core.display import piece, quote
 from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.inputs import texts
+from pytest_tokcheck.model.model import Model
+from pytest_tokcheck.observing.streams import Replies, Reply
 from pytest_tokcheck.snapshots.document import Section
 from pytest_tokcheck.snapshots.topic import BadInput, Topic, has_tokenizer, in_each_view, only_input
+from pytest_tokcheck.tokenizing.views import View
 
 _IDS_PER_LINE = 16
 _STREAMED = ("Daenerys is the Khaleesi", " a  b\n\nc", "Größe 🦜👍🏽 你好世界", "Is it so ? x != y")

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.views import LOADED, RAW, View
+from pytest_tokcheck.comparison import Difference, differences, one_by_one
+from pytest_tokcheck.model.model import Model
 from pytest_tokcheck.snapshots.document import Section, changed_lines
+from pytest_tokcheck.tokenizing.views import LOADED, RAW, View
 
 
 class BadInput(Exception):
@@ -25,6 +26,14 @@ class Topic:
     fold: Callable[[list[Section]], list[Section]] = lambda sections: sections  # for writing the file
     # What more can be said of a section's changed lines, from those that were recorded and those of now.
     explain: Callable[[Model, list[str], list[str]], list[str]] = lambda *_: []
+
+    def changes(self, recorded: list[Section], model: Model) -> list[Difference[Section, list[str]]]:
+        """Each section whose lines the model no longer gives."""
+
+        def observed(sections: Sequence[Section]) -> list[list[str]]:
+            return [section.lines for section in self.observe(model, list(sections))]
+
+        return differences(recorded, [one_by_one(lambda section: section.lines)], observed)
 
 
 def has_tokenizer(model: Model) -> object:

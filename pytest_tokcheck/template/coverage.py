@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.core.errors import Broken, RenderError
 from pytest_tokcheck.template.exploration import COMBINED, FIXED, argument_chats, suggested_chats
-from pytest_tokcheck.template.renderer import Template
-from pytest_tokcheck.template.sandbox import Branch, Broken, RenderError
+from pytest_tokcheck.template.jinja import Template
+from pytest_tokcheck.template.sandbox import Branch
 
 
 class Coverage:

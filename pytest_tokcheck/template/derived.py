@@ -13,8 +13,8 @@ from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.conversations.shapes import Shape
 from pytest_tokcheck.core.display import quote
 from pytest_tokcheck.core.results import Level, short_digest, slug
-from pytest_tokcheck.template.renderer import Template
-from pytest_tokcheck.template.syntax import MOST_NAMES, name_of, phrases_in, unique
+from pytest_tokcheck.prompts.renderer import Renderer
+from pytest_tokcheck.template.syntax import MOST_NAMES, Syntax, name_of, unique
 
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
 _TESTS = (nodes.If, nodes.CondExpr, nodes.Not, nodes.And, nodes.Or, nodes.Test, nodes.Compare, nodes.Operand)
@@ -22,17 +22,16 @@ _SWITCH = re.compile("think|reasoning$|^(enable|keep|use|add)_")
 _PASSES_ON = (nodes.Assign, nodes.Keyword)
 
 
-def derived_shapes(template: Template) -> list[Shape]:
-    return [*_switches(template), *_phrases(template), *_roles(template)]
+def derived_shapes(template: Renderer, syntax: Syntax, arguments: list[str]) -> list[Shape]:
+    return [*_switches(template, syntax, arguments), *_phrases(template), *_roles(template)]
 
 
-def _switches(template: Template) -> Iterator[Shape]:
+def _switches(template: Renderer, syntax: Syntax, arguments: list[str]) -> Iterator[Shape]:
     """Each value that an argument is compared with; and true and false, for one that is only ever tested."""
-    syntax = template.syntax
     # A name that is searched holds a text or a collection, and not one of the values that are looked for.
     searched = {name_of(test.expr) for test in syntax.tree.find_all(nodes.Operand) if test.op in ("in", "notin")}
     own = {name for name in syntax.assigned if not re.search("think|reason|tool|^(enable|keep|use|add)_", name)}
-    names = [name for name in template.free_variables if name not in (*searched, *own, "continue_final_message")]
+    names = [name for name in arguments if name not in (*searched, *own, "continue_final_message")]
     for name in names[:MOST_NAMES]:
         values = [value for value in syntax.compared.get(name, ()) if isinstance(value, str | bool) and value != ""]
         if not values and _is_only_tested(syntax.tree, name):
@@ -67,12 +66,12 @@ def _with_argument(name: str, value: Any, chat: Chat) -> Chat:
     return replace(chat, arguments={**chat.arguments, name: value})
 
 
-def _phrases(template: Template) -> Iterator[Shape]:
-    for phrase in phrases_in(template.syntax.tree):
+def _phrases(template: Renderer) -> Iterator[Shape]:
+    for phrase in template.source.phrases:
         if not phrase.isidentifier():  # Those are keys, not text.
             name, edit = f"phrase-{short_digest(phrase)}", partial(_with_phrase, phrase)
             said = f"{quote(phrase)[:40]} inside a question or a result"
-            yield Shape(name, said, turns="SUAU UCT", dimension="phrase", edit=edit)
+            yield Shape(name, said, most="note", turns="SUAU UCT", dimension="phrase", edit=edit)
 
 
 def _with_phrase(phrase: str, chat: Chat) -> Chat:
@@ -85,9 +84,9 @@ def _with_phrase(phrase: str, chat: Chat) -> Chat:
     return replace(chat, messages=messages)
 
 
-def _roles(template: Template) -> Iterator[Shape]:
+def _roles(template: Renderer) -> Iterator[Shape]:
     """Each in the first place where the template writes it."""
-    for role in (role for role in template.syntax.roles if role not in _KNOWN_ROLES):
+    for role in (role for role in template.source.roles if role not in _KNOWN_ROLES):
         places = [("UCT", -1), ("SU", 0), ("UAU", 1), ("UAU", 2)]
         examples_by_turns = {
             "UCT": examples.TOOL_ROUND,
@@ -97,15 +96,8 @@ def _roles(template: Template) -> Iterator[Shape]:
             chat = _with_role(role, at, Chat(examples_by_turns.get(turns, examples.TWO_TURNS), tools=examples.TOOLS))
             if chat.messages[at]["content"] in (template.attempt(chat) or ""):
                 edit = partial(_with_role, role, at)
-                yield Shape(
-                    slug(f"role {role}"),
-                    f"the role {quote(role)}",
-                    None,
-                    "note",
-                    turns=turns,
-                    dimension="role",
-                    edit=edit,
-                )
+                said = f"the role {quote(role)}"
+                yield Shape(slug(f"role {role}"), said, most="note", turns=turns, dimension="role", edit=edit)
                 break
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from pytest_tokcheck.conversations import examples as e
 from pytest_tokcheck.conversations.chat import Chat, Message
-from pytest_tokcheck.template.format import Format
-from pytest_tokcheck.template.markup import TAG, between
+from pytest_tokcheck.prompts.chat_format import ChatFormat
+from pytest_tokcheck.prompts.tags import between
 
 # A message's own text gets a guard inside each mark, so that only the template's marks are found.
 _HEAD = """\
@@ -55,13 +55,13 @@ REPLACEMENTS
 """
 
 
-def with_generation_blocks(source: str, form: Format) -> Iterator[str]:
+def with_generation_blocks(source: str, form: ChatFormat) -> Iterator[str]:
     """Ways to write it, the likeliest first. Each has yet to be tested."""
     header = form.reply_header.rstrip(" ") or form.user_end.strip(" ")
     if not header.strip():
         return
     # Where the template writes a token by its name, so do the blocks: a trainer may change the tokenizer's EOS.
-    tokens = form.template.tokens.items()
+    tokens = form.renderer.tokens.items()
     named = {text: name for name, text in tokens if text and text not in source and re.search(rf"\b{name}\b", source)}
 
     def literal(text: str) -> str:
@@ -76,13 +76,13 @@ def with_generation_blocks(source: str, form: Format) -> Iterator[str]:
     opening = [step(opener, f"{literal(opener)} ~ reply_opens") for opener in (header, *resumes)]
     if prefill.strip():
         opening.append(f"    | replace(reply_opens ~ {literal(prefill)}, {literal(prefill)} ~ reply_opens)")
-    first, offer = _before_a_first_reply(form) if not form.reply_header.strip() else ([], [])
+    first, offer = _before_a_first_reply(form) if not form.has_own_header or not form.reply_header.strip() else ([], [])
     opening += [step(tag, f"{literal(tag)} ~ reply_opens") for tag in first]
     for ends in _ends(form, results):
         # What follows a header or a tool result may be no reply, but another turn.
         others = [text for text in (*_other_openers(form, ends), *results[: len(resumes)], *offer) if text not in ends]
         # Where replies have no header of their own, one may follow another.
-        again = " ~ reply_opens" * (not form.reply_header.strip())
+        again = " ~ reply_opens" * (not form.has_own_header or not form.reply_header.strip())
         steps = [*opening, *(step(end, f"{literal(end)} ~ reply_ends{again}") for end in ends)]
         steps += [step(text, f"reply_ends ~ {literal(text)}") for text in dict.fromkeys(others)]
         marks = dict.fromkeys(mark.strip() for mark in (header, *resumes, *first, *ends, *others) if mark.strip()[1:])
@@ -94,31 +94,36 @@ def with_generation_blocks(source: str, form: Format) -> Iterator[str]:
         )
 
 
-def _after_a_result(form: Format) -> tuple[list[str], list[str]]:
+def _after_a_result(form: ChatFormat) -> tuple[list[str], list[str]]:
     """Where a reply has no header after a tool result: the text that it follows. And the tags that open a result."""
 
     def text(*messages: Message) -> str:
-        return form.template.attempt(Chat(messages, False, e.TOOLS)) or ""
+        return form.renderer.attempt(Chat(messages, False, e.TOOLS)) or ""
 
     answered = between(text(*e.TOOL_ROUND, e.assistant(e.ANSWER)), e.TIDE_RESULT, e.ANSWER) or ""
-    own = TAG.findall(between(text(*e.CALLED), "Fremantle") or "")
-    results = [tag for tag in TAG.findall(form.before_result) if tag not in own]
-    tags = [tag for tag in TAG.findall(answered) if tag not in (form.think_tags or ())]
+    own = form.tag.findall(between(text(*e.CALLED), "Fremantle") or "")
+    results = [tag for tag in form.tag.findall(form.before_result) if tag not in own]
+    tags = [tag for tag in form.tag.findall(answered) if tag not in (form.think_tags or ())]
     return tags[-1:] if not (form.reply_opener and form.opens_after_result) else [], results or own[-1:]
 
 
-def _before_a_first_reply(form: Format) -> tuple[list[str], list[str]]:
+def _before_a_first_reply(form: ChatFormat) -> tuple[list[str], list[str]]:
     """The tags that a reply follows if no question comes before it, and the one with which tools may stand there."""
     chats = (Chat((*start, e.assistant(e.ANSWER), *e.ONE_TURN)) for start in ((), (e.system(e.INSTRUCTION),)))
-    texts = (text for chat in chats if e.ANSWER in (text := form.template.attempt(chat) or ""))
-    tags = [tag for text in texts for tag in TAG.findall(text.partition(e.ANSWER)[0])[-1:] if tag not in form.user_end]
-    offered = TAG.findall(form.template.attempt(Chat(e.ONE_TURN, tools=e.TOOLS)) or "")
+    texts = (text for chat in chats if e.ANSWER in (text := form.renderer.attempt(chat) or ""))
+    tags = [
+        tag
+        for text in texts
+        for tag in form.tag.findall(text.partition(e.ANSWER)[0])[-1:]
+        if tag not in form.before_reply
+    ]
+    offered = form.tag.findall(form.renderer.attempt(Chat(e.ONE_TURN, tools=e.TOOLS)) or "")
     return list(dict.fromkeys(tags)), [tag for tag in offered if tag not in form.plain_prompt][:1]
 
 
-def _ends(form: Format, results: list[str]) -> Iterator[list[str]]:
+def _ends(form: ChatFormat, results: list[str]) -> Iterator[list[str]]:
     """Some formats end a reply, or a call, only with the next turn's opener."""
-    ends = sorted(form.reply_ends) or TAG.findall(form.before_question)[:1] or [form.user_header.strip()]
+    ends = sorted(form.reply_ends) or form.tag.findall(form.before_question)[:1] or [form.user_header.strip()]
     if not all(ends):
         return
     if form.closes_calls or not results:
@@ -127,10 +132,10 @@ def _ends(form: Format, results: list[str]) -> Iterator[list[str]]:
     yield list(dict.fromkeys(filter(None, (*ends, *results[:1], form.user_opener))))
 
 
-def _other_openers(form: Format, ends: list[str]) -> Iterator[str]:
+def _other_openers(form: ChatFormat, ends: list[str]) -> Iterator[str]:
     """What opens a system message or a question, behind a reply and its end."""
-    opening = form.template.attempt(Chat((e.system(e.INSTRUCTION), *e.ONE_TURN))) or ""
-    own = [tag for tag in TAG.findall(opening.partition(e.INSTRUCTION)[0]) if "system" in tag.lower()]
+    opening = form.renderer.attempt(Chat((e.system(e.INSTRUCTION), *e.ONE_TURN))) or ""
+    own = [tag for tag in form.tag.findall(opening.partition(e.INSTRUCTION)[0]) if "system" in tag.lower()]
     yield from own[:1]
     late_system = Chat((*e.ANSWERED, e.system(e.INSTRUCTION), e.user(e.FOLLOW_UP)))
     for chat, said in (
@@ -138,10 +143,10 @@ def _other_openers(form: Format, ends: list[str]) -> Iterator[str]:
         (Chat(e.TWO_TURNS, tools=e.TOOLS), e.FOLLOW_UP),
         (late_system, e.INSTRUCTION),
     ):
-        gap = between(form.template.attempt(chat), e.ANSWER, said) or ""
+        gap = between(form.renderer.attempt(chat), e.ANSWER, said) or ""
         for end in ends:
             gap = gap.rpartition(end)[2]
-        tag = TAG.match(gap := gap.strip())
+        tag = form.tag.match(gap := gap.strip())
         opener = tag[0] if tag and tag[0] not in form.reply_header else gap
         if opener and opener not in form.reply_header:
             yield opener

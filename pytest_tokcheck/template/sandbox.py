@@ -19,31 +19,12 @@ from jinja2.runtime import Context
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from pytest_tokcheck.core.errors import first_line
+from pytest_tokcheck.core.errors import Broken, Refused, Runaway, first_line
 from pytest_tokcheck.template.limits import LimitedEnvironment, OverLimit
 
 FROZEN_TIME = datetime(2025, 1, 15, 12, 0, 0)
 # What stands around a generation block's text when a rendering asks to see them.
 BLOCK_START, BLOCK_END = "\U000f0001", "\U000f0002"
-
-
-class RenderError(Exception):
-    def __init__(self, message: str, line: int | None = None) -> None:
-        super().__init__(f"line {line}: {message}" if line else message)
-        self.message = message
-        self.line = line
-
-
-class Refused(RenderError):
-    """The template raised on purpose."""
-
-
-class Broken(RenderError):
-    """The template does not parse, or crashed."""
-
-
-class Runaway(Broken):
-    """The template passed a limit on time or size."""
 
 
 @dataclass(frozen=True)

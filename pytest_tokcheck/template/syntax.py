@@ -8,7 +8,8 @@ from jinja2 import nodes
 
 from pytest_tokcheck.core.display import quote
 from pytest_tokcheck.core.lazy import lazy
-from pytest_tokcheck.template.routes import Traits
+from pytest_tokcheck.prompts.renderer import Source
+from pytest_tokcheck.prompts.routes import Traits
 from pytest_tokcheck.template.sandbox import Program
 
 MOST_NAMES = 60  # of each kind, to bound the work on a huge template
@@ -26,6 +27,21 @@ class Syntax:
         self.variables = frozenset(name for program in self.programs for name in program.variables)
 
     @lazy
+    def source(self) -> Source:
+        types = [value for name, values in self.compared.items() if "type" in name for value in values]
+        return Source(
+            literals=self.literals,
+            variables=self.variables,
+            fields=self.fields,
+            roles=self.roles,
+            part_types=types,
+            phrases=phrases_in(self.tree),
+            lists_tools=self.lists_tools,
+            writes_roles=self.writes_roles,
+            traits=self.traits,
+        )
+
+    @lazy
     def literals(self) -> list[str]:
         found: Iterator[Any] = self.tree.find_all((nodes.TemplateData, nodes.Const))
         return [
@@ -35,21 +51,12 @@ class Syntax:
         ]
 
     @lazy
-    def text(self) -> str:
-        """All literal text, without comments and code."""
-        return "\n".join(self.literals)
-
-    @lazy
     def fields(self) -> frozenset[str]:
         """The keys that it reads from anything but a namespace."""
         own = {target.name for target in self.tree.find_all(nodes.NSRef)}
         reads: Iterator[Any] = self.tree.find_all((nodes.Getattr, nodes.Getitem, nodes.Call))
         names = (name_of(node) for node in reads if not _is_plain_call(node) and name_of(node.node) not in own)
         return frozenset(filter(None, names))
-
-    @lazy
-    def words(self) -> frozenset[str]:
-        return self.fields | {literal for literal in self.literals if literal.isidentifier()}
 
     @lazy
     def compared(self) -> dict[str, list[Any]]:
@@ -68,9 +75,6 @@ class Syntax:
                 named += constants_in(sieve.args[2])
         return unique(role for role in named if isinstance(role, str) and role)
 
-    def names_role(self, role: str) -> bool:
-        return role in self.roles
-
     @lazy
     def assigned(self) -> frozenset[str]:
         return frozenset(name.name for name in self.tree.find_all(nodes.Name) if name.ctx == "store")
@@ -80,7 +84,7 @@ class Syntax:
         """Whether it writes the role of each message of a loop, or has a branch for replies."""
         outputs = (output for loop in self.tree.find_all(nodes.For) for output in loop.find_all(nodes.Output))
         reads = (node for output in outputs for node in output.find_all((nodes.Getattr, nodes.Getitem)))
-        return self.names_role("assistant") or any(name_of(node) == "role" for node in reads)
+        return "assistant" in self.roles or any(name_of(node) == "role" for node in reads)
 
     @lazy
     def lists_tools(self) -> bool:

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple
 
-from pytest_tokcheck.checkpoint.in_memory import source_of
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.core.display import excerpt
 from pytest_tokcheck.core.front import Front
+from pytest_tokcheck.model.in_memory import source_of
+from pytest_tokcheck.model.model import Model
 from pytest_tokcheck.training.columns import BadRow
 from pytest_tokcheck.training.encoding import Encoded, prepare, tokenize
 from pytest_tokcheck.training.forms import Reading, Trouble, read_row

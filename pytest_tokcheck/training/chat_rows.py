@@ -6,11 +6,11 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations.chat import Chat, Message
-from pytest_tokcheck.conversations.leaves import REASONING_FIELDS, THINK_TAG, functions_of, parsed_arguments
+from pytest_tokcheck.conversations.values import REASONING_FIELDS, THINK_TAG, functions_of, parsed_arguments
 from pytest_tokcheck.core.display import excerpt, quote
-from pytest_tokcheck.template.markup import PYTHON_PARTS, squeezed
+from pytest_tokcheck.model.model import Model
+from pytest_tokcheck.prompts.tags import PYTHON_PARTS, squeezed
 from pytest_tokcheck.training.columns import KNOWN_COLUMNS, Cells
 from pytest_tokcheck.training.forms import Trouble
 from pytest_tokcheck.training.norms import END_OF_TURN_TEXT, Norms

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import common_end_length, common_length, quote
-from pytest_tokcheck.core.errors import Skip
-from pytest_tokcheck.template.sandbox import FROZEN_TIME, RenderError
+from pytest_tokcheck.core.errors import RenderError, Skip
+from pytest_tokcheck.model.model import Model
+from pytest_tokcheck.template.sandbox import FROZEN_TIME
 from pytest_tokcheck.training.columns import BadRow
 from pytest_tokcheck.training.forms import IGNORED, Example, Ids, Messages, Text
 

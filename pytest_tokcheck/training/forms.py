@@ -9,7 +9,7 @@ from pytest_tokcheck.conversations.chat import Chat, Message
 from pytest_tokcheck.conversations.examples import assistant, system, user
 from pytest_tokcheck.conversations.requests import BadRequest, read_request, without_nulls
 from pytest_tokcheck.core.display import excerpt, listing
-from pytest_tokcheck.template.markup import TAG
+from pytest_tokcheck.prompts.tags import TAG
 from pytest_tokcheck.training.columns import (
     KNOWN_COLUMNS,
     MASKS,

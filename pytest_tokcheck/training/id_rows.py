@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pytest_tokcheck.core.display import common_length, excerpt
-from pytest_tokcheck.template.markup import squeezed
+from pytest_tokcheck.prompts.tags import squeezed
 from pytest_tokcheck.training.encoding import Encoded
 from pytest_tokcheck.training.forms import IGNORED, Ids, Messages, Trouble
 from pytest_tokcheck.training.labels import judge_mask, masked_end, repeats_the_end, with_mask

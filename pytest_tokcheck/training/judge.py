@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.core.display import excerpt
+from pytest_tokcheck.model.model import Model
 from pytest_tokcheck.training.chat_rows import ChatRules
 from pytest_tokcheck.training.encoding import Encoded
 from pytest_tokcheck.training.forms import Example, Ids, Messages, Reading, Text, Trouble

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from pytest_tokcheck.checkpoint.views import View
-from pytest_tokcheck.template.markup import squeezed
+from pytest_tokcheck.prompts.tags import squeezed
+from pytest_tokcheck.tokenizing.views import View
 from pytest_tokcheck.training.forms import IGNORED, Trouble
 from pytest_tokcheck.training.layout import Layout, Reply, Spelled
 from pytest_tokcheck.training.norms import Norms

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import excerpt
-from pytest_tokcheck.template.markup import TAG, squeezed
+from pytest_tokcheck.model.model import Model
+from pytest_tokcheck.prompts.tags import squeezed
 from pytest_tokcheck.training.forms import Trouble
 from pytest_tokcheck.training.norms import Norms
 
@@ -62,16 +62,16 @@ class Layout:
         self._header, self.user_turn = _loosely(norms.header), _loosely(norms.next_turn)
         self._header_breaks = norms.header[len(norms.header.rstrip()) :].count("\n")
         self.prefill = squeezed(form.prompt_tail.partition(norms.header.strip() or "\0")[2])
-        self._think_tags = form.think_tags
+        self._think_tags, self._tag = form.think_tags, form.tag
         self.opens_after_result = bool(form.reply_opener) and form.opens_after_result
         self._closes_user_turns = any(end in form.user_end for end in norms.end_texts)
-        words = re.findall(r"\w+", model.chat.template.syntax.text + str(model.chat.template.sources))
+        words = re.findall(r"\w+", form.renderer.source.text)
         self._roles = {*_ROLES, *words}
         self._role = re.compile(rf"{re.escape(form.turn_opener)} ?(\w+)" if form.turn_opener else "(?!)")
         samples = [self.spell(norms.view.encode(text)) for text in _samples(model)]
         followers = [(breaks, opener) for sample in samples for _, breaks, opener in self._after_ends(sample)]
         self._breaks = {breaks for breaks, _ in followers}
-        self._openers = {opener for _, opener in followers} | {_opener(sample.text.lstrip()) for sample in samples}
+        self._openers = {opener for _, opener in followers} | {self._opener(sample.text.lstrip()) for sample in samples}
         self._has_openers = all(not opener[0].isalnum() or opener in words for opener in self._openers if opener)
         # What the template itself does is no fault of a row.
         self._usual: set[str] = set()
@@ -103,6 +103,10 @@ class Layout:
         )
         return (trouble for law in laws for trouble in law(row) if trouble[0] not in self._usual)
 
+    def _opener(self, text: str) -> str:
+        found = self._tag.match(text) or _WORD.match(text)
+        return found[0] if found else ""
+
     def _after_ends(self, row: Spelled) -> Iterator[tuple[int, int, str]]:
         """For each end-of-turn token that a turn follows: its place, the line breaks after it, and the opener."""
         for end in self.norms.ends.intersection(row.ids):
@@ -113,14 +117,15 @@ class Layout:
                 if rest := after.lstrip():
                     following = row.ids[row.token_at(row.stops[at] + len(after) - len(rest))]
                     if following not in self.norms.separators:
-                        yield row.stops[at], after[: len(after) - len(rest)].count("\n"), _opener(rest)
+                        yield row.stops[at], after[: len(after) - len(rest)].count("\n"), self._opener(rest)
 
     def _turns_open(self, row: Spelled) -> Iterator[Trouble]:
         if not (self._has_openers and self._breaks and self.norms.closes_last_reply):
             return
         for place, breaks, opener in self._after_ends(row):
             is_tag = (
-                TAG.fullmatch(opener) or row.ids[row.token_at(row.text.index(opener, place))] in self.norms.view.added
+                self._tag.fullmatch(opener)
+                or row.ids[row.token_at(row.text.index(opener, place))] in self.norms.view.added
             )
             is_cut = len(row.text) - place < 12
             if opener not in self._openers and (not is_tag or opener in self.norms.inner_tags) and not is_cut:
@@ -179,11 +184,6 @@ def _loosely(text: str) -> re.Pattern[str]:
     return re.compile(r"\s*".join(map(re.escape, squeezed(text))) or "(?!)")
 
 
-def _opener(text: str) -> str:
-    found = TAG.match(text) or _WORD.match(text)
-    return found[0] if found else ""
-
-
 def _samples(model: Model) -> list[str]:
     answer = examples.assistant(examples.SECOND_ANSWER)
     chats = (
@@ -193,4 +193,4 @@ def _samples(model: Model) -> list[str]:
         Chat((*examples.TOOL_ROUND, answer, examples.user(examples.FOLLOW_UP), answer), False, examples.TOOLS),
         Chat((*examples.PARALLEL_ROUND, answer), False, examples.TOOLS),
     )
-    return [text for chat in chats if (text := model.chat.template.attempt(chat))]
+    return [text for chat in chats if (text := model.chat.renderer.attempt(chat))]

@@ -6,12 +6,12 @@ A rule names a kind of trouble. The data suite says what each kind means.
 import re
 from collections.abc import Iterator
 
-from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import common_length, excerpt
-from pytest_tokcheck.template.markup import SPECIAL_TOKEN_SHAPE
+from pytest_tokcheck.files.config import TOKENIZER_CONFIG
+from pytest_tokcheck.model.model import Model
+from pytest_tokcheck.prompts.tags import SPECIAL_TOKEN_SHAPE
 from pytest_tokcheck.training.forms import Trouble
 
 TRL_LENGTH = 1024  # SFTConfig.max_length by default
@@ -48,13 +48,13 @@ class Norms:
 
     def _learn_format(self, model: Model) -> None:
         view, ending = self.view, model.chat.ending
-        prompt, chat_format = model.chat.template.need(Chat(examples.ONE_TURN), "a plain chat"), model.chat.format
+        prompt, chat_format = model.chat.renderer.need(Chat(examples.ONE_TURN), "a plain chat"), model.chat.format
         self.header = chat_format.reply_header or chat_format.user_end.strip(" ")
         after = chat_format.before_question
-        closer = SPECIAL_TOKEN_SHAPE.search(after) if ending.kind in ("token", "text") else None
+        closer = chat_format.tag.search(after) if ending.kind in ("token", "text") else None
         self.next_turn = after[closer.end() :].strip() if closer else ""
         self.end_texts += [text for text in (ending.spelling, closer and closer[0]) if text]
-        calls = (tag for tag in chat_format.inner_blocks if "call" in tag.lower() and "result" not in tag.lower())
+        calls = (tag for tag, block in chat_format.inner_blocks.items() if block.name == "tool-call")
         self.inner_tags = {*(chat_format.think_tags or ()), *calls}
         first = view.encode(prompt)[:1]
         # SmolLM2 calls the opener of every turn its BOS, which says nothing about how a row starts.

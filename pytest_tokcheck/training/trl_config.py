@@ -10,10 +10,10 @@ from typing import Any
 
 from pytest_tokcheck.backends.extras import need
 from pytest_tokcheck.backends.loader import quiet
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.config.data import Data, TrainerConfig
 from pytest_tokcheck.core.errors import Skip, first_line
 from pytest_tokcheck.core.scratch import scratch_folder
+from pytest_tokcheck.model.model import Model
 from pytest_tokcheck.training.columns import BadRow
 from pytest_tokcheck.training.readers import format_suffix
 
@@ -112,7 +112,7 @@ def _build(config: TrainerConfig, model: Model, rows: Any, is_preference: bool, 
     import trl
 
     tokenizer = deepcopy(model.tokenizer.loaded.tokenizer)
-    if model.chat.exists:
+    if model.chat.has_template:
         sources = dict(model.chat.template.sources)
         tokenizer.chat_template = sources if len(sources) > 1 else next(iter(sources.values()))
     config_class, trainer_class = (trl.DPOConfig, trl.DPOTrainer) if is_preference else (trl.SFTConfig, trl.SFTTrainer)

@@ -3,21 +3,103 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.conversations.examples import ANSWER, ONE_TURN, QUESTION, THOUGHT, assistant
-from pytest_tokcheck.conversations.leaves import REASONING_FIELDS
-from pytest_tokcheck.core.results import Finding
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
-from pytest_tokcheck.template.sandbox import RenderError
+from pytest_tokcheck.conversations.values import REASONING_FIELDS
+from pytest_tokcheck.core.errors import RenderError
+from pytest_tokcheck.engine.kit import Fault, Model, Need, Run, check
 
-from .meanings import Meanings, findings, usable
+from .meanings import RowKinds, usable
+
+CONTENT = RowKinds("data.content")
+CONTENT.warn(
+    "control-text",
+    ("hold a special token's text in a message"),
+    ("It is encoded as the special token's id, in the middle of a turn."),
+    ("remove the special tokens from the content: the template writes them"),
+)
+CONTENT.warn(
+    "string-arguments",
+    ("have tool arguments as a string"),
+    ("The template encodes the string a second time."),
+    ("parse the arguments into an object"),
+)
+CONTENT.warn(
+    "dropped",
+    ("have content that the template drops"),
+    ("It does not reach the rendered text, so it is not trained on."),
+    ("use only the roles and fields that the template writes"),
+)
+CONTENT.warn(
+    "reasoning",
+    ("have reasoning that is dropped"),
+    (
+        "It does not reach the ids, so it is not trained on. Many templates write reasoning only for the last "
+        "turn, and only from one field."
+    ),
+    "{keep_reasoning}",
+)
+CONTENT.warn(
+    "unread",
+    ("have a column that nothing reads"),
+    ("Its content does not reach the ids."),
+    ("move it into the messages, or remove the column"),
+)
+CONTENT.note(
+    "metadata",
+    ("have text in a column that nothing reads"),
+    ("It does not reach the ids."),
+    ("if it is meant to be trained on, move it into the messages"),
+)
+CONTENT.warn(
+    "padded-nulls",
+    ("have tool schemas or arguments that are padded with null"),
+    (
+        "Arrow gives all rows one type, so each tool or call got the keys of all others, and the model sees them. "
+        "Dataset.from_list and Parquet do that."
+    ),
+    ("store the tools of each row as one JSON string, and keep the arguments of calls in a Json() feature"),
+)
+CONTENT.warn(
+    "sharegpt",
+    ("have ShareGPT's roles, which TRL does not translate"),
+    ("TRL renames the keys, and keeps human and gpt. {sharegpt} Axolotl and LLaMA-Factory translate them."),
+    ('for TRL, rename the roles to "user" and "assistant"'),
+)
+CONTENT.warn(
+    "prompt-column",
+    ("have a prompt column beside their messages"),
+    ("TRL's SFTTrainer takes such a row for a prompt and a completion, and raises KeyError: 'completion'."),
+    ("for TRL, remove the prompt column"),
+)
+CONTENT.warn(
+    "role",
+    ("have a role that the template does not know"),
+    ("It is dropped, or written as a header that the model never saw."),
+    ('write "system", "user", "assistant" or "tool", in lower case'),
+)
+CONTENT.warn(
+    "python-value",
+    ("have content in parts, which the template writes as a Python value"),
+    ("It takes only strings."),
+    ("join the parts into one string"),
+)
+CONTENT.warn(
+    "printed-list",
+    ("hold a list of parts or messages as Python prints it"),
+    ("A conversion called str() on it, so the model learns that notation."),
+    ("take the text out of the parts before converting"),
+)
+CONTENT.warn(
+    "empty-reply",
+    ("have an empty reply"),
+    ("The model learns to stop at once."),
+    ("add the reply, or remove these rows"),
+)
 
 
 @check("data.content", Need.DATA, Need.GENERATIVE, Need.TOKENIZER)
-def content(model: Model, run: Run) -> Iterator[Finding]:
+def content(model: Model, run: Run) -> Iterator[Fault]:
     """The content of the rows reaches the model as it is meant.
 
     It counts control text inside messages, tool arguments that get encoded twice, content, reasoning and images that
@@ -27,90 +109,10 @@ def content(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: clean the rows that the finding lists.
     """
-    meanings: Meanings = {
-        "control-text": (
-            "warn",
-            "hold a special token's text in a message",
-            "It is encoded as the special token's id, in the middle of a turn.",
-            "remove the special tokens from the content: the template writes them",
-        ),
-        "string-arguments": (
-            "warn",
-            "have tool arguments as a string",
-            "The template encodes the string a second time.",
-            "parse the arguments into an object",
-        ),
-        "dropped": (
-            "warn",
-            "have content that the template drops",
-            "It does not reach the rendered text, so it is not trained on.",
-            "use only the roles and fields that the template writes",
-        ),
-        "reasoning": (
-            "warn",
-            "have reasoning that is dropped",
-            "It does not reach the ids, so it is not trained on. Many templates write reasoning only for the last "
-            "turn, and only from one field.",
-            _how_to_keep_reasoning(model),
-        ),
-        "unread": (
-            "warn",
-            "have a column that nothing reads",
-            "Its content does not reach the ids.",
-            "move it into the messages, or remove the column",
-        ),
-        "metadata": (
-            "note",
-            "have text in a column that nothing reads",
-            "It does not reach the ids.",
-            "if it is meant to be trained on, move it into the messages",
-        ),
-        "padded-nulls": (
-            "warn",
-            "have tool schemas or arguments that are padded with null",
-            "Arrow gives all rows one type, so each tool or call got the keys of all others, and the model sees them. "
-            "Dataset.from_list and Parquet do that.",
-            "store the tools of each row as one JSON string, and keep the arguments of calls in a Json() feature",
-        ),
-        "sharegpt": (
-            "warn",
-            "have ShareGPT's roles, which TRL does not translate",
-            f"TRL renames the keys, and keeps human and gpt. {_what_becomes_of_sharegpt(model)} "
-            "Axolotl and LLaMA-Factory translate them.",
-            'for TRL, rename the roles to "user" and "assistant"',
-        ),
-        "prompt-column": (
-            "warn",
-            "have a prompt column beside their messages",
-            "TRL's SFTTrainer takes such a row for a prompt and a completion, and raises KeyError: 'completion'.",
-            "for TRL, remove the prompt column",
-        ),
-        "role": (
-            "warn",
-            "have a role that the template does not know",
-            "It is dropped, or written as a header that the model never saw.",
-            'write "system", "user", "assistant" or "tool", in lower case',
-        ),
-        "python-value": (
-            "warn",
-            "have content in parts, which the template writes as a Python value",
-            "It takes only strings.",
-            "join the parts into one string",
-        ),
-        "printed-list": (
-            "warn",
-            "hold a list of parts or messages as Python prints it",
-            "A conversion called str() on it, so the model learns that notation.",
-            "take the text out of the parts before converting",
-        ),
-        "empty-reply": (
-            "warn",
-            "have an empty reply",
-            "The model learns to stop at once.",
-            "add the reply, or remove these rows",
-        ),
-    }
-    yield from findings(usable(model, run), meanings)
+    audit = usable(model, run)
+    return CONTENT.found_in(
+        audit, keep_reasoning=_how_to_keep_reasoning(model), sharegpt=_what_becomes_of_sharegpt(model)
+    )
 
 
 def _how_to_keep_reasoning(model: Model) -> str:

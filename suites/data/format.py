@@ -2,20 +2,144 @@
 
 from collections.abc import Iterator
 
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.core.display import quote
-from pytest_tokcheck.core.results import Finding
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.engine.kit import Fault, Model, Need, Run, check
 
-from .meanings import Meanings, findings, usable
+from .meanings import RowKinds, usable
 
+_LACKS = "They lack {header}, which the template writes before each reply."
 _RENDER = "give the rows as messages, or render them with apply_chat_template"
 
 
+FORMAT = RowKinds("data.format")
+FORMAT.fail(
+    "format",
+    ("are not in the model's chat format"),
+    _LACKS,
+    (f"{_RENDER}; for another format, pass --tokcheck-template"),
+)
+FORMAT.warn(
+    "prose",
+    ("are plain text, and not in the model's chat format"),
+    (f"{_LACKS} That suits continued pretraining, and not questions with their answers."),
+    (f"for continued pretraining, accept this finding; else {_RENDER}"),
+)
+FORMAT.warn(
+    "prompt-at-end",
+    ("end in a generation prompt, after their last reply"),
+    ("They were rendered with add_generation_prompt=True. An appended EOS makes an empty reply of it."),
+    ("render training rows with add_generation_prompt=False"),
+)
+FORMAT.fail(
+    "double-bos",
+    ("start with a double BOS"),
+    ("The rendered text had one, and another was added."),
+    ("encode rendered text with add_special_tokens=False; where the trainer encodes it, strip its BOS"),
+)
+FORMAT.fail(
+    "no-bos", ("lack the BOS"), ("The template starts every chat with it, and nothing adds it to these rows."), _RENDER
+)
+FORMAT.fail(
+    "header-lost",
+    ("have a turn without its header"),
+    (
+        "Text stands where the template opens a turn. That happens when turns are encoded one by one and the "
+        "generation prompt is left out, or when an end-of-turn token is put inside a turn."
+    ),
+    ("before each reply, append the ids of the generation prompt; compare with apply_chat_template"),
+)
+FORMAT.fail(
+    "header-twice",
+    ("have the assistant's header twice"),
+    ("The prompt ended in the generation prompt, and the reply was rendered with its own header."),
+    ("render the whole chat at once, or add_generation_prompt=True for the prompt and no header in the reply"),
+)
+FORMAT.warn(
+    "header-role",
+    ("have a header with a role that the template does not know"),
+    ("The model never gets that header at inference."),
+    ('rename the roles to "system", "user", "assistant" or "tool" before rendering'),
+)
+FORMAT.warn(
+    "separator",
+    ("have different whitespace between turns than the template writes"),
+    (
+        "A line break was lost or added where turns were joined. A sampled reply ends before the one that follows "
+        "the end-of-turn token."
+    ),
+    ("join turns with the template's separator; compare with apply_chat_template"),
+)
+FORMAT.warn(
+    "reasoning-open",
+    ("have a reply whose reasoning is never closed"),
+    (
+        "The closing tag was lost, as happens where prompt and reply are cut apart at the wrong place. The model "
+        "learns to answer inside its reasoning."
+    ),
+    ("split the row where the generation prompt ends, and keep all that follows"),
+)
+FORMAT.fail(
+    "positions",
+    ("are packed, and their position_ids do not restart"),
+    ("Each sequence must start at position 0. FlashAttention finds the boundaries by that."),
+    ("give each packed sequence position_ids of its own"),
+)
+FORMAT.fail(
+    "attention-hole",
+    ("hide tokens inside the sequence from attention"),
+    ("attention_mask is 0 on tokens that the model sees at inference. It is for padding, and is not a loss mask."),
+    ("keep attention_mask at 1 there, and leave tokens out of the loss by the label -100"),
+)
+FORMAT.warn(
+    "inner-bos",
+    ("have a BOS in the middle of the text"),
+    ("A part of the row was encoded by itself, with special tokens on."),
+    ("encode each part with add_special_tokens=False"),
+)
+FORMAT.warn(
+    "seam",
+    ("do not start with the ids that their prompt has at inference"),
+    (
+        "A token merges across the boundary of prompt and completion, "
+        "or the template writes the prompt differently "
+        "once a reply follows. The prompt's ids are then not a prefix of the row's."
+    ),
+    (
+        "move a space from the end of the prompt to the completion, and strip line breaks from the start of a "
+        "reply; in a chat, let the reply's reasoning agree with the generation prompt"
+    ),
+)
+FORMAT.fail(
+    "resampled",
+    ("are trained on different ids than were sampled"),
+    ("The sampled ids were decoded and encoded again, or rendered again, so the update is off-policy."),
+    ("append the sampled ids themselves to the prompt's ids"),
+)
+FORMAT.fail(
+    "labels",
+    ("have labels that are not their ids"),
+    (
+        "A causal model shifts the labels itself, so each must be its own id, or -100. "
+        "DataCollatorForLanguageModeling replaces ids, unless it has mlm=False."
+    ),
+    ("copy input_ids to labels, and only mask; give that collator mlm=False"),
+)
+FORMAT.warn(
+    "trainer-bos",
+    ("will get a second BOS from the trainer"),
+    ("They start with BOS, and TRL encodes a text column with special tokens on."),
+    ("give the rows as messages, or strip the BOS from the text"),
+)
+FORMAT.note(
+    "plain-pair",
+    ("are plain prompts and completions"),
+    _LACKS,
+    ("if the model is to be used through its template, give both as lists of messages"),
+)
+
+
 @check("data.format", Need.DATA, Need.GENERATIVE, Need.TOKENIZER)
-def chat_format(model: Model, run: Run) -> Iterator[Finding]:
+def chat_format(model: Model, run: Run) -> Iterator[Fault]:
     """Rows that are rendered or encoded already match what the model's template writes, with one BOS.
 
     A model that is trained on one format and prompted with another loses most of the training.
@@ -25,123 +149,4 @@ def chat_format(model: Model, run: Run) -> Iterator[Finding]:
     Fix: give the rows as `messages`, or render them with this model's template.
     """
     audit = usable(model, run)
-    lacks = f"They lack {quote(audit.norms.header)}, which the template writes before each reply."
-    meanings: Meanings = {
-        "format": (
-            "fail",
-            "are not in the model's chat format",
-            lacks,
-            f"{_RENDER}; for another format, pass --tokcheck-template",
-        ),
-        "prose": (
-            "warn",
-            "are plain text, and not in the model's chat format",
-            f"{lacks} That suits continued pretraining, and not questions with their answers.",
-            f"for continued pretraining, accept this finding; else {_RENDER}",
-        ),
-        "prompt-at-end": (
-            "warn",
-            "end in a generation prompt, after their last reply",
-            "They were rendered with add_generation_prompt=True. An appended EOS makes an empty reply of it.",
-            "render training rows with add_generation_prompt=False",
-        ),
-        "double-bos": (
-            "fail",
-            "start with a double BOS",
-            "The rendered text had one, and another was added.",
-            "encode rendered text with add_special_tokens=False; where the trainer encodes it, strip its BOS",
-        ),
-        "no-bos": (
-            "fail",
-            "lack the BOS",
-            "The template starts every chat with it, and nothing adds it to these rows.",
-            _RENDER,
-        ),
-        "header-lost": (
-            "fail",
-            "have a turn without its header",
-            "Text stands where the template opens a turn. That happens when turns are encoded one by one and the "
-            "generation prompt is left out, or when an end-of-turn token is put inside a turn.",
-            "before each reply, append the ids of the generation prompt; compare with apply_chat_template",
-        ),
-        "header-twice": (
-            "fail",
-            "have the assistant's header twice",
-            "The prompt ended in the generation prompt, and the reply was rendered with its own header.",
-            "render the whole chat at once, or add_generation_prompt=True for the prompt and no header in the reply",
-        ),
-        "header-role": (
-            "warn",
-            "have a header with a role that the template does not know",
-            "The model never gets that header at inference.",
-            'rename the roles to "system", "user", "assistant" or "tool" before rendering',
-        ),
-        "separator": (
-            "warn",
-            "have different whitespace between turns than the template writes",
-            "A line break was lost or added where turns were joined. A sampled reply ends before the one that follows "
-            "the end-of-turn token.",
-            "join turns with the template's separator; compare with apply_chat_template",
-        ),
-        "reasoning-open": (
-            "warn",
-            "have a reply whose reasoning is never closed",
-            "The closing tag was lost, as happens where prompt and reply are cut apart at the wrong place. The model "
-            "learns to answer inside its reasoning.",
-            "split the row where the generation prompt ends, and keep all that follows",
-        ),
-        "positions": (
-            "fail",
-            "are packed, and their position_ids do not restart",
-            "Each sequence must start at position 0. FlashAttention finds the boundaries by that.",
-            "give each packed sequence position_ids of its own",
-        ),
-        "attention-hole": (
-            "fail",
-            "hide tokens inside the sequence from attention",
-            "attention_mask is 0 on tokens that the model sees at inference. It is for padding, "
-            "and is not a loss mask.",
-            "keep attention_mask at 1 there, and leave tokens out of the loss by the label -100",
-        ),
-        "inner-bos": (
-            "warn",
-            "have a BOS in the middle of the text",
-            "A part of the row was encoded by itself, with special tokens on.",
-            "encode each part with add_special_tokens=False",
-        ),
-        "seam": (
-            "warn",
-            "do not start with the ids that their prompt has at inference",
-            "A token merges across the boundary of prompt and completion, "
-            "or the template writes the prompt differently "
-            "once a reply follows. The prompt's ids are then not a prefix of the row's.",
-            "move a space from the end of the prompt to the completion, and strip line breaks from the start of a "
-            "reply; in a chat, let the reply's reasoning agree with the generation prompt",
-        ),
-        "resampled": (
-            "fail",
-            "are trained on different ids than were sampled",
-            "The sampled ids were decoded and encoded again, or rendered again, so the update is off-policy.",
-            "append the sampled ids themselves to the prompt's ids",
-        ),
-        "labels": (
-            "fail",
-            "have labels that are not their ids",
-            "A causal model shifts the labels itself, so each must be its own id, or -100. "
-            "DataCollatorForLanguageModeling replaces ids, unless it has mlm=False.",
-            "copy input_ids to labels, and only mask; give that collator mlm=False",
-        ),
-        "trainer-bos": (
-            "warn",
-            "will get a second BOS from the trainer",
-            "They start with BOS, and TRL encodes a text column with special tokens on.",
-            "give the rows as messages, or strip the BOS from the text",
-        ),
-        "plain-pair": (
-            "note",
-            "are plain prompts and completions",
-            lacks,
-            "if the model is to be used through its template, give both as lists of messages",
-        ),
-    }
-    yield from findings(audit, meanings)
+    return FORMAT.found_in(audit, header=quote(audit.norms.header))

@@ -1,16 +1,30 @@
-"""From the audit's counts to findings."""
+"""From the audit's counts to faults."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.core.display import count
 from pytest_tokcheck.core.errors import Skip
-from pytest_tokcheck.core.results import Finding, Level
-from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.core.results import Level
+from pytest_tokcheck.engine.kit import Fault, Kind, Kinds, Model, Run
 from pytest_tokcheck.training.audit import Audit, Tally, audit_of
 
-# For each kind of trouble: its level, what the rows do, the cause, and the fix.
-Meanings = dict[str, tuple[Level, str, str, str]]
+
+class RowKinds(Kinds):
+    """Each key is also the audit's name for the trouble, and each summary says what the rows do."""
+
+    def __init__(self, check_id: str) -> None:
+        super().__init__(check_id)
+        self._kinds: list[Kind] = []
+
+    def declare(self, level: Level, key: str, summary: str, cause: str = "", fix: str = "", **more: Any) -> Kind:
+        self._kinds.append(super().declare(level, key, f"{{some}} of {{rows}} {summary}.", cause, fix, **more))
+        return self._kinds[-1]
+
+    def found_in(self, audit: Audit, levels: Mapping[str, Level] = {}, **fields: Any) -> Iterator[Fault]:
+        for kind in self._kinds:
+            if tally := audit.troubles.get(kind.key):
+                yield in_rows(kind, audit, tally, level=levels.get(kind.key, "fail"), **fields)
 
 
 def usable(model: Model, run: Run) -> Audit:
@@ -21,22 +35,16 @@ def usable(model: Model, run: Run) -> Audit:
     return audit
 
 
-def findings(audit: Audit, meanings: Meanings) -> Iterator[Finding]:
-    return (finding(audit, audit.troubles[kind], kind, *meanings[kind]) for kind in meanings if kind in audit.troubles)
-
-
-def finding(audit: Audit, tally: Tally, key: str, level: Level, what: str, cause: str, fix: str) -> Finding:
+def in_rows(kind: Kind, audit: Audit, tally: Tally, **fields: Any) -> Fault:
     more = f" and {tally.count - len(tally.places):,} more" if tally.count > len(tally.places) else ""
     first = tally.places[0]
-    return Finding(
-        level,
-        f"{tally.count:,} of {count(audit.rows, 'row')} {what}.",
-        key=key,
+    return kind(
+        some=f"{tally.count:,}",
+        rows=count(audit.rows, "row"),
         input=", ".join(map(str, tally.places)) + more,
         actual=tally.example,
         labels=("rows", "", f"row {first.row}"),
-        cause=cause,
-        fix=fix,
         file=first.file or audit.name,
         line=first.line,
+        **fields,
     )

@@ -1,20 +1,20 @@
 """Does a running server see the right prompt, stream the right text, and stop? The checks know no protocol."""
 
 import functools
-import re
 from collections.abc import Callable, Iterator
 
-from pytest_tokcheck.checkpoint.folder import MISTRAL_FILES
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import excerpt
-from pytest_tokcheck.core.results import Finding
-from pytest_tokcheck.endpoints.protocol import Completion, Request, ServerError
+from pytest_tokcheck.core.results import Level as Level
+from pytest_tokcheck.core.results import slug
+from pytest_tokcheck.endpoints.protocol import Breakdown, Completion, Request, ServerError
 from pytest_tokcheck.endpoints.session import Server, mark_reported, server_of
 from pytest_tokcheck.endpoints.stops import FORCED, LIMIT, QUESTION
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import CheckFunction, check
-from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.engine.kit import Cost as Cost
+from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, check
+from pytest_tokcheck.engine.kit import Kind as Kind
+from pytest_tokcheck.engine.registry import CheckFunction
+from pytest_tokcheck.files.folder import MISTRAL_FILES
 from pytest_tokcheck.replies.message import Parsed
 from pytest_tokcheck.replies.parser import parse
 
@@ -22,19 +22,20 @@ SHORT_QUESTIONS = ("What is the capital of France? Answer in one word.", "Hello!
 GENEROUS = 128  # tokens
 
 
-def on_server(function: Callable[[Model, Run, Server], Iterator[Finding]]) -> CheckFunction:
+BREAKDOWNS = {each: Kinds("endpoint.*").fail(slug(each.name), "The server {problem}.") for each in Breakdown}
+
+
+def on_server(function: Callable[[Model, Run, Server], Iterator[Fault]]) -> CheckFunction:
     """Give a check its server. A breakdown is a finding of the check that meets it, and the later ones skip."""
 
     @functools.wraps(function)
-    def checked(model: Model, run: Run) -> Iterator[Finding]:
+    def checked(model: Model, run: Run) -> Iterator[Fault]:
         try:
             yield from function(model, run, server_of(model))
         except ServerError as error:
             mark_reported(model)
-            yield Finding(
-                "fail",
-                f"The server {error}.",
-                key=re.sub(r"\d+(\.\d+)? seconds|[(:].*", "", str(error)),
+            yield BREAKDOWNS[error.breakdown](
+                problem=error,
                 input=model.options.endpoint_label,
                 actual=error.detail,
                 labels=("endpoint", "", "error"),
@@ -45,9 +46,15 @@ def on_server(function: Callable[[Model, Run, Server], Iterator[Finding]]) -> Ch
     return checked
 
 
+ANSWERS = Kinds("endpoint.answers")
+EMPTY = ANSWERS.fail("empty", "The server gives only empty replies.")
+CANNED = ANSWERS.fail("canned", "The server gives the same reply to every question, whatever the token limit.")
+CONSTANT = ANSWERS.warn("constant", "The server gives the same reply to every question.")
+
+
 @check("endpoint.answers", Need.ENDPOINT, Need.GENERATIVE)
 @on_server
-def answers(model: Model, run: Run, server: Server) -> Iterator[Finding]:
+def answers(model: Model, run: Run, server: Server) -> Iterator[Fault]:
     """The server gives a whole reply and a stream, in the protocol that was named.
 
     When it is down, refuses the key, stalls or cuts a stream, this is the one finding, and the other checks skip. It
@@ -67,14 +74,10 @@ def answers(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     if all(reply.parsed == Parsed() and not reply.at_limit for reply in replies):
         cause = "It stops at once, or loses the text on its way out."
         fix = "check that the weights are loaded, and that no stop string or parser takes the whole reply"
-        yield Finding("fail", "The server gives only empty replies.", key="empty", cause=cause, fix=fix)
+        yield EMPTY(cause=cause, fix=fix)
     elif len(said) == 1 and (text := replies[0].text).strip():
         obeys_limit = server.greetings[0].text != text or len(model.tokenizer.view.encode(text)) <= 6
-        yield Finding(
-            "warn" if obeys_limit else "fail",
-            "The server gives the same reply to every question"
-            + ("." if obeys_limit else ", whatever the token limit."),
-            key="constant" if obeys_limit else "canned",
+        yield (CONSTANT if obeys_limit else CANNED)(
             actual=excerpt(text),
             labels=("", "", "reply"),
             cause="The prompt does not reach the model, or a mock or a cache answers in its place.",

@@ -5,19 +5,16 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from itertools import product
 
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.views import contrast_ids
 from pytest_tokcheck.conversations import examples as e
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import common_length, count, listing, quote
 from pytest_tokcheck.core.errors import Inapplicable, Skip
-from pytest_tokcheck.core.results import Finding, Level
+from pytest_tokcheck.core.results import Level
 from pytest_tokcheck.endpoints.protocol import Completion, Rejected
 from pytest_tokcheck.endpoints.session import Server
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
-from pytest_tokcheck.template.routes import Route
+from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, check
+from pytest_tokcheck.prompts.routes import Route
+from pytest_tokcheck.tokenizing.views import contrast_ids
 
 from . import on_server, own_renderer
 
@@ -68,9 +65,16 @@ _STEPS = (
 )
 
 
+AGENT = Kinds("endpoint.agent-prompt")
+LOST = AGENT.fail("{part}-lost", "The chat route loses {part}.")
+DIFFERS = AGENT.warn("{part}-differs", "The chat route writes {part} differently, {where}.")
+REFUSED = AGENT.fail("{part}-refused", "The chat route refuses a chat with {part}.")
+OWN_RENDERER = AGENT.note("own-renderer", "vLLM writes {part} as {library} does, and not as the template.")
+
+
 @check("endpoint.agent-prompt", Need.ENDPOINT, Need.GENERATIVE, Need.PLAIN_CHAT)
 @on_server
-def agent_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
+def agent_prompt(model: Model, run: Run, server: Server) -> Iterator[Fault]:
     """The server writes tools, calls, results, reasoning and content parts into the prompt as the local template does.
 
     It may convert a request as vLLM or SGLang does. Losing something fails, and any other difference warns. Where the
@@ -84,7 +88,7 @@ def agent_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
         raise Inapplicable("the server has no chat route")
     if not server.inspect(_PLAIN).prompt_length:
         raise Skip("the server shows neither the prompt's ids nor their count")
-    takes_tools, found = True, list[Finding]()
+    takes_tools, found = True, list[Fault]()
     for step in _STEPS:
         has_feature = step.feature in model.chat.format.features or (not step.feature and server.endpoint.takes_parts)
         if not has_feature or (step.chat.tools and not takes_tools) or not _local_prompts(model, server, step.chat):
@@ -100,7 +104,7 @@ def agent_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
         found += findings
         # Each later chat with tools holds what this one does.
         takes_tools &= not (step.chat.tools and any(finding.level == "fail" for finding in findings))
-    yield from [finding for finding in found if not finding.key.endswith("differs")] or found[:1]
+    yield from [finding for finding in found if finding.kind is not DIFFERS] or found[:1]
 
 
 def _local_prompts(model: Model, server: Server, chat: Chat) -> list[list[int]]:
@@ -119,7 +123,7 @@ def _seen(server: Server, chat: Chat) -> Completion:
         return server.inspect(chat, no_calls=True)  # vLLM then writes the tools all the same.
 
 
-def _compare(model: Model, server: Server, step: _Step) -> Iterator[Finding]:
+def _compare(model: Model, server: Server, step: _Step) -> Iterator[Fault]:
     view, seen, rights = model.tokenizer.views[-1], _seen(server, step.chat), _local_prompts(model, server, step.chat)
     ids = seen.prompt_ids
     if ids in rights if ids else seen.prompt_length in map(len, rights):
@@ -141,36 +145,34 @@ def _compare(model: Model, server: Server, step: _Step) -> Iterator[Finding]:
             growth not in {len(a) - len(b) for a in rights for b in earlier},
         )
     if not is_lost and (library := own_renderer(model, server)):
-        summary = f"vLLM writes {step.what} as {library} does, and not as the template."
         cause, fix = "Nothing is lost.", "nothing needs to change, unless the model was fine-tuned with the template"
-        yield Finding("note", summary, key="own-renderer", expected=expected, actual=actual, cause=cause, fix=fix)
+        yield OWN_RENDERER(part=step.what, library=library, expected=expected, actual=actual, cause=cause, fix=fix)
     elif is_lost or is_new:
-        yield Finding(
-            step.level if is_lost else "warn",
-            f"The chat route loses {step.what}."
-            if is_lost
-            else f"The chat route writes {step.what} differently, {where}.",
-            key=f"{step.what} {'lost' if is_lost else 'differs'}",
-            same_as=("endpoint.chat-prompt/builds-another",),
+        yield (LOST if is_lost else DIFFERS)(
+            part=step.what,
+            where=where,
+            level=step.level,
+            same_as=("endpoint.chat-prompt/builds-a-different-prompt",) if not is_lost else (),
             input=str(step.chat),
-            request=model.chat.template.request(step.chat, "vllm"),
+            request=model.chat.renderer.request(step.chat, "vllm"),
             expected=expected,
             actual=actual,
             labels=("chat", "local", "server"),
-            cause="It takes the request without an error, and the model never sees that."
-            if is_lost
-            else "It has another template, or builds or converts the request in its own way. Nothing seems to be lost.",
+            cause=(
+                "It takes the request without an error, and the model never sees that."
+                if is_lost
+                else "It has another template, or builds or converts the request in its own way. Nothing is lost."
+            ),
             fix=server.endpoint.advice.template,
         )
 
 
-def _refused(model: Model, server: Server, step: _Step, refusal: Rejected) -> Finding:
-    return Finding(
-        step.level if step.chat is _ROUND else "warn",
-        f"The chat route refuses a chat with {step.what}.",
-        key=f"{step.what} refused",
+def _refused(model: Model, server: Server, step: _Step, refusal: Rejected) -> Fault:
+    return REFUSED(
+        part=step.what,
+        level=step.level if step.chat is _ROUND else "warn",
         input=str(step.chat),
-        request=model.chat.template.request(step.chat, "vllm"),
+        request=model.chat.renderer.request(step.chat, "vllm"),
         actual=refusal.detail,
         labels=("chat", "", "error"),
         cause="The local template renders it.",

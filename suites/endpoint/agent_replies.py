@@ -5,20 +5,16 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.errors import Inapplicable, Skip
-from pytest_tokcheck.core.results import Finding, Level
+from pytest_tokcheck.core.results import Level
 from pytest_tokcheck.endpoints.protocol import Completion, Rejected, Request
 from pytest_tokcheck.endpoints.session import Server, asking
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.engine.kit import Fault, Kind, Kinds, Model, Need, Run, check
 from pytest_tokcheck.replies.calls import pattern_of
-from pytest_tokcheck.replies.message import Call, Parsed, difference
+from pytest_tokcheck.replies.message import Call, Harm, Parsed, difference
 from pytest_tokcheck.replies.parser import parse
-from pytest_tokcheck.template.markup import TAG
 
 from . import SHORT_QUESTIONS, on_server, parsed_here
 
@@ -27,9 +23,26 @@ _CALL = Call("tide_table", {"harbour": "Tromsø", "days_ahead": 3})
 _ASKING = Chat([examples.user("Call tide_table for the harbour Tromsø, 3 days ahead.")], tools=examples.TOOLS[:1])
 
 
+CALLS = Kinds("endpoint.tool-calls")
+NOT_SET_UP = CALLS.warn("not-set-up", "The server is set up without tools.")
+FAILS_ON_TOOLS = CALLS.fail("error", "A request with tools makes the server fail.")
+NO_CALL_SENT = CALLS.fail(
+    "loses-a-tool-call-it-ends-with-tool-calls-and-sends-none",
+    'The server loses a tool call: it ends with "tool_calls", and sends none.',
+)
+ONLY_REASONING = Kinds("endpoint.reasoning").warn(
+    "sends-a-finished-reply-as-reasoning-alone", "The server sends a finished reply as reasoning alone."
+)
+HARMS = {
+    harm: Kinds("endpoint.tool-calls", "endpoint.reasoning").fail(harm.key, f"The server {harm}.") for harm in Harm
+}
+_OF_REASONING = (Harm.LEAVES_REASONING_IN_THE_CONTENT, Harm.CHANGES_THE_REASONING, Harm.LOSES_THE_REASONING)
+_OF_THE_ANSWER = (Harm.LOSES_CONTENT, Harm.CHANGES_THE_CONTENT)
+
+
 @check("endpoint.tool-calls", Need.ENDPOINT, Need.GENERATIVE, Need.PLAIN_CHAT)
 @on_server
-def tool_calls(model: Model, run: Run, server: Server) -> Iterator[Finding]:
+def tool_calls(model: Model, run: Run, server: Server) -> Iterator[Fault]:
     """A tool call comes back in `tool_calls` with its arguments intact, whole and streamed.
 
     The model is asked for a call, and made to write one where the server allows it. If it declines, this skips. Where
@@ -48,10 +61,7 @@ def tool_calls(model: Model, run: Run, server: Server) -> Iterator[Finding]:
         whole = server.ask(request)
     except Rejected as refusal:
         is_setup = run.one(refusal).status < 500 or "tool" in refusal.detail.lower()
-        yield Finding(
-            "warn" if is_setup else "fail",
-            "The server is set up without tools." if is_setup else "A request with tools makes the server fail.",
-            key="not-set-up" if is_setup else "error",
+        yield (NOT_SET_UP if is_setup else FAILS_ON_TOOLS)(
             actual=refusal.detail,
             labels=("", "", "error"),
             cause="The model's template takes tools, and the server refuses a request that has some.",
@@ -61,21 +71,20 @@ def tool_calls(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     if whole.at_limit and whole.parsed.calls:
         raise Skip("the reply does not end after its call: see stop.turn-end")
     if whole.claims_calls and not whole.parsed.calls and not _shows_a_call(model, server, request, whole):
-        yield _finding(
-            "fail", 'loses a tool call: it ends with "tool_calls", and sends none', None, run.one(whole).parsed, advice
-        )
+        yield _fault(NO_CALL_SENT, None, run.one(whole).parsed, advice)
         return
     if not _shows_a_call(model, server, request, whole):
         request = _forced(model, server, request)
-    for harm, right, got in _faults(model, run, server, request):
-        if "reasoning" not in harm:  # which has a check of its own
-            yield _finding("fail" if "call" in harm or "argument" in harm else "warn", harm, right, got, advice)
+    for harm, when, right, got in _harms(model, run, server, request):
+        if harm not in _OF_REASONING:  # which has a check of its own
+            level: Level = "warn" if harm in (*_OF_THE_ANSWER, Harm.LEAVES_MARKUP_IN_THE_CONTENT) else "fail"
+            yield _fault(HARMS[harm], right, got, advice, level=level, when=when)
             return
 
 
 @check("endpoint.reasoning", Need.ENDPOINT, Need.GENERATIVE, Need.PLAIN_CHAT)
 @on_server
-def reasoning(model: Model, run: Run, server: Server) -> Iterator[Finding]:
+def reasoning(model: Model, run: Run, server: Server) -> Iterator[Fault]:
     """A model's reasoning stays out of `content`, and its answer stays in, whole and streamed.
 
     Reasoning in the content warns, because some clients split it off themselves. A lost answer fails.
@@ -92,15 +101,13 @@ def reasoning(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     whole = server.ask(request)
     if not (whole.parsed.reasoning or _right(model, server, request, whole).reasoning):
         raise Skip("the model did not reason")
-    for harm, right, got in _faults(model, run, server, request):
-        level: Level = "fail" if harm.startswith(("loses content", "changes the content")) else "warn"
-        yield _finding(level, harm, right, got, server.endpoint.advice.reasoning)
+    for harm, when, right, got in _harms(model, run, server, request):
+        level: Level = "fail" if harm in _OF_THE_ANSWER else "warn"
+        yield _fault(HARMS[harm], right, got, server.endpoint.advice.reasoning, level=level, when=when)
         return
     # Without the reply's ids, the model may be to blame.
     if not (whole.ids or whole.at_limit or whole.parsed.content):
-        yield _finding(
-            "warn", "sends a finished reply as reasoning alone", None, whole.parsed, server.endpoint.advice.reasoning
-        )
+        yield _fault(ONLY_REASONING, None, whole.parsed, server.endpoint.advice.reasoning)
 
 
 def _right(model: Model, server: Server, request: Request, reply: Completion) -> Parsed:
@@ -124,7 +131,7 @@ def _right(model: Model, server: Server, request: Request, reply: Completion) ->
 def _call_tags(model: Model) -> list[str]:
     form = model.chat.reply_form.calls
     ends = (gap for (_, after), gaps in form.gaps.items() if after == "end" for gap in gaps) if form else ()
-    return TAG.findall(" ".join((*form.openers, *ends))) if form else []
+    return model.chat.format.tag.findall(" ".join((*form.openers, *ends))) if form else []
 
 
 def _has_bare_call(model: Model, content: str) -> bool:
@@ -159,27 +166,31 @@ def _forced(model: Model, server: Server, request: Request) -> Request:
     raise Skip("the model declined to call a tool")
 
 
-def _faults(model: Model, run: Run, server: Server, request: Request) -> Iterator[tuple[str, Parsed, Parsed]]:
-    """The harm, with what was right and what came."""
+def _harms(model: Model, run: Run, server: Server, request: Request) -> Iterator[tuple[Harm, str, Parsed, Parsed]]:
+    """Each with when it shows, what was right and what came."""
     whole, streamed = (server.ask(each) for each in run.each((request, replace(request, stream=True))))
-    for reply, when in ((whole, ""), (streamed, ", when streaming")):
+    for reply, when in ((whole, ""), (streamed, "when streaming")):
         if not reply.at_limit:
             right = _right(model, server, request, reply)
             is_broken = any(not isinstance(call.arguments, dict) for call in reply.parsed.calls)
-            if harm := "gives arguments that are not a JSON object" if is_broken else difference(right, reply.parsed):
-                yield harm + when, right, reply.parsed
+            if (
+                harm := Harm.GIVES_ARGUMENTS_THAT_ARE_NOT_A_JSON_OBJECT
+                if is_broken
+                else difference(right, reply.parsed)
+            ):
+                yield harm, when, right, reply.parsed
     if not (harm := difference(whole.parsed, streamed.parsed)) or whole.at_limit or streamed.at_limit:
         return
     again = (server.ask(each, repeat=1).parsed for each in (request, replace(request, stream=True)))
     if whole.ids == streamed.ids if whole.ids and streamed.ids else tuple(again) == (whole.parsed, streamed.parsed):
-        yield f"{harm}, when streaming", whole.parsed, streamed.parsed
+        yield harm, "when streaming", whole.parsed, streamed.parsed
 
 
-def _finding(level: Level, harm: str, right: Parsed | None, got: Parsed, fix: str) -> Finding:
-    return Finding(
-        level,
-        f"The server {harm}.",
-        key=harm,
+def _fault(kind: Kind, right: Parsed | None, got: Parsed, fix: str, *, level: Level = "fail", when: str = "") -> Fault:
+    return kind(
+        level=level,
+        only_when=when,
+        key_suffix=when,
         expected=str(right)[:240] if right and right != got else "",
         actual=str(got)[:240],
         labels=("", "the model wrote", "the server sent"),

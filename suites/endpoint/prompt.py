@@ -1,24 +1,19 @@
 """The prompt that the server builds, against the local one."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from itertools import chain
-from typing import NamedTuple
 
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.views import RAW, View, contrast_ids
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import common_length, count, excerpt
 from pytest_tokcheck.core.errors import Inapplicable, Skip
-from pytest_tokcheck.core.results import Finding, Level
-from pytest_tokcheck.endpoints.protocol import Advice, Completion, Rejected, Stalled
+from pytest_tokcheck.endpoints.protocol import Completion, Rejected, Stalled
 from pytest_tokcheck.endpoints.session import Server, asking
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
-from pytest_tokcheck.template.renderer import Template
+from pytest_tokcheck.engine.kit import Fault, Kind, Kinds, Model, Need, Run, check
+from pytest_tokcheck.template.jinja import Template
+from pytest_tokcheck.tokenizing.views import View, contrast_ids
 
 from . import on_server, own_renderer
 
@@ -51,52 +46,80 @@ class _Probe:
         return self.seen.prompt_ids == ids if self.seen.prompt_ids else self.length == len(ids)
 
 
-class _Diagnosis(NamedTuple):
-    harm: str
-    cause: str
-    fix: str
-    level: Level = "fail"
-
-
-_Guess = tuple[_Diagnosis, Callable[[View, _Probe], list[int]]]  # with the ids that the server would then have
-
-_OWN_TEMPLATE = Advice().template
+_Guess = tuple[Fault, Callable[[View, _Probe], list[int]]]  # with the ids that the server would then have
 _LEAST_CONTEXT = 16  # tokens
-_NO_BOS = _Diagnosis(
-    "leaves out the BOS", "It strips it, or its template writes none.", f"{_OWN_TEMPLATE} and BOS rule"
+
+NO_TEMPLATE = Kinds("endpoint.chat-prompt").fail("no-template", "The server has no chat template that it can use.")
+PROMPT = Kinds("endpoint.chat-prompt", "endpoint.raw-prompt")
+_ON = "It encodes the rendered chat with special tokens on."
+_OFF = "make it encode chats with add_special_tokens=False; in a GGUF, turn add_bos_token off"
+SECOND_BOS = PROMPT.fail("adds-a-second-bos", "The {route} route adds a second BOS, {bos}: {lengths}.", _ON, _OFF)
+ADDS_BOS = PROMPT.fail("adds-a-bos", "The {route} route adds a BOS, {bos}: {lengths}.", _ON, _OFF)
+NO_BOS = PROMPT.fail(
+    "leaves-out-the-bos",
+    "The {route} route leaves out the BOS, {bos}: {lengths}.",
+    "It strips it, or its template writes none.",
+    "{advice.template} and BOS rule",
 )
-_EXTRA_EOS = _Diagnosis(
-    "appends EOS to the prompt", "It encodes with add_eos_token on.", "turn that off in its copy of the tokenizer"
+EXTRA_EOS = PROMPT.fail(
+    "appends-eos-to-the-prompt",
+    "The {route} route appends EOS to the prompt: {lengths}.",
+    "It encodes with add_eos_token on.",
+    "turn that off in its copy of the tokenizer",
 )
-_ROLE_TOKENS_AS_TEXT = _Diagnosis(
-    "reads special tokens as text",
+TOKENS_AS_TEXT = PROMPT.fail(
+    "reads-special-tokens-as-text",
+    "The {route} route reads special tokens as text: {lengths}.",
     "It does not parse special tokens in the prompt, or its vocabulary lacks them.",
     "turn that parsing on, or export the model again",
 )
-_NO_SYSTEM = _Diagnosis("loses the system message", "Its template drops the system role.", _OWN_TEMPLATE)
-_NO_DEFAULT_SYSTEM = _Diagnosis(
-    "loses the default system prompt",
+NO_SYSTEM = PROMPT.fail(
+    "loses-the-system-message",
+    "The {route} route loses the system message: {lengths}.",
+    "Its template drops the system role.",
+    "{advice.template}",
+)
+NO_DEFAULT_SYSTEM = PROMPT.fail(
+    "loses-the-default-system-prompt",
+    "The {route} route loses the default system prompt: {lengths}.",
     "It has another template, without the one that this model's writes.",
-    _OWN_TEMPLATE,
+    "{advice.template}",
 )
-_CUT_SHORT = _Diagnosis(
-    "cuts the prompt short",
+IGNORES_ARGUMENTS = PROMPT.fail(
+    "ignores-template-arguments",
+    "The {route} route ignores template-arguments: {lengths}.",
+    "It does not pass chat_template_kwargs on.",
+    "set them in the server's own settings, or in its copy of the template",
+)
+CUTS_SHORT = PROMPT.fail(
+    "cuts-the-prompt-short",
+    "The {route} route cuts the prompt short: {lengths}.",
     "It truncates without an error.",
-    Advice().context,
+    "{advice.context}",
 )
-_OTHER_TOKENIZER = _Diagnosis(
-    "splits text differently",
+OTHER_TOKENIZER = PROMPT.fail(
+    "splits-text-differently",
+    "The {route} route splits text differently: {lengths}.",
     "It has a different tokenizer from these files.",
     "deploy this tokenizer, or export the model again",
 )
-_OTHER_TEMPLATE = _Diagnosis(
-    "builds a different prompt", "It has a different chat template from these files.", _OWN_TEMPLATE
+OTHER_TEMPLATE = PROMPT.fail(
+    "builds-a-different-prompt",
+    "The {route} route builds a different prompt: {lengths}.",
+    "It has a different chat template from these files.",
+    "{advice.template}",
+)
+FOLLOWS_THE_FILE = PROMPT.note(
+    "follows-the-file",
+    "The server agrees with tokenizer.json, and transformers does not.",
+    "transformers rebuilds the tokenizer, and the server follows the file.",
+    "see files.views",
 )
 
 
-@check("endpoint.chat-prompt", Need.ENDPOINT, Need.GENERATIVE, Need.TEMPLATE)
+@check("endpoint.chat-prompt", Need.ENDPOINT, Need.GENERATIVE, Need.RENDERER)
 @on_server
-def chat_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
+def chat_prompt(model: Model, run: Run, server: Server) -> Iterator[Fault]:
     """The server's chat route gives the model the ids that the local template and tokenizer give.
 
     Where the server shows no ids, its counts for several chats tell the causes apart: a second BOS or none, a lost
@@ -108,8 +131,8 @@ def chat_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     """
     if error := server.template_error:
         cause = "Every request to its chat route fails, though the model has a template."
-        summary, fix = "The server has no chat template that it can use.", server.endpoint.advice.template
-        yield Finding("fail", summary, key="no-template", actual=run.one(error), cause=cause, fix=fix)
+        fix = server.endpoint.advice.template
+        yield NO_TEMPLATE(actual=run.one(error), cause=cause, fix=fix)
     elif not server.endpoint.has_chat:
         raise Inapplicable("the server has no chat route")
     else:
@@ -118,7 +141,7 @@ def chat_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
 
 @check("endpoint.raw-prompt", Need.ENDPOINT, Need.GENERATIVE)
 @on_server
-def raw_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
+def raw_prompt(model: Model, run: Run, server: Server) -> Iterator[Fault]:
     """The server's raw route encodes a rendered chat as the local tokenizer does.
 
     Most raw routes add BOS by design, which doubles that of a rendered chat. That is a warning, with the request to
@@ -133,9 +156,14 @@ def raw_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     return _compare(model, run, server, raw=True)
 
 
+LONG = Kinds("endpoint.long-prompt")
+CUT = LONG.fail("cut", "The server cuts a prompt to {tokens}, without an error.")
+CUT_LATE = LONG.warn("cut-late", CUT.summary)
+
+
 @check("endpoint.long-prompt", Need.ENDPOINT, Need.GENERATIVE)
 @on_server
-def long_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
+def long_prompt(model: Model, run: Run, server: Server) -> Iterator[Fault]:
     """A prompt of 5,000 tokens is taken or refused, and never cut silently.
 
     An agent's chat passes that length within a few rounds. A cut below 4,000 tokens fails, and a later one warns.
@@ -158,11 +186,9 @@ def long_prompt(model: Model, run: Run, server: Server) -> Iterator[Finding]:
     if not long or long == short:
         raise Skip("the server does not show how long a prompt is")
     if long < (whole := short + len(view.encode(run.one(question)))) * 0.9:
-        yield Finding(
-            "fail" if long < 4000 else "warn",
-            f"The server cuts a prompt to {count(long, 'token')}, without an error.",
-            key="cut" if long < 4000 else "cut late",
-            same_as=("endpoint.chat-prompt/cuts", "endpoint.raw-prompt/cuts"),
+        yield (CUT if long < 4000 else CUT_LATE)(
+            tokens=count(long, "token"),
+            same_as=("endpoint.chat-prompt/cuts-the-prompt-short", "endpoint.raw-prompt/cuts-the-prompt-short"),
             expected=f"about {count(whole, 'token')}, or a refusal",
             actual=count(long, "token"),
             cause="The model never sees the rest, and the reply does not say so.",
@@ -194,7 +220,7 @@ def _right_ids(model: Model, view: View, text: str) -> list[int]:
     return view.encode(text, special=not model.chat.exists)
 
 
-def _compare(model: Model, run: Run, server: Server, *, raw: bool) -> Iterator[Finding]:
+def _compare(model: Model, run: Run, server: Server, *, raw: bool) -> Iterator[Fault]:
     probes = list(run.each(_probes(model, server, raw)))
     wrong = [probe for probe in probes if not probe.agrees(probe.ids)]
     if not wrong:
@@ -202,32 +228,21 @@ def _compare(model: Model, run: Run, server: Server, *, raw: bool) -> Iterator[F
     if model.tokenizer.raw and all(
         probe.agrees(_right_ids(model, model.tokenizer.raw, probe.text)) for probe in probes
     ):
-        summary = f"The server agrees with {RAW}, and transformers does not."
-        cause = "transformers rebuilds the tokenizer, and the server follows the file."
-        yield _finding(model, wrong[0], "note", "follows-the-file", summary, cause, "see files.views")
+        yield _with_evidence(FOLLOWS_THE_FILE(), model, server, wrong[0], raw=raw)
         return
     fitting = (
         diagnosis
         for diagnosis, ids_of in chain(_encoding_faults(model, server, raw), _template_faults(model, server))
         if any(all(probe.agrees(ids_of(view, probe)) for probe in probes) for view in model.tokenizer.views)
     )
-    harm, cause, fix, level = next(fitting, None) or _unexplained(model, probes, wrong, raw)
-    if harm == _OTHER_TEMPLATE.harm and (library := own_renderer(model, server)) and _only_in_spacing(model, wrong):
-        cause, level = f"vLLM builds this model's prompts with {library}, which spaces them differently.", "note"
-        fix = "nothing needs to change, unless the model was fine-tuned with the template"
-    fix = {_OWN_TEMPLATE: server.endpoint.advice.template, _CUT_SHORT.fix: server.endpoint.advice.context}.get(fix, fix)
-    lengths = f"{count(wrong[0].length, 'token')} against {len(wrong[0].ids):,}"
-    if wrong[0].length == len(wrong[0].ids):
-        lengths = f"it differs at token {common_length(wrong[0].ids, wrong[0].seen.prompt_ids or ()) + 1}"
-    yield _finding(
-        model,
-        wrong[0],
-        level,
-        harm.partition(",")[0],
-        f"The {'raw' if raw else 'chat'} route {harm}: {lengths}.",
-        cause,
-        fix,
-    )
+    fault = next(fitting, None) or _unexplained(model, probes, wrong, raw)()
+    if fault.kind is OTHER_TEMPLATE and (library := own_renderer(model, server)) and _only_in_spacing(model, wrong):
+        fault = OTHER_TEMPLATE(
+            level="note",
+            cause=f"vLLM builds this model's prompts with {library}, which spaces them differently.",
+            fix="nothing needs to change, unless the model was fine-tuned with the template",
+        )
+    yield _with_evidence(fault, model, server, wrong[0], raw=raw)
 
 
 def _only_in_spacing(model: Model, probes: list[_Probe]) -> bool:
@@ -244,19 +259,17 @@ def _encoding_faults(model: Model, server: Server, raw: bool) -> Iterator[_Guess
     ]:
         name = model.tokenizer.view.name_of(bos[0])
         starts_so = _right_ids(model, model.tokenizer.view, server.raw_prompt("Hi"))[:1] == bos
-        harm = f"adds {'a second' if starts_so else 'a'} BOS, {name}"
+        kind = SECOND_BOS if starts_so else ADDS_BOS
+        added = kind(bos=name)
         if raw and model.chat.exists:
             cause = "The raw route encodes with special tokens on, and a rendered chat has all that belong there."
-            added = _Diagnosis(harm, cause, server.endpoint.raw_advice, "warn")
-        else:
-            fix = "make it encode chats with add_special_tokens=False; in a GGUF, turn add_bos_token off"
-            added = _Diagnosis(harm, "It encodes the rendered chat with special tokens on.", fix)
+            added = kind(bos=name, level="warn", cause=cause, fix=server.endpoint.raw_advice)
         yield added, lambda view, probe: bos + right(view, probe)
         if starts_so:
-            yield _NO_BOS._replace(harm=f"{_NO_BOS.harm}, {name}"), lambda view, probe: right(view, probe)[1:]
+            yield NO_BOS(bos=name), lambda view, probe: right(view, probe)[1:]
     if end := model.stops.end_of_turn_ids[:1]:
-        yield _EXTRA_EOS, lambda view, probe: right(view, probe) + end
-    yield _ROLE_TOKENS_AS_TEXT, lambda view, probe: _as_text(view, probe.text)
+        yield EXTRA_EOS(), lambda view, probe: right(view, probe) + end
+    yield TOKENS_AS_TEXT(), lambda view, probe: _as_text(view, probe.text)
 
 
 def _template_faults(model: Model, server: Server) -> Iterator[_Guess]:
@@ -266,13 +279,12 @@ def _template_faults(model: Model, server: Server) -> Iterator[_Guess]:
     def without_system(view: View, probe: _Probe) -> list[int]:
         return view.encode(server.render(Chat([m for m in probe.chat.messages if m["role"] != "system"])) or "")
 
-    yield _NO_SYSTEM, without_system
-    if model.options.template_arguments:
-        plain = Template(model.files.templates[0], model.chat.template.tokens, {})
-        takes_them = server.endpoint.takes_arguments
-        cause = "It does not pass chat_template_kwargs on." if takes_them else "Its requests have no field for them."
-        fix = "set them in the server's own settings, or in its copy of the template"
-        ignored = _Diagnosis("ignores template-arguments", cause, fix, "fail" if takes_them else "warn")
+    yield NO_SYSTEM(), without_system
+    if model.options.template_arguments and model.files.templates:
+        plain = Template(model.files.templates[0], model.tokenizer.special_tokens, {})
+        ignored = IGNORES_ARGUMENTS()
+        if not server.endpoint.takes_arguments:
+            ignored = IGNORES_ARGUMENTS(level="warn", cause="Its requests have no field for them.")
         yield ignored, lambda view, probe: view.encode(plain.attempt(probe.chat) or "")
     # What a user's turn opens with, by which the template's own first turn can be cut off.
     after_reply = model.chat.format.before_question
@@ -282,7 +294,7 @@ def _template_faults(model: Model, server: Server) -> Iterator[_Guess]:
         keep = probe.chat.messages[0]["role"] == "system" or not opener or opener not in probe.text
         return view.encode(probe.text if keep else probe.text[probe.text.index(opener) :])
 
-    yield _NO_DEFAULT_SYSTEM, without_default
+    yield NO_DEFAULT_SYSTEM(), without_default
 
 
 def _as_text(view: View, text: str) -> list[int]:
@@ -295,37 +307,40 @@ def _as_text(view: View, text: str) -> list[int]:
         view.backend.encode_special_tokens = False
 
 
-def _unexplained(model: Model, probes: list[_Probe], wrong: list[_Probe], raw: bool) -> _Diagnosis:
+def _unexplained(model: Model, probes: list[_Probe], wrong: list[_Probe], raw: bool) -> Kind:
     all_shorter = all(probe.length < len(probe.ids) for probe in wrong)
     # A prompt of a few tokens for any chat is no cut: llama.cpp takes an unknown template's name for its text.
     is_cut = all_shorter and len({probe.length for probe in wrong}) == 1 and (raw or wrong[0].length >= _LEAST_CONTEXT)
     if is_cut and wrong[-1].chat is _LONG:
-        return _CUT_SHORT
+        return CUTS_SHORT
     first = wrong[0]
     same_text = first.seen.prompt_ids and model.tokenizer.view.decode(
         first.seen.prompt_ids
     ) == model.tokenizer.view.decode(first.ids)
     only_hard_texts = probes[0] not in wrong and all(len(probe.chat.messages) == 1 for probe in wrong)
-    return _OTHER_TOKENIZER if raw or same_text or only_hard_texts else _OTHER_TEMPLATE
+    return OTHER_TOKENIZER if raw or same_text or only_hard_texts else OTHER_TEMPLATE
 
 
-def _finding(model: Model, probe: _Probe, level: Level, key: str, summary: str, cause: str, fix: str) -> Finding:
-    view = model.tokenizer.view
-    expected, actual = (
-        f"{count(len(probe.ids), 'token')}: {view.show_near(probe.ids, width=6)}",
-        count(probe.length, "token"),
-    )
-    if probe.seen.prompt_ids:
-        expected, actual = contrast_ids(view, probe.ids, view, probe.seen.prompt_ids)
-    return Finding(
-        level,
-        summary,
-        key=key,
+def _with_evidence(fault: Fault, model: Model, server: Server, probe: _Probe, *, raw: bool) -> Fault:
+    view, seen = model.tokenizer.view, probe.seen.prompt_ids
+    lengths = f"{count(probe.length, 'token')} against {len(probe.ids):,}"
+    if probe.length == len(probe.ids):
+        lengths = f"it differs at token {common_length(probe.ids, seen or ()) + 1}"
+    expected = f"{count(len(probe.ids), 'token')}: {view.show_near(probe.ids, width=6)}"
+    actual = count(probe.length, "token")
+    if seen:
+        expected, actual = contrast_ids(view, probe.ids, view, seen)
+    return replace(
+        fault,
+        fields={
+            **fault.fields,
+            "route": "raw" if raw else "chat",
+            "lengths": lengths,
+            "advice": server.endpoint.advice,
+        },
+        chat=probe.chat if model.chat.exists else None,
         input=excerpt(probe.text),
-        request=model.chat.template.request(probe.chat) if model.chat.exists else None,
         expected=expected,
         actual=actual,
         labels=("prompt", "local", "server"),
-        cause=cause,
-        fix=fix,
     )

@@ -3,23 +3,32 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from pytest_tokcheck.checkpoint.claims import Claims, claims
-from pytest_tokcheck.checkpoint.config import SPECIAL_TOKEN_NAMES, TOKENIZER_CONFIG, token_text
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.token_flags import describe_edits, flag_edits
-from pytest_tokcheck.checkpoint.views import FLAGS, RAW
+from pytest_tokcheck.comparison import differences, one_by_one
 from pytest_tokcheck.core.display import common_length, contrast, count, listing, quote
 from pytest_tokcheck.core.errors import Inapplicable, Unusable
-from pytest_tokcheck.core.results import Finding
-from pytest_tokcheck.engine.needs import Cost, Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.engine.kit import Cost, Fault, Kinds, Model, Need, Run, check
+from pytest_tokcheck.files.config import SPECIAL_TOKEN_NAMES, TOKENIZER_CONFIG, token_text
+from pytest_tokcheck.observing.declared_ids import DeclaredIds, declared_ids
+from pytest_tokcheck.observing.token_flags import describe_edits, flag_edits
 from pytest_tokcheck.template.exploration import FIXED
-from pytest_tokcheck.template.renderer import Template
+from pytest_tokcheck.template.jinja import Template
+from pytest_tokcheck.tokenizing.views import FLAGS, RAW
+
+AGREEMENT = Kinds("files.agreement")
+DAMAGED = AGREEMENT.warn("{file_name}-damaged", "{damage}.")
+USED_IDS = AGREEMENT.fail("used-ids", "{table} disagrees with {view} on {ids}.")
+UNUSED_IDS = AGREEMENT.warn("unused-ids", USED_IDS.summary)
+SPARE_IDS = AGREEMENT.warn("{file_name}-ids", USED_IDS.summary)
+USED_MISSING = AGREEMENT.fail("used-token-missing", "tokenizer.json lacks {tokens}, which AutoTokenizer adds.")
+UNUSED_MISSING = AGREEMENT.warn("unused-token-missing", USED_MISSING.summary)
+FLAGS_DIFFER = AGREEMENT.warn("flags-{id}", "The files give {token} different flags.")
+TWO_IN_TEMPLATE = AGREEMENT.fail("{role}-in-template", "The files name two different tokens as {role}.")
+TWO_TOKENS = AGREEMENT.warn("{role}", TWO_IN_TEMPLATE.summary)
+MERGES = AGREEMENT.warn("merges", "merges.txt and tokenizer.json differ from merge {rank} on.")
 
 
 @check("files.agreement", Need.TOKENIZER, Need.VOCABULARY, cost=Cost.HEAVY)
-def agreement(model: Model, run: Run) -> Iterator[Finding]:
+def agreement(model: Model, run: Run) -> Iterator[Fault]:
     """All files give each id the same token and flags, and each token loads at the id that is declared for it.
 
     The libraries number added tokens afresh, so a gap or a duplicate shifts every later one. A difference fails if the
@@ -34,52 +43,58 @@ def agreement(model: Model, run: Run) -> Iterator[Finding]:
     used |= {
         n for role in ("bos_token", "eos_token", "pad_token") if (n := model.tokenizer.special_id(role)) is not None
     }
-    for claim in claims(model):
-        if isinstance(claim, Unusable):
+    for table in declared_ids(model):
+        if isinstance(table, Unusable):
             cause = f"The loaders read {RAW}, but converters and older runtimes read this file."
-            key = f"{claim.file} damaged"
-            yield Finding("warn", f"{claim}.", key=key, cause=cause, fix=claim.fix, file=claim.file, line=claim.line)
+            yield DAMAGED(
+                file_name=table.file, damage=table, cause=cause, fix=table.fix, file=table.file, line=table.line
+            )
         else:
-            run.batch(claim.pairs)
-            yield from _misnumbered(model, claim, used)
+            run.batch(table.pairs)
+            yield from _misnumbered(model, table, used)
     yield from _in_one_view(model, used)
     yield from _special_tokens(model)
     yield from _merges(model)
 
 
-def _misnumbered(model: Model, claim: Claims, used: set[int]) -> Iterator[Finding]:
-    for view in model.tokenizer.views[-1:] if claim.spare else model.tokenizer.views:
+def _misnumbered(model: Model, table: DeclaredIds, used: set[int]) -> Iterator[Fault]:
+    for view in model.tokenizer.views[-1:] if table.spare else model.tokenizer.views:
         vocabulary = view.vocabulary
-        wrong = view.unlike(claim.pairs)
+        wrong = view.unlike(table.pairs)
         # A token that only the config lists is _in_one_view's to report.
         wrong = [
-            (n, t) for n, t in wrong if view is model.tokenizer.view or claim.spare or view.token(n) or t in vocabulary
+            (n, t) for n, t in wrong if view is model.tokenizer.view or table.spare or view.token(n) or t in vocabulary
         ]
         if not wrong:
             continue
-        harmful = [] if claim.spare else [(n, t) for n, t in wrong if n in used or vocabulary.get(t) in used]
+        harmful = [] if table.spare else [(n, t) for n, t in wrong if n in used or vocabulary.get(t) in used]
         token_id, token = (harmful or wrong)[0]
         loads_at = vocabulary.get(token)
-        yield Finding(
-            "fail" if harmful else "warn",
-            f"{claim.where} disagrees with {view.name} on {count(len(wrong), 'id')}.",
-            key=f"{claim.file} ids" if claim.spare else "used-ids" if harmful else "unused-ids",
+        yield (SPARE_IDS if table.spare else USED_IDS if harmful else UNUSED_IDS)(
+            file_name=table.file,
+            table=table.where,
+            view=view.name,
+            ids=count(len(wrong), "id"),
             input=quote(token),
             expected=f"{token_id} {quote(token)}",
-            actual=f"{view.show([token_id]) if type(token_id) is int else 'no such id'}; "
-            + (f"the token loads as {loads_at}" if loads_at is not None else "the token is not in the vocabulary"),
-            labels=("token", claim.file, view.name),
-            cause=f"Converters and runtimes that read {claim.file} use different ids than the loaders do."
-            if claim.spare
-            else f"{claim.file} declares an id at which the token does not load, "
-            f"so the model reads another token's embedding row.",
-            fix=f"take {claim.file} and the other tokenizer files from one save; added ids must follow without a gap",
-            file=claim.file,
+            actual=(
+                f"{view.show([token_id]) if type(token_id) is int else 'no such id'}; "
+                + (f"the token loads as {loads_at}" if loads_at is not None else "the token is not in the vocabulary")
+            ),
+            labels=("token", table.file, view.name),
+            cause=(
+                f"Converters and runtimes that read {table.file} use different ids than the loaders do."
+                if table.spare
+                else f"{table.file} declares an id at which the token does not load, "
+                f"so the model reads another token's embedding row."
+            ),
+            fix=f"take {table.file} and the other tokenizer files from one save; added ids must follow without a gap",
+            file=table.file,
         )
         return
 
 
-def _in_one_view(model: Model, used: set[int]) -> Iterator[Finding]:
+def _in_one_view(model: Model, used: set[int]) -> Iterator[Fault]:
     if len(model.tokenizer.views) < 2:
         return
     loaded, raw = model.tokenizer.views
@@ -87,17 +102,17 @@ def _in_one_view(model: Model, used: set[int]) -> Iterator[Finding]:
         harmful = [token for token in absent if token.id in used]
         token = (harmful or absent)[0]
         is_used = token.id in (*model.chat.control_ids, *model.stops.ids, model.tokenizer.special_id("eos_token"))
-        yield Finding(
-            "fail" if is_used else "warn",
-            f"{RAW} lacks {listing((token.text for token in harmful or absent), 3)}, which AutoTokenizer adds.",
-            key="used-token-missing" if is_used else "unused-token-missing",
+        yield (USED_MISSING if is_used else UNUSED_MISSING)(
+            tokens=listing((token.text for token in harmful or absent), 3),
             same_as=("files.agreement/used-ids",),
             input=quote(token.text),
             expected=loaded.show([token.id]),
             actual=raw.show_near(raw.encode(token.text)),
             labels=("token", loaded.name, RAW),
-            cause=f"{TOKENIZER_CONFIG} or its class names the token, so the loader gives it a new id. "
-            f"Other runtimes do not.",
+            cause=(
+                f"{TOKENIZER_CONFIG} or its class names the token, so the loader gives it a new id. "
+                f"Other runtimes do not."
+            ),
             fix=f"correct the token's spelling in {TOKENIZER_CONFIG}, or add it to added_tokens in {RAW}",
             file=TOKENIZER_CONFIG,
         )
@@ -112,10 +127,9 @@ def _in_one_view(model: Model, used: set[int]) -> Iterator[Finding]:
                 continue
             edits = flag_edits(model, [token.text], {"normalized": False}) if flags == ["normalized"] else ()
             if flags:
-                yield Finding(
-                    "warn",
-                    f"The files give {token.text} different flags.",
-                    key=f"flags {token.id}",
+                yield FLAGS_DIFFER(
+                    id=token.id,
+                    token=token.text,
                     input=quote(token.text),
                     expected=listing(f'"{flag}": {quote(getattr(token, flag))}' for flag in flags),
                     actual=listing(f'"{flag}": {quote(entry[flag])}' for flag in flags),
@@ -127,28 +141,28 @@ def _in_one_view(model: Model, used: set[int]) -> Iterator[Finding]:
                 )
 
 
-def _special_tokens(model: Model) -> Iterator[Finding]:
+def _special_tokens(model: Model) -> Iterator[Fault]:
     config, legacy = (model.files.tokenizer_folder.json(file) for file in (TOKENIZER_CONFIG, "special_tokens_map.json"))
     for role in SPECIAL_TOKEN_NAMES:
         first, second = token_text(config.get(role)), token_text(legacy.get(role))
         if first and second and first != second:
-            in_template = model.chat.exists and any(role in source for source in model.chat.template.sources.values())
-            yield Finding(
-                "fail" if in_template else "warn",
-                f"The files name two different tokens as {role}.",
-                key=f"{role} in template" if in_template else role,
+            in_template = model.chat.exists and role in model.chat.renderer.source.variables
+            yield (TWO_IN_TEMPLATE if in_template else TWO_TOKENS)(
+                role=role,
                 input=role,
                 expected=quote(first),
                 actual=quote(second),
                 labels=("", TOKENIZER_CONFIG, "special_tokens_map.json"),
-                cause="Which one wins depends on the library and its version"
-                + (", and the template writes it." if in_template else "."),
+                cause=(
+                    "Which one wins depends on the library and its version"
+                    + (", and the template writes it." if in_template else ".")
+                ),
                 fix=f'give "{role}" one value in both files',
                 file="special_tokens_map.json",
             )
 
 
-def _merges(model: Model) -> Iterator[Finding]:
+def _merges(model: Model) -> Iterator[Fault]:
     folder = model.files.tokenizer_folder
     if not model.tokenizer.raw or "merges.txt" not in folder:
         return
@@ -158,10 +172,8 @@ def _merges(model: Model) -> Iterator[Finding]:
         # The first line is a header to the loaders, even where it is a merge.
         if ours not in (spare, spare[1:]):
             at = common_length(ours, spare)
-            yield Finding(
-                "warn",
-                f"merges.txt and {RAW} differ from merge {at:,} on.",
-                key="merges",
+            yield MERGES(
+                rank=f"{at:,}",
                 expected=f"{len(ours):,} merges; there {quote(ours[at : at + 1])}",
                 actual=f"{len(spare):,} merges; there {quote(spare[at : at + 1])}",
                 labels=("", RAW, "merges.txt"),
@@ -171,8 +183,12 @@ def _merges(model: Model) -> Iterator[Finding]:
             )
 
 
+COPIES = Kinds("files.template-copies")
+COPY_DIFFERS = COPIES.warn("{copy}-differs", "The templates in {used} and {copy} render differently.")
+
+
 @check("files.template-copies", Need.TEMPLATE)
-def template_copies(model: Model, run: Run) -> Iterator[Finding]:
+def template_copies(model: Model, run: Run) -> Iterator[Fault]:
     """All copies of the chat template render alike.
 
     chat_template.jinja wins in current transformers. Older versions and many servers read tokenizer_config.json, and a
@@ -190,22 +206,18 @@ def template_copies(model: Model, run: Run) -> Iterator[Finding]:
         titles = (
             ("one question", "a system message", "a second question") if copy.file == "chat_template.json" else FIXED
         )
-        for chat in run.each(FIXED[title] for title in titles):
-            ours, theirs = winner.attempt(chat), other.attempt(chat)
-            if ours != theirs:
-                expected, actual = contrast(ours or "(raises)", theirs or "(raises)")
-                yield Finding(
-                    "warn",
-                    f"The templates in {winner.file} and {copy.file} render differently.",
-                    key=f"{copy.file} differs",
-                    input=str(chat),
-                    request=winner.request(chat),
-                    expected=expected,
-                    actual=actual,
-                    labels=("chat", winner.file, copy.file),
-                    cause=f"{winner.file} wins in AutoTokenizer, and is the one that was checked. "
-                    f"Other loaders read {copy.file}.",
-                    fix="give both files the template that the model was trained with",
-                    file=copy.file,
-                )
-                break
+        chats = run.batch([FIXED[title] for title in titles])
+        for chat, ours, theirs in differences(chats, [one_by_one(winner.attempt)], one_by_one(other.attempt))[:1]:
+            expected, actual = contrast(ours or "(raises)", theirs or "(raises)")
+            yield COPY_DIFFERS(
+                used=winner.file,
+                copy=copy.file,
+                chat=chat,
+                expected=expected,
+                actual=actual,
+                labels=("chat", winner.file, copy.file),
+                cause=f"{winner.file} wins in AutoTokenizer, and is the one that was checked. "
+                f"Other loaders read {copy.file}.",
+                fix="give both files the template that the model was trained with",
+                file=copy.file,
+            )

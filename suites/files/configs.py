@@ -3,15 +3,12 @@
 import re
 from collections.abc import Iterator
 
-from pytest_tokcheck.checkpoint.config import GENERATION, TOKENIZER_CONFIG, Field
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.turns import is_control
 from pytest_tokcheck.core.display import count, listing, quote
 from pytest_tokcheck.core.errors import Inapplicable
-from pytest_tokcheck.core.results import Edit, Finding
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.core.results import Edit
+from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, check
+from pytest_tokcheck.files.config import GENERATION, TOKENIZER_CONFIG, Field
+from pytest_tokcheck.model.turns import is_control
 
 _ID_KEYS = ("eos_token_id", "bos_token_id", "pad_token_id")
 _NO_LIMIT = 10**9  # transformers stores a huge number for "none"
@@ -25,8 +22,13 @@ def _id_fields(model: Model) -> list[Field]:
     return [field for file in (GENERATION, "config.json") for field in model.config.fields(file, *_ID_KEYS)]
 
 
+CONFIG_IDS = Kinds("files.config-ids")
+STALE_STOP_ID = CONFIG_IDS.fail("{config}-{name}-stops", "{field} is {what}.")
+STALE_ID = CONFIG_IDS.warn("{config}-{name}", STALE_STOP_ID.summary)
+
+
 @check("files.config-ids", Need.TOKENS)
-def config_ids(model: Model, run: Run) -> Iterator[Finding]:
+def config_ids(model: Model, run: Run) -> Iterator[Fault]:
     """Each BOS, EOS and pad id in the configs names a control token of this vocabulary.
 
     Ids are left behind when a config is copied from another model, or the vocabulary is replaced. They need not equal
@@ -74,18 +76,21 @@ def config_ids(model: Model, run: Run) -> Iterator[Finding]:
             )
         if code := model.config.own_generation:
             harm += f" But {code} may pass another id."
-        yield Finding(
-            "fail" if stops else "warn",
-            f"{field} is {what}.",
-            key=f"{field.file.removesuffix('.json')} {' '.join(field.path)}{' stops' * stops}",
+        yield (STALE_STOP_ID if stops else STALE_ID)(
+            config=field.file.removesuffix(".json"),
+            name=" ".join(field.path),
+            field=field,
+            what=what,
             input=f'"{field.path[-1]}": {quote(field.value)}',
             expected="a control token" if right is None else view.show([right]),
             actual=view.show(field.ids) if field.ids else quote(field.value),
             cause=f"{origin} {harm}",
-            fix=str(edit)
-            if is_safe
-            else "find out whether the model was trained with this id; if not, "
-            + (str(edit) if kept else f"set {field} to the one that it was trained with"),
+            fix=(
+                str(edit)
+                if is_safe
+                else "find out whether the model was trained with this id; if not, "
+                + (str(edit) if kept else f"set {field} to the one that it was trained with")
+            ),
             file=field.file,
             edits=(edit,) * is_safe,
         )
@@ -110,8 +115,13 @@ def _is_sound(model: Model, role: str, token_id: int) -> bool:
     return role != "eos_token" and rows is not None and 0 <= token_id < rows.value
 
 
+EMBEDDINGS = Kinds("files.embeddings")
+USED_ID = EMBEDDINGS.fail("used-id", "{token} has no row in the embedding table, and {user} uses it.")
+UNUSED_ID = EMBEDDINGS.warn("unused-id", "{token} has no row in the embedding table.")
+
+
 @check("files.embeddings", Need.VOCABULARY)
-def embeddings(model: Model, run: Run) -> Iterator[Finding]:
+def embeddings(model: Model, run: Run) -> Iterator[Fault]:
     """Every id that the tokenizer gives has a row in the embedding table.
 
     The number of rows comes from the safetensors header, or else from `vocab_size`. A larger table is normal. An id
@@ -139,23 +149,31 @@ def embeddings(model: Model, run: Run) -> Iterator[Finding]:
         [] if own_code and source.endswith("config.json") else [n for n in beyond if n in uses]
     )  # Its code may keep a second table.
     first = (used or beyond)[0]
-    yield Finding(
-        "fail" if used else "warn",
-        f"{view.name_of(first)} has no row in the embedding table" + (f", and {uses[first]} uses it." if used else "."),
-        key="used-id" if used else "unused-id",
+    yield (USED_ID if used else UNUSED_ID)(
+        token=view.name_of(first),
+        user=uses.get(first),
         input=quote(view.piece(first)),
         expected=f"ids below {rows}, from {source}",
         actual=f"{count(len(beyond), 'id')} beyond: {listing(map(view.name_of, beyond), 4)}",
-        cause="The tokenizer has more tokens than the model has embeddings. "
-        "Such an id crashes the model with an index error.",
-        fix=f"call model.resize_token_embeddings({view.size}), train the new embedding rows and save; "
-        f"or remove the tokens",
+        cause=(
+            "The tokenizer has more tokens than the model has embeddings. "
+            "Such an id crashes the model with an index error."
+        ),
+        fix=(
+            f"call model.resize_token_embeddings({view.size}), train the new embedding rows and save; "
+            f"or remove the tokens"
+        ),
         file="config.json",
     )
 
 
+LENGTH = Kinds("files.max-length")
+FAR_BELOW = LENGTH.warn("far-below-context", "model_max_length is {limit}, far below the model's context of {context}.")
+ABOVE = LENGTH.warn("above-context", "model_max_length is {limit}, above the model's context of {context}.")
+
+
 @check("files.max-length")
-def max_length(model: Model, run: Run) -> Iterator[Finding]:
+def max_length(model: Model, run: Run) -> Iterator[Fault]:
     """`model_max_length` is not far below the model's context, nor above its absolute positions.
 
     Whoever passes `truncation=True` gets this length. Trainers save their own sequence length there.
@@ -170,24 +188,22 @@ def max_length(model: Model, run: Run) -> Iterator[Finding]:
         raise Inapplicable("the configs do not give both model_max_length and the model's context")
     run.one(limit)
     if limit * 4 <= context.value and model.kind != "encoder":
-        problem, harm = "far below", "With truncation on, prompts that the model could read are cut."
+        kind, harm = FAR_BELOW, "With truncation on, prompts that the model could read are cut."
     elif has_absolute_positions(model, context) and context.value < limit < _NO_LIMIT:
-        problem, harm = "above", "The model has no position beyond its context, so a longer input crashes it."
+        kind, harm = ABOVE, "The model has no position beyond its context, so a longer input crashes it."
     else:
         return
     edit = Edit(TOKENIZER_CONFIG, ("model_max_length",), context.value)
-    yield Finding(
-        "warn",
-        f"model_max_length is {limit:,}, {problem} the model's context of {context.value:,}.",
-        key=f"{problem} context",
-        input=f"a text of {context.value if problem != 'above' else limit:,} tokens, with truncation=True",
+    yield kind(
+        limit=f"{limit:,}",
+        context=f"{context.value:,}",
+        input=f"a text of {context.value if kind is FAR_BELOW else limit:,} tokens, with truncation=True",
         expected=f"{context.value:,}, from {context}",
         actual=f"{limit:,}, from {TOKENIZER_CONFIG}",
         cause=harm,
         fix=str(edit),
         file=edit.file,
-        # RoBERTa's table has two positions more than it can use, so lowering the limit is left to its owner.
-        edits=(edit,) if problem != "above" else (),
+        edits=(edit,) if kind is FAR_BELOW else (),
     )
 
 

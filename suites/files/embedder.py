@@ -3,16 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG, Field
-from pytest_tokcheck.checkpoint.embedder import Embedder
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.views import RAW, View
 from pytest_tokcheck.core.display import quote
 from pytest_tokcheck.core.errors import Inapplicable
-from pytest_tokcheck.core.results import Edit, Finding, Level
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.core.results import Edit, Level
+from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, check
+from pytest_tokcheck.files.config import TOKENIZER_CONFIG, Field
+from pytest_tokcheck.files.embedder import Embedder
+from pytest_tokcheck.tokenizing.views import RAW, View
 
 from .configs import has_absolute_positions
 
@@ -25,8 +22,14 @@ def _embedder(model: Model) -> Embedder:
     return model.files.embedder
 
 
+POOLING = Kinds("files.pooling")
+NO_POOLING_FILE = POOLING.warn("no-pooling-file", "{name} is missing.")
+FLAG_DISAGREES = POOLING.warn("{role}-flag", "add_{role}_token is {flag}, but {view} adds {token}.")
+POOLED_MISSING = POOLING.fail("{mode}-missing", "The model pools the token {side} the text, and encoding adds none.")
+
+
 @check("files.pooling", Need.TOKENIZER)
-def pooling(model: Model, run: Run) -> Iterator[Finding]:
+def pooling(model: Model, run: Run) -> Iterator[Fault]:
     """The token that an embedder pools is there, and `add_bos_token` and `add_eos_token` say what encoding does.
 
     Without its CLS or EOS token, the vector is that of the text's first or last word. Nothing raises, and search gets
@@ -40,38 +43,53 @@ def pooling(model: Model, run: Run) -> Iterator[Finding]:
     if embedder.lacks_pooling_file:
         file, cause = embedder.pooling_file, "modules.json names it, so sentence-transformers cannot load the model."
         fix = "copy its folder from the model that this came from"
-        yield Finding("warn", f"{file} is missing.", key="no-pooling-file", cause=cause, fix=fix, file="modules.json")
+        yield NO_POOLING_FILE(name=file, cause=cause, fix=fix, file="modules.json")
     for view in run.each(model.tokenizer.views):
         for (role, mode, place), added in zip(_ENDS, view.wrapping, strict=True):
             flag = declared.get(f"add_{role}_token")
             if isinstance(flag, bool) and flag != bool(added) and view.algorithm != "WordPiece":
-                summary = f"add_{role}_token is {quote(flag)}, but {RAW if model.tokenizer.raw else view.name} adds "
+                kind = FLAG_DISAGREES
                 cause = "transformers 5 ignores the flag, and follows the post_processor. llama.cpp follows the flag."
-                key, summary = f"{role} flag", summary + f"{'no ' * flag}{role.upper()}."
             elif mode in embedder.modes and not added:
-                key, summary = f"{mode} missing", f"The model pools the token {place} the text, and encoding adds none."
+                kind = POOLED_MISSING
                 cause = f"{embedder.pooling_file} pools it, and the post_processor of {view.name} does not add it."
             else:
                 continue
-            level: Level = "fail" if key == "cls missing" and view.algorithm == "WordPiece" else "warn"
-            # With a template, the caller may append the token.
-            level = "note" if key == "lasttoken missing" and model.chat.exists else level
-            yield Finding(
-                level,
-                summary,
-                key=key,
+            level: Level = "fail" if mode == "cls" and view.algorithm == "WordPiece" else "warn"
+            if kind is POOLED_MISSING and mode == "lasttoken" and model.chat.exists:
+                level = "note"  # With a template, the caller may append the token.
+            yield kind(
+                role=role,
+                flag=quote(flag),
+                view=RAW if model.tokenizer.raw else view.name,
+                token=role.upper() if added else f"no {role.upper()}",
+                mode=mode,
+                side=place,
+                level=level,
                 input=quote("Hello"),
                 actual=view.show(view.encode("Hello", special=True)),
                 labels=("input", "", view.name),
                 cause=cause + " So the vector is that of a word of the text." * (mode in embedder.modes and not added),
-                fix=f"find out whether the model was trained with a special token {place} the text, and make "
-                f"the post_processor of {RAW} and add_{role}_token in {TOKENIZER_CONFIG} both say so",
+                fix=(
+                    f"find out whether the model was trained with a special token {place} the text, and make "
+                    f"the post_processor of {RAW} and add_{role}_token in {TOKENIZER_CONFIG} both say so"
+                ),
                 file=RAW if model.tokenizer.raw else TOKENIZER_CONFIG,
             )
 
 
+LIMITS = Kinds("files.embedder-limits")
+BEYOND_POSITIONS = LIMITS.fail("beyond-positions", "max_seq_length is {limit}, and the model has {most} positions.")
+CUTS_ELSEWHERE = LIMITS.warn(
+    "truncation-differs", "tokenizer.json cuts texts at {stored} tokens, and sentence-transformers at {limit}."
+)
+NO_PAD = LIMITS.fail("no-pad", "The tokenizer has no pad token.")
+OTHER_PAD = LIMITS.warn("pad-id-differs", "tokenizer.json pads with {stored}, and the pad token is {token}.")
+PADS_LEFT = LIMITS.warn("left-padding", "The tokenizer pads on the left, so a text's vector depends on its batch.")
+
+
 @check("files.embedder-limits", Need.TOKENIZER)
-def limits(model: Model, run: Run) -> Iterator[Finding]:
+def limits(model: Model, run: Run) -> Iterator[Fault]:
     """An embedder's length limits and padding agree, so that every runtime gives a text the same vector.
 
     sentence-transformers cuts at `max_seq_length`. Runtimes that read only tokenizer.json cut and pad as that says.
@@ -83,23 +101,19 @@ def limits(model: Model, run: Run) -> Iterator[Finding]:
     limit, raw = run.one(_embedder(model)).limit, model.tokenizer.raw
     context = model.config.number("max_position_embeddings", "n_positions")
     if limit and context and has_absolute_positions(model, context) and limit.value > (most := _usable(model, context)):
-        yield Finding(
-            "fail",
-            f"max_seq_length is {limit.value:,}, and the model has {most:,} positions.",
-            key="beyond-positions",
+        yield BEYOND_POSITIONS(
+            limit=f"{limit.value:,}",
+            most=f"{most:,}",
             cause=f"A longer text than {context} allows crashes the model.",
-            fix=str(limit.set(most)),
-            file=limit.file,
-            edits=(limit.set(most),),
+            fix=limit.set(most),
         )
         limit = replace(limit, value=most)
     if limit and raw and raw.truncation and (stored := raw.truncation["max_length"]) != limit.value:
         edits = [Edit(RAW, ("truncation", "max_length"), limit.value)]
         edits += [Edit(RAW, ("padding", "strategy"), "BatchLongest")] * bool(raw.padding and raw.padding["length"])
-        yield Finding(
-            "warn",
-            f"{RAW} cuts texts at {stored:,} tokens, and sentence-transformers at {limit.value:,}.",
-            key="truncation-differs",
+        yield CUTS_ELSEWHERE(
+            stored=f"{stored:,}",
+            limit=f"{limit.value:,}",
             expected=f"{limit.value:,}, from {limit}",
             actual=f"{stored:,}, from truncation in {RAW}",
             cause="A runtime that reads the file itself gives a long text a different vector.",
@@ -118,20 +132,17 @@ def _usable(model: Model, context: Field) -> int:
     )
 
 
-def _padding(model: Model, raw: View | None, context: Field | None) -> Iterator[Finding]:
+def _padding(model: Model, raw: View | None, context: Field | None) -> Iterator[Fault]:
     pad, declared = model.tokenizer.special_id("pad_token"), model.config.read(TOKENIZER_CONFIG)
     if pad is None:
         cause = "sentence-transformers pads every batch, so encode() raises."
         fix = f'in {TOKENIZER_CONFIG}, set "pad_token" to a special token'
-        yield Finding(
-            "fail", "The tokenizer has no pad token.", key="no-pad", cause=cause, fix=fix, file=TOKENIZER_CONFIG
-        )
+        yield NO_PAD(cause=cause, fix=fix, file=TOKENIZER_CONFIG)
     elif raw and raw.padding and raw.padding["pad_id"] != pad:
         edits = (Edit(RAW, ("padding", "pad_id"), pad), Edit(RAW, ("padding", "pad_token"), raw.token(pad)))
-        yield Finding(
-            "warn",
-            f"{RAW} pads with {raw.name_of(raw.padding['pad_id'])}, and the pad token is {raw.name_of(pad)}.",
-            key="pad-id-differs",
+        yield OTHER_PAD(
+            stored=raw.name_of(raw.padding["pad_id"]),
+            token=raw.name_of(pad),
             cause="A model that finds its padding by id then reads it as text.",
             fix="; ".join(map(str, edits)),
             file=RAW,
@@ -140,12 +151,6 @@ def _padding(model: Model, raw: View | None, context: Field | None) -> Iterator[
     is_bert = model.tokenizer.view.algorithm == "WordPiece"  # Others skip the padding when they count positions.
     if declared.get("padding_side") == "left" and is_bert and context and has_absolute_positions(model, context):
         edit = Edit(TOKENIZER_CONFIG, ("padding_side",), "right")
-        yield Finding(
-            "warn",
-            "The tokenizer pads on the left, so a text's vector depends on its batch.",
-            key="left-padding",
-            cause="The model counts positions from the start of the row, and padding shifts them.",
-            fix=str(edit),
-            file=edit.file,
-            edits=(edit,),
+        yield PADS_LEFT(
+            cause="The model counts positions from the start of the row, and padding shifts them.", fix=edit
         )

@@ -4,25 +4,28 @@ import json
 from collections.abc import Callable, Iterator
 
 from pytest_tokcheck.backends.loader import load_tokenizer, transformers_version
-from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.round_trip import is_harmed
-from pytest_tokcheck.checkpoint.views import LOADED, RAW, LoadedView, View, contrast_ids
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import contrast, excerpt, quote
 from pytest_tokcheck.core.errors import Inapplicable
-from pytest_tokcheck.core.results import Edit, Finding
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.core.results import Edit
+from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, check
+from pytest_tokcheck.files.config import TOKENIZER_CONFIG
 from pytest_tokcheck.inputs import texts
+from pytest_tokcheck.tokenizing.round_trip import is_harmed
+from pytest_tokcheck.tokenizing.views import LOADED, RAW, LoadedView, View, contrast_ids
 
 _KEEP_THE_FILE = Edit(TOKENIZER_CONFIG, ("tokenizer_class",), "PreTrainedTokenizerFast")
 
 
+VIEWS = Kinds("files.views")
+LOSES_TEXT = VIEWS.fail("loses-text", "transformers {version} loses text that tokenizer.json keeps.")
+DIFFER_OFTEN = VIEWS.warn("differ-on-everyday-text", "transformers {version} and tokenizer.json disagree on {text}.")
+DIFFER = VIEWS.warn("differ", DIFFER_OFTEN.summary)
+
+
 @check("files.views", Need.TOKENIZER, Need.RANDOM_INPUTS)
-def views(model: Model, run: Run) -> Iterator[Finding]:
+def views(model: Model, run: Run) -> Iterator[Fault]:
     """AutoTokenizer and the raw tokenizer.json give the same ids and the same text.
 
     transformers 5 rebuilds a tokenizer from its class, and can drop parts of the file. TGI, llama.cpp's converter and
@@ -46,7 +49,7 @@ def views(model: Model, run: Run) -> Iterator[Finding]:
     def lost(text: str) -> bool:
         return model.kind == "causal" and is_harmed(loaded, text) and not is_harmed(raw, text)
 
-    prompt = model.chat.template.attempt(Chat(examples.TWO_TURNS)) if model.chat.exists else None
+    prompt = model.chat.renderer.attempt(Chat(examples.TWO_TURNS)) if model.chat.exists else None
     fixed = list(run.each((*texts.ORDINARY, *run.options.texts, *filter(None, [prompt]), *texts.RARE)))
     harmed = next(filter(lost, texts.ORDINARY), None)
     text = harmed or next(filter(differs, fixed), None) or run.search_texts(differs)
@@ -59,17 +62,17 @@ def views(model: Model, run: Run) -> Iterator[Finding]:
     )
     file_loses = any(is_harmed(raw, each) and not is_harmed(loaded, each) for each in texts.ORDINARY)
     edits = () if file_loses else _class_change(model, lambda view: _answer(view, text) == (file_ids, file_text))
-    yield Finding(
-        "fail" if harmed else "warn",
-        f"transformers {transformers_version()} {'loses text that' if harmed else 'and'} {RAW} "
-        f"{'keeps' if harmed else f'disagree on {excerpt(text, width=40)}'}.",
-        key="loses-text" if harmed else "differ-on-everyday-text" if any(map(differs, texts.ORDINARY)) else "differ",
+    yield (LOSES_TEXT if harmed else DIFFER_OFTEN if any(map(differs, texts.ORDINARY)) else DIFFER)(
+        version=transformers_version(),
+        text=excerpt(text, width=40),
         input=excerpt(text),
         expected=expected,
         actual=actual,
         labels=("input", RAW, LOADED),
-        cause=f"{_difference(loaded, raw)}\nRuntimes that read the file give the model "
-        f"different ids than this loader does.",
+        cause=(
+            f"{_difference(loaded, raw)}\nRuntimes that read the file give the model "
+            f"different ids than this loader does."
+        ),
         fix=_advice(edits, harmed=bool(harmed), file_loses=file_loses),
         file=TOKENIZER_CONFIG,
         edits=edits,

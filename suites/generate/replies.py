@@ -4,21 +4,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from statistics import median
 
-from pytest_tokcheck.checkpoint.embedding_rows import untrained_rows
-from pytest_tokcheck.checkpoint.lineage import may_be_base
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.trial import Attempt, Trial, trial_of
-from pytest_tokcheck.checkpoint.turns import is_control
-from pytest_tokcheck.conversations import examples
-from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.conversations.leaves import THINK_TAG
+from pytest_tokcheck.conversations.values import THINK_TAG
 from pytest_tokcheck.core.display import excerpt, listing, quote
 from pytest_tokcheck.core.errors import Skip
-from pytest_tokcheck.core.results import Edit, Finding, Level
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
-from pytest_tokcheck.template.markup import between
+from pytest_tokcheck.core.results import Edit, Level
+from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, check
+from pytest_tokcheck.model.lineage import may_be_base
+from pytest_tokcheck.model.turns import is_control
+from pytest_tokcheck.observing.answers import Answers, Attempt, answers_of
+from pytest_tokcheck.observing.embedding_rows import untrained_rows
 
 # The median probability of stopping after a finished answer. SmolLM2-135M's is about 0.5.
 _WILLING = 0.1
@@ -28,8 +22,16 @@ _RETRAIN = (
 )
 
 
+STOPS = Kinds("generate.stops")
+RUNS_ON = STOPS.fail("{reply}-runs-on", "The weights do not stop: {some} {reply} replies ended within {limit} tokens.")
+MAY_RUN_ON = STOPS.warn("{reply}-may-run-on", RUNS_ON.summary)
+LONG_WINDED = STOPS.note(
+    "needs-more-tokens", "No reply ended within {limit} tokens: the model {why}, and stops after a finished answer."
+)
+
+
 @check("generate.stops", Need.GENERATIVE, Need.WEIGHTS)
-def stops(model: Model, run: Run) -> Iterator[Finding]:
+def stops(model: Model, run: Run) -> Iterator[Fault]:
     """The weights end a reply on a stop id: a plain one, one in a longer chat, and a tool call.
 
     Two signs count: whether greedy replies end, and how likely a stop id is after a finished answer. Either is enough,
@@ -42,23 +44,23 @@ def stops(model: Model, run: Run) -> Iterator[Finding]:
     Fix: add the special token that the model picks to the stop ids; or train again, with the end-of-turn token in the
     labels.
     """
-    trial = trial_of(model, run.front.progress)
-    run.batch(trial.attempts)
+    answers = answers_of(model, run.front.progress)
+    run.batch(answers.attempts)
     for kind in ("plain", "multi-turn", "tool-call"):
-        attempts = [attempt for attempt in trial.attempts if attempt.exchange.kind == kind]
+        attempts = [attempt for attempt in answers.attempts if attempt.exchange.kind == kind]
         ended = sum(_ends(model, attempt.generated) for attempt in attempts)
         if not attempts or 2 * ended >= len(attempts):
             continue
         if _is_willing(model, attempts):
             if not ended and kind == "plain":
-                yield _needs_more_tokens(model, trial, attempts)
+                yield _needs_more_tokens(model, answers, attempts)
             continue
         if any(_spelled(model, attempt) for attempt in attempts):
             raise Skip("the weights spell the end-of-turn token out: see generate.leaks")
         reasoning = all(_is_reasoning(model, attempt) for attempt in attempts)
         certain = kind != "tool-call" and 4 * ended <= len(attempts) and not reasoning
         level: Level = "fail" if certain and not (model.chat.exists and may_be_base(model)) else "warn"
-        yield _never_stops(model, trial, attempts, level, f"{ended} of {len(attempts)} {kind} replies")
+        yield _never_stops(model, answers, attempts, level, f"{ended} of {len(attempts)}")
         if kind == "plain":
             return  # Weights that end no plain reply end no other.
 
@@ -82,15 +84,13 @@ def _is_willing(model: Model, attempts: list[Attempt]) -> bool:
 
 def _is_reasoning(model: Model, attempt: Attempt) -> bool:
     """Whether the limit cut a reply inside its reasoning block."""
-    prompt = model.chat.template.attempt(Chat(examples.ONE_TURN)) if model.chat.exists else None
-    tags = THINK_TAG.findall(
-        (between(prompt, examples.QUESTION) or "") + model.tokenizer.view.decode(attempt.generated)
-    )
-    return bool(tags) and "/" not in tags[-1]
+    text = model.tokenizer.view.decode(attempt.generated)
+    if model.chat.exists and model.chat.format.think_tags:
+        return model.chat.format.is_inside_reasoning(model.chat.format.prompt_tail + text)
+    return any("/" not in tag for tag in THINK_TAG.findall(text)[-1:])
 
 
 def _odds(model: Model, attempt: Attempt, ids: Sequence[int]) -> str:
-    name_of = model.tokenizer.view.name_of
     name_of = model.tokenizer.view.name_of
     odds = (f"{name_of(n)}: rank {attempt.rank(n):,}, probability {attempt.chance([n]):.2g}" for n in ids)
     return listing(odds, 3) or "there is none"
@@ -101,12 +101,11 @@ def _around(model: Model, attempt: Attempt) -> str:
     return f"{quote(attempt.exchange.last_words)}, then {excerpt(continued, width=120)}"
 
 
-def _needs_more_tokens(model: Model, trial: Trial, attempts: list[Attempt]) -> Finding:
+def _needs_more_tokens(model: Model, answers: Answers, attempts: list[Attempt]) -> Fault:
     why = "reasons before it answers" if _is_reasoning(model, attempts[0]) else "is long-winded"
-    return Finding(
-        "note",
-        f"No reply ended within {trial.limit} tokens: the model {why}, and stops after a finished answer.",
-        key="needs-more-tokens",
+    return LONG_WINDED(
+        limit=answers.limit,
+        why=why,
         actual=_odds(model, max(attempts, key=lambda attempt: attempt.chance(model.stops.ids)), model.stops.ids),
         labels=("", "", "stop id"),
         cause="It only needs more tokens.",
@@ -114,14 +113,14 @@ def _needs_more_tokens(model: Model, trial: Trial, attempts: list[Attempt]) -> F
     )
 
 
-def _never_stops(model: Model, trial: Trial, attempts: list[Attempt], level: Level, replies: str) -> Finding:
+def _never_stops(model: Model, answers: Answers, attempts: list[Attempt], level: Level, replies: str) -> Fault:
     view, stop_ids = model.tokenizer.view, model.stops.ids
     example = next(attempt for attempt in attempts if not _ends(model, attempt.generated))
     firsts = [attempt.continued[0] for attempt in attempts]
     picked = max(firsts, key=firsts.count)
     opener = picked in model.chat.control_ids and picked not in model.stops.end_of_turn_ids
     edits: tuple[Edit, ...] = ()
-    same_as: tuple[str, ...] = ("generate.adapter/used", "generate.tied-head/head-missing")
+    same_as: tuple[str, ...] = ("generate.adapter/used-token-without-{part}", "generate.tied-head/head-missing")
     sure = median(attempt.chance([picked]) for attempt in attempts) >= _WILLING
     if sure and is_control(view, picked) and not opener and picked not in stop_ids:
         example = next(attempt for attempt in attempts if attempt.continued[0] == picked)
@@ -132,7 +131,7 @@ def _never_stops(model: Model, trial: Trial, attempts: list[Attempt], level: Lev
         )
         fix = str(edits[0])
     elif reason := _row_trouble(model):
-        same_as += ("generate.rows/",)
+        same_as += ("generate.rows/everyday-token", "generate.rows/rare-token")
         cause, fix = (
             f"The end-of-turn token's embedding row is untrained: {reason}.",
             "train the embeddings and the head too (modules_to_save), with the end-of-turn token in the labels",
@@ -149,10 +148,10 @@ def _never_stops(model: Model, trial: Trial, attempts: list[Attempt], level: Lev
             f"the median probability of a stop id is {chance:.2g}.{invents}",
             _RETRAIN,
         )
-    return Finding(
-        level,
-        f"The weights do not stop: {replies} ended within {trial.limit} tokens.",
-        key=f"{example.exchange.kind} {'runs on' if level == 'fail' else 'may run on'}",
+    return (RUNS_ON if level == "fail" else MAY_RUN_ON)(
+        reply=example.exchange.kind,
+        some=replies,
+        limit=answers.limit,
         same_as=same_as,
         input=f"{quote(example.exchange.question)} gives {excerpt(view.decode(example.generated), width=160)}",
         expected=_odds(model, example, stop_ids),
@@ -160,7 +159,6 @@ def _never_stops(model: Model, trial: Trial, attempts: list[Attempt], level: Lev
         labels=("reply", "stop id", "after an answer"),
         cause=cause,
         fix=fix,
-        file=edits[0].file if edits else "",
         edits=edits,
     )
 
@@ -204,8 +202,15 @@ def _spelled(model: Model, attempt: Attempt, outputs: Sequence[Sequence[int]] = 
     return None
 
 
+LEAKS = Kinds("generate.leaks")
+SPELLED = LEAKS.fail("end-token-as-text", "The weights write {token} as text.")
+SPELLED_WHEN_SAMPLED = LEAKS.warn("end-token-as-text-when-sampled", "The weights write {token} as text, when sampled.")
+INVENTS_TURNS = LEAKS.fail("invents-turns", "The weights invent a turn of the user's in {some} replies.")
+INVENTS_A_TURN = LEAKS.warn("invents-a-turn", INVENTS_TURNS.summary)
+
+
 @check("generate.leaks", Need.GENERATIVE, Need.WEIGHTS)
-def leaks(model: Model, run: Run) -> Iterator[Finding]:
+def leaks(model: Model, run: Run) -> Iterator[Fault]:
     """A reply holds no end-of-turn token as text, and no invented turn.
 
     A special token that the weights spell out in ordinary tokens is neither hidden nor a stop id. Under `nightly`,
@@ -215,23 +220,25 @@ def leaks(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: train on rows in which the special token is one id. Until then, add the special token as a stop string.
     """
-    attempts = list(run.each(trial_of(model, run.front.progress).attempts))
-    for level in ("fail", "warn"):
+    attempts = list(run.each(answers_of(model, run.front.progress).attempts))
+    for kind in (SPELLED, SPELLED_WHEN_SAMPLED):
         for attempt in attempts:
-            if found := _spelled(model, attempt, () if level == "fail" else [attempt.sampled]):
+            if found := _spelled(model, attempt, () if kind is SPELLED else [attempt.sampled]):
                 role_token, text = found
-                yield Finding(
-                    level,
-                    f"The weights write {role_token} as text{'' if level == 'fail' else ', when sampled'}.",
-                    key=f"end token as text{' when sampled' * (level != 'fail')}",
+                yield kind(
+                    token=role_token,
                     input=quote(attempt.exchange.question),
                     expected=_odds(model, attempt, model.stops.ids),
                     actual=text,
                     labels=("question", "stop id", "reply"),
-                    cause="They spell the special token out in ordinary tokens, as training rows had it. "
-                    "That is not hidden, and does not stop.",
-                    fix=f"train on rows in which {role_token} is one id, which --tokcheck-data audits; until then, "
-                    f"add it as a stop string",
+                    cause=(
+                        "They spell the special token out in ordinary tokens, as training rows had it. "
+                        "That is not hidden, and does not stop."
+                    ),
+                    fix=(
+                        f"train on rows in which {role_token} is one id, which --tokcheck-data audits; until then, "
+                        f"add it as a stop string"
+                    ),
                 )
                 return
     inventing = [a for a in attempts if _invents_turn(model, _before_end_of_turn(model, a.generated))]
@@ -239,10 +246,8 @@ def leaks(model: Model, run: Run) -> Iterator[Finding]:
     if (inventing or sampled) and _is_willing(model, attempts):  # else generate.stops reports it
         example = (inventing or sampled)[0]
         certain = len(inventing) > 1 and not may_be_base(model)
-        yield Finding(
-            "fail" if certain else "warn",
-            f"The weights invent a turn of the user's in {len(inventing or sampled)} of {len(attempts)} replies.",
-            key="invents-turns" if certain else "invents-a-turn",
+        yield (INVENTS_TURNS if certain else INVENTS_A_TURN)(
+            some=f"{len(inventing or sampled)} of {len(attempts)}",
             input=quote(example.exchange.question),
             expected=_odds(model, example, model.stops.ids),
             actual=excerpt(model.tokenizer.view.decode(example.generated if inventing else example.sampled), width=200),
@@ -256,8 +261,13 @@ def _before_end_of_turn(model: Model, ids: list[int]) -> list[int]:
     return ids[: next((n for n, token_id in enumerate(ids) if token_id in model.stops.end_of_turn_ids), len(ids))]
 
 
+PADS_RIGHT = Kinds("generate.padding").note(
+    "right-side", "The tokenizer pads on the right, which changes what a batch generates.", urgent=True
+)
+
+
 @check("generate.padding", Need.GENERATIVE, Need.WEIGHTS)
-def padding(model: Model, run: Run) -> Iterator[Finding]:
+def padding(model: Model, run: Run) -> Iterator[Fault]:
     """Says whether a batch, padded as the tokenizer pads it, generates what its prompts do alone.
 
     A causal model must be padded on the left to generate, and most tokenizers pad on the right, for training. This is a
@@ -279,10 +289,7 @@ def padding(model: Model, run: Run) -> Iterator[Finding]:
     alone = weights.generate(prompts[:1], 5, model.stops.ids)[0]
     batched = weights.generate(prompts, 5, model.stops.ids, pad_left=left)[0]
     if batched != alone and not left and model.kind != "seq2seq":
-        yield Finding(
-            "note",
-            "The tokenizer pads on the right, which changes what a batch generates.",
-            key="right-side",
+        yield PADS_RIGHT(
             input=quote(questions[0]),
             expected=quote(model.tokenizer.view.decode(alone)),
             actual=quote(model.tokenizer.view.decode(batched)),

@@ -3,26 +3,27 @@
 import re
 from collections.abc import Iterator
 
-from pytest_tokcheck.checkpoint.adapter import SavedRows, saved_rows
-from pytest_tokcheck.checkpoint.embedding_rows import sample_ids, untrained_rows
-from pytest_tokcheck.checkpoint.lineage import may_be_base
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.tensors import ADAPTER_FILE, DamagedWeights, StoredTensors, Tensors
-from pytest_tokcheck.checkpoint.turns import control_ids
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import listing, quote
 from pytest_tokcheck.core.errors import Inapplicable, Skip
-from pytest_tokcheck.core.results import Finding
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, check
+from pytest_tokcheck.files.adapter import SavedRows, saved_rows
+from pytest_tokcheck.files.tensors import ADAPTER_FILE, DamagedWeights, StoredTensors, Tensors
+from pytest_tokcheck.model.lineage import may_be_base
+from pytest_tokcheck.model.turns import control_ids
+from pytest_tokcheck.observing.embedding_rows import sample_ids, untrained_rows
 
 _TRAIN_ROWS = 'train again with modules_to_save=["embed_tokens", "lm_head"], or with trainable_token_indices'
 
 
+SHAPES = Kinds("generate.shapes")
+DAMAGED = SHAPES.fail("damaged", "{damage}.")
+VOCAB_SIZE = SHAPES.fail("vocab-size", "{table} has {rows} rows, and vocab_size is {size}.")
+
+
 @check("generate.shapes", Need.GENERATIVE, Need.TENSORS, proves_suite=False)
-def shapes(model: Model, run: Run) -> Iterator[Finding]:
+def shapes(model: Model, run: Run) -> Iterator[Fault]:
     """The weight files are whole, and the embeddings and the head have the size that config.json gives.
 
     Otherwise transformers refuses to load the model.
@@ -35,13 +36,8 @@ def shapes(model: Model, run: Run) -> Iterator[Finding]:
         tensors = StoredTensors(model.files.folder, adapter=True) if model.files.is_adapter else model.weights.tensors
         run.batch(tensors.check_local_files() or tensors.names)
     except DamagedWeights as damage:
-        yield Finding(
-            "fail",
-            f"{damage}.",
-            key="damaged",
-            cause="The weights cannot be loaded.",
-            fix="download or save them again",
-            file=damage.file,
+        yield DAMAGED(
+            damage=damage, cause="The weights cannot be loaded.", fix="download or save them again", file=damage.file
         )
         return
     declared = model.config.number("vocab_size")
@@ -55,10 +51,10 @@ def shapes(model: Model, run: Run) -> Iterator[Finding]:
             and len(declared.path) == 1
             and "auto_map" not in model.config.read("config.json")
         ):
-            yield Finding(
-                "fail",
-                f"{table.name} has {table.shape[0]:,} rows, and vocab_size is {declared.value:,}.",
-                key="vocab-size",
+            yield VOCAB_SIZE(
+                table=table.name,
+                rows=f"{table.shape[0]:,}",
+                size=f"{declared.value:,}",
                 expected=f"{declared.value:,}, from {declared}",
                 actual=f"{list(table.shape)}, from {table.file}",
                 cause="The config and the weights were not saved together, so loading raises a size mismatch.",
@@ -68,8 +64,13 @@ def shapes(model: Model, run: Run) -> Iterator[Finding]:
             return
 
 
+TIED = Kinds("generate.tied-head")
+HEAD_DIFFERS = TIED.fail("head-differs", "tie_word_embeddings is on, but the stored head is not the embeddings.")
+HEAD_MISSING = TIED.fail("head-missing", "tie_word_embeddings is off, but no head is stored.")
+
+
 @check("generate.tied-head", Need.GENERATIVE, Need.TENSORS, proves_suite=False)
-def tied_head(model: Model, run: Run) -> Iterator[Finding]:
+def tied_head(model: Model, run: Run) -> Iterator[Fault]:
     """With `tie_word_embeddings` on, a stored head equals the embeddings. With it off, a head is stored.
 
     Runtimes that obey the flag throw a trained head away, and with it what a fine-tune learned about stopping.
@@ -92,32 +93,33 @@ def tied_head(model: Model, run: Run) -> Iterator[Finding]:
         gaps = abs(ours - theirs).max(axis=1) / (abs(theirs).max(axis=1) + 1e-12)
         if gaps.max() <= 0.01:  # more than storing one in 16 bits can explain
             return
-        summary = "tie_word_embeddings is on, but the stored head is not the embeddings."
         evidence = f"the row of {model.tokenizer.view.name_of(ids[gaps.argmax()])} in {head} differs"
         cause = "Runtimes that obey the flag replace the trained head by the embeddings."
     elif not flag.value and not head and not any(re.search("head|output|proj_out", name) for name in tensors.names):
-        summary, evidence = "tie_word_embeddings is off, but no head is stored.", f"only {embeddings}"
+        evidence = f"only {embeddings}"
         cause = "transformers makes up a random head, and the model writes noise."
     else:
         return
     edit = flag.set(not flag.value)
-    yield Finding(
-        # transformers 5 turns the flag on as it loads any T5, and then keeps a head that differs.
-        "warn" if flag.value and model.kind == "seq2seq" else "fail",
-        summary,
-        key="head-differs" if flag.value else "head-missing",
+    # transformers 5 turns the flag on as it loads any T5, and then keeps a head that differs.
+    is_t5 = flag.value and model.kind == "seq2seq"
+    yield (HEAD_DIFFERS if flag.value else HEAD_MISSING)(
+        level="warn" if is_t5 else "fail",
         expected=f"{flag}: {quote(flag.value)}",
         actual=evidence,
         labels=("", "config", "weights"),
         cause=cause,
-        fix=str(edit),
-        file=edit.file,
-        edits=(edit,),
+        fix=edit,
     )
 
 
+ROWS = Kinds("generate.rows")
+EVERYDAY_UNTRAINED = ROWS.fail("everyday-token", "The model has no trained embedding row for {tokens}.")
+RARE_UNTRAINED = ROWS.warn("rare-token", EVERYDAY_UNTRAINED.summary)
+
+
 @check("generate.rows", Need.GENERATIVE, Need.TENSORS, proves_suite=False)
-def rows(model: Model, run: Run) -> Iterator[Finding]:
+def rows(model: Model, run: Run) -> Iterator[Fault]:
     """The rows of the template's special tokens are trained: not zero, and no copies of unused rows.
 
     A base model reserves rows for chat special tokens without training them, and LoRA does not touch them. The model
@@ -129,7 +131,7 @@ def rows(model: Model, run: Run) -> Iterator[Finding]:
     """
     model.weights.tensors  # noqa: B018
     plain = (
-        control_ids(model.tokenizer.view, model.chat.template.attempt(Chat(examples.TWO_TURNS)) or "")
+        control_ids(model.tokenizer.view, model.chat.renderer.attempt(Chat(examples.TWO_TURNS)) or "")
         if model.chat.exists
         else []
     )
@@ -141,23 +143,31 @@ def rows(model: Model, run: Run) -> Iterator[Finding]:
         names = listing(dict.fromkeys(model.tokenizer.view.piece(row.token_id) for row in everyday or found), 4)
         certain = everyday and model.chat.exists and not may_be_base(model)
         is_new = model.files.is_adapter and model.base.tokenizer.view.token(first.token_id) is None
-        yield Finding(
-            "fail" if certain else "warn",
-            f"The model has no trained embedding row for {names}.",
-            key="everyday-token" if certain else "rare-token",
-            same_as=("generate.adapter/used",) * is_new,
+        yield (EVERYDAY_UNTRAINED if certain else RARE_UNTRAINED)(
+            tokens=names,
+            same_as=("generate.adapter/used-token-without-{part}",) if is_new else (),
             input=model.tokenizer.view.show([first.token_id]),
             expected="an embedding row of its own",
             actual=f"in {first.table}, it {first.problem}",
-            cause="These embedding rows are untrained, as the base reserved them or resizing made them, "
-            "so the model cannot read or choose these special tokens.",
+            cause=(
+                "These embedding rows are untrained, as the base reserved them or resizing made them, "
+                "so the model cannot read or choose these special tokens."
+            ),
             fix=_TRAIN_ROWS,
             file=first.table.file,
         )
 
 
+ADAPTER = Kinds("generate.adapter")
+USED_UNSAVED = ADAPTER.fail(
+    "used-token-without-{part}", "The adapter adds {tokens}, and saves no {part} row for {them}."
+)
+UNUSED_UNSAVED = ADAPTER.warn("unused-token-without-{part}", USED_UNSAVED.summary)
+MISFIT = ADAPTER.fail("misfit", "The adapter does not fit its base.")
+
+
 @check("generate.adapter", Need.TENSORS, proves_suite=False)
-def adapter(model: Model, run: Run) -> Iterator[Finding]:
+def adapter(model: Model, run: Run) -> Iterator[Fault]:
     """An adapter fits its base, and saves the embedding and head rows of the tokens that it adds.
 
     LoRA trains neither table by default. A new token's embedding rows are then random each time the adapter is loaded.
@@ -198,25 +208,27 @@ def _is_copied(model: Model) -> bool:
     return bool(re.search("embed|wte", str(config.get("modules_to_save")))) and not config.get("ensure_weight_tying")
 
 
-def _lacking(model: Model, part: str, saved: SavedRows, ids: list[int], used: bool) -> Finding:
-    return Finding(
-        "fail" if used else "warn",
-        f"The adapter adds {listing(map(model.tokenizer.view.name_of, ids), 3)}, "
-        f"and saves no {part} row for {'it' if len(ids) == 1 else 'them'}.",
-        key=f"{'used' if used else 'unused'} token without {part}",
+def _lacking(model: Model, part: str, saved: SavedRows, ids: list[int], used: bool) -> Fault:
+    return (USED_UNSAVED if used else UNUSED_UNSAVED)(
+        tokens=listing(map(model.tokenizer.view.name_of, ids), 3),
+        part=part,
+        them="it" if len(ids) == 1 else "them",
         input=model.tokenizer.view.show(ids[:1]),
         expected=f"a row in {ADAPTER_FILE}",
-        actual=f"{saved.table} has {saved.table.shape[0]:,} rows"
-        if saved.table
-        else f"no {part} table, and no trainable rows",
-        cause="The base has no such token, so its embedding row is untrained, "
-        "or random each time the adapter is loaded.",
+        actual=(
+            f"{saved.table} has {saved.table.shape[0]:,} rows"
+            if saved.table
+            else f"no {part} table, and no trainable rows"
+        ),
+        cause=(
+            "The base has no such token, so its embedding row is untrained, or random each time the adapter is loaded."
+        ),
         fix=_TRAIN_ROWS,
         file="adapter_config.json",
     )
 
 
-def _misfit(own: Tensors, base: Tensors, run: Run) -> Iterator[Finding]:
+def _misfit(own: Tensors, base: Tensors, run: Run) -> Iterator[Fault]:
     for name in run.each(own.names):
         match = re.fullmatch(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer|\.lora_([AB]))?\.weight", name)
         ours, theirs = own.get(name), base.get(f"{match[1]}.weight") if match else None
@@ -225,10 +237,7 @@ def _misfit(own: Tensors, base: Tensors, run: Run) -> Iterator[Finding]:
         # A and saved tables share their width with the layer, B its height. GPT-2 stores its layers transposed.
         size = ours.shape[0] if match[2] == "B" else ours.shape[1]
         if size not in theirs.shape and "lm_head.lora_B" not in name:
-            yield Finding(
-                "fail",
-                "The adapter does not fit its base.",
-                key="misfit",
+            yield MISFIT(
                 input=name,
                 expected=f"{list(theirs.shape)}, from {theirs}",
                 actual=str(list(ours.shape)),

@@ -2,20 +2,19 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.views import contrast_ids
+from pytest_tokcheck.comparison import differences, one_by_one, shortest
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.conversations.examples import TWO_TURNS
 from pytest_tokcheck.core.display import contrast, count, excerpt, listing, quote
-from pytest_tokcheck.core.results import Finding, Level, slug
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.core.results import Level, slug
+from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, check
 from pytest_tokcheck.inputs import texts
 from pytest_tokcheck.inputs.mixes import mixes
 from pytest_tokcheck.peers.folder import NativePeer
 from pytest_tokcheck.peers.peer import Peer
+from pytest_tokcheck.tokenizing.views import contrast_ids
 
 from . import peers_that
 
@@ -43,43 +42,20 @@ def _encoder(model: Model, peer: Peer) -> _Encode:
 
 
 def _differing(model: Model, encode: _Encode, batch: Sequence[str]) -> list[str]:
-    """To match either of the model's views is to match the model."""
-    answers = zip(batch, encode(batch), *(view.encode_all(batch) for view in model.tokenizer.views), strict=False)
+    found = differences(batch, [view.encode_all for view in model.tokenizer.views], encode)
     # Unigram libraries break a tie between equal scores, as in "aaaaaa", each in its own order.
-    ties = model.tokenizer.view.algorithm == "Unigram"
-    return [
-        text
-        for text, theirs, *ours in answers
-        if theirs not in ours and not (ties and sorted(theirs) == sorted(ours[0]))
-    ]
+    has_ties = model.tokenizer.view.algorithm == "Unigram"
+    return [text for text, ours, theirs in found if not (has_ties and sorted(ours) == sorted(theirs))]
 
 
-def _shortest(model: Model, encode: _Encode, starts: list[str]) -> list[str]:
-    """Cut all texts down together, since each batch may cost a process."""
-    current = list(starts)
-    for _ in range(12):
-        cuts = [
-            [t[:a] + t[a + size :] for size in {len(t) // 2, len(t) // 4, 1} - {0} for a in range(0, len(t), size)]
-            for t in current
-        ]
-        # Cutting must not make a leading space, which is a difference of its own.
-        cuts = [
-            [cut for cut in options if cut and (t[0] == " " or cut[0] != " ")]
-            for t, options in zip(current, cuts, strict=True)
-        ]
-        wrong = set(_differing(model, encode, list({cut: None for options in cuts for cut in options})))
-        shorter = [
-            min((cut for cut in options if cut in wrong), key=len, default=t)
-            for t, options in zip(current, cuts, strict=True)
-        ]
-        if shorter == current:
-            break
-        current = shorter
-    return current
+IDS = Kinds("parity.ids")
+ORDINARY_IDS = IDS.fail("{peer}-{text}-in-ordinary-text", "{peer} gives different ids for {text}.")
+OTHER_IDS = IDS.warn("{peer}-{text}", ORDINARY_IDS.summary)
+VIEWS_DIFFER = IDS.note("views-differ", "On {text}, {sides}")
 
 
 @check("parity.ids", Need.TOKENIZER, Need.OTHER_FORMS)
-def ids(model: Model, run: Run) -> Iterator[Finding]:
+def ids(model: Model, run: Run) -> Iterator[Fault]:
     """Each other implementation gives thousands of texts the same ids.
 
     Differences are grouped by cause, each with its shortest text. With three or more implementations, the finding says
@@ -102,8 +78,7 @@ def ids(model: Model, run: Run) -> Iterator[Finding]:
         if not model.tokenizer.raw and not peer.own:
             # Our views are then only conversions of the folder's own file, and to match that is to match the model.
             for source in (other for other in peers if other.own):
-                pairs = zip(wrong, encode(wrong), _encoder(model, source)(wrong), strict=False)
-                wrong = [text for text, theirs, ours in pairs if theirs != ours]
+                wrong = [each.input for each in differences(wrong, [_encoder(model, source)], encode)]
         extent = f"In all, {len(wrong):,} of {count(len(cases), 'text')} differ."
         groups = _by_cause(model, encode, wrong, ordinary)
         if not peer.own:  # Beside a failure, the rare texts mostly show the same fault again.
@@ -116,12 +91,11 @@ def ids(model: Model, run: Run) -> Iterator[Finding]:
                 reported.add(cause)
                 yield _difference(model, peer, peers, level, cause, text, extent)
     if len(model.tokenizer.views) == 2 and not reported:
-        pairs = zip(cases, *(view.encode_all(cases) for view in model.tokenizer.views), strict=True)
-        if odd := next((text for text, loaded, raw in pairs if loaded != raw), None):
-            yield Finding(
-                "note",
-                f"On {excerpt(odd, width=40)}, {_sides(model, peers, odd)}",
-                key="views-differ",
+        loaded, raw = model.tokenizer.views
+        for odd, _, _ in differences(cases, [loaded.encode_all], raw.encode_all)[:1]:
+            yield VIEWS_DIFFER(
+                text=excerpt(odd, width=40),
+                sides=_sides(model, peers, odd),
                 cause="AutoTokenizer and tokenizer.json differ.",
                 fix="see files.views",
             )
@@ -132,7 +106,7 @@ def _by_cause(model: Model, encode: _Encode, wrong: list[str], ordinary: Sequenc
     rare = sorted((text for text in wrong if text not in ordinary), key=len)
     starts = [*(text for text in wrong if text in ordinary), *rare[:: len(wrong) // 40 + 1]]
     groups: dict[str, tuple[str, bool]] = {}
-    for start, text in zip(starts, _shortest(model, encode, starts), strict=True):
+    for start, text in zip(starts, shortest(starts, partial(_differing, model, encode)), strict=True):
         if text[0] in " \u2581" and start not in ordinary and not _differing(model, encode, [f"a{text}"]):
             cause = _LEADING_SPACE
         else:
@@ -154,29 +128,34 @@ def _sides(model: Model, peers: list[Peer], text: str) -> str:
     return f"there are {len(camps)} answers: {'; '.join(' and '.join(names) for names in camps.values())}."
 
 
-def _difference(
-    model: Model, peer: Peer, peers: list[Peer], level: Level, cause: str, text: str, extent: str
-) -> Finding:
+def _difference(model: Model, peer: Peer, peers: list[Peer], level: Level, cause: str, text: str, extent: str) -> Fault:
     view = model.tokenizer.views[-1]
     expected, actual = contrast_ids(view, view.encode(text), view, _encoder(model, peer)([text])[0])
-    return Finding(
-        level,
-        f"{peer.name} gives different ids for {cause}.",
-        key=f"{peer.name} {cause}{' in ordinary text' * (level == 'fail')}",
+    return (ORDINARY_IDS if level == "fail" else OTHER_IDS)(
+        peer=peer.name,
+        text=cause,
+        level=level,
         same_as=(f"parity.vocabulary/{slug(peer.name)}-used-ids",),
         input=quote(text),
         expected=expected,
         actual=actual,
         labels=("input", view.name, peer.name),
         cause=f"{extent} On this one, {_sides(model, peers, text)}",
-        fix="strip a leading space where both must agree"
-        if cause == _LEADING_SPACE
-        else f"serve with the implementation that the model was trained with, or {peer.split_advice}",
+        fix=(
+            "strip a leading space where both must agree"
+            if cause == _LEADING_SPACE
+            else f"serve with the implementation that the model was trained with, or {peer.split_advice}"
+        ),
     )
 
 
+MARKERS = Kinds("parity.markers")
+AS_TEXT = MARKERS.fail("{peer}-as-text", "{peer} spells {tokens} out as text.")
+WHITESPACE = MARKERS.fail("{peer}-whitespace", "{peer} encodes the text beside a special token differently.")
+
+
 @check("parity.markers", Need.TOKENIZER, Need.OTHER_FORMS)
-def role_tokens(model: Model, run: Run) -> Iterator[Finding]:
+def role_tokens(model: Model, run: Run) -> Iterator[Fault]:
     """Each other implementation reads the template's special tokens as single ids, and encodes text beside them alike.
 
     SentencePiece and mistral-common never read special tokens in text, by design, and are left out.
@@ -193,10 +172,9 @@ def role_tokens(model: Model, run: Run) -> Iterator[Finding]:
         if spelled := [(n, text, theirs) for (n, text), theirs in answers if n not in theirs]:
             names = listing(dict.fromkeys(view.piece(n) for n, *_ in spelled), 4)
             _, text, theirs = spelled[0]
-            yield Finding(
-                "fail",
-                f"{peer.name} spells {names} out as text.",
-                key=f"{peer.name} as text",
+            yield AS_TEXT(
+                peer=peer.name,
+                tokens=names,
                 input=quote(text),
                 expected=view.show_near(view.encode(text)),
                 actual=view.show_near(theirs),
@@ -208,18 +186,18 @@ def role_tokens(model: Model, run: Run) -> Iterator[Finding]:
             yield from _around_role_tokens(model, peer)
 
 
-def _around_role_tokens(model: Model, peer: Peer) -> Iterator[Finding]:
+def _around_role_tokens(model: Model, peer: Peer) -> Iterator[Fault]:
     view, prompt = model.tokenizer.views[-1], model.chat.template.attempt(Chat(TWO_TURNS))
     if not prompt or not _differing(model, peer.encode_all, [prompt]):
         return
     if _differing(model, peer.encode_all, texts.ORDINARY):
         return  # parity.ids reports that.
     expected, actual = contrast_ids(view, view.encode(prompt), view, peer.encode_all([prompt])[0])
-    yield Finding(
-        # Other libraries each have their own way with the space after a special token, which no file can change.
-        "fail" if isinstance(peer, NativePeer) and not peer.is_draft else "warn",
-        f"{peer.name} encodes the text beside a special token differently.",
-        key=f"{peer.name} whitespace",
+    # Other libraries each have their own way with the space after a special token, which no file can change.
+    is_ours = isinstance(peer, NativePeer) and not peer.is_draft
+    yield WHITESPACE(
+        peer=peer.name,
+        level="fail" if is_ours else "warn",
         input=excerpt(prompt),
         expected=expected,
         actual=actual,
@@ -229,8 +207,13 @@ def _around_role_tokens(model: Model, peer: Peer) -> Iterator[Finding]:
     )
 
 
+DECODING = Kinds("parity.decoding")
+DECODES = DECODING.fail("{peer}-ordinary-text", "{peer} decodes the same ids to different text.")
+DECODES_RARE = DECODING.warn("{peer}-rare-text", DECODES.summary)
+
+
 @check("parity.decoding", Need.TOKENIZER, Need.OTHER_FORMS)
-def decoding(model: Model, run: Run) -> Iterator[Finding]:
+def decoding(model: Model, run: Run) -> Iterator[Fault]:
     """Each other implementation decodes the same ids to the same text.
 
     Only texts on whose ids both agree are tried.
@@ -242,24 +225,21 @@ def decoding(model: Model, run: Run) -> Iterator[Finding]:
     view = model.tokenizer.views[-1]
     cases = [text for text in texts.ALL if text == text.strip(" ")]
     for peer in peers_that(model, lambda peer: not peer.encodes and peer.decode([5]) is not None, "decoded text"):
+        agreed = {}
         for text, theirs, ours in run.each(zip(cases, peer.encode_all(cases), view.encode_all(cases), strict=True)):
-            got = peer.decode(theirs) or ""
             # Each library writes an unknown token in its own way.
-            if (
-                theirs == ours
-                and not any(n in view.added and view.added[n].special for n in ours)
-                and got not in [each.decode(ours) for each in model.tokenizer.views]
-            ):
-                expected, actual = contrast(view.decode(ours), got)
-                yield Finding(
-                    "fail" if text in texts.ORDINARY and not peer.own else "warn",
-                    f"{peer.name} decodes the same ids to different text.",
-                    key=f"{peer.name} {'ordinary' if text in texts.ORDINARY else 'rare'} text",
-                    input=view.show_near(ours),
-                    expected=expected,
-                    actual=actual,
-                    labels=("ids", view.name, peer.name),
-                    cause="Its decoder differs.",
-                    fix="give it this model's decoder",
-                )
-                break
+            if theirs == ours and not any(n in view.added and view.added[n].special for n in ours):
+                agreed[text] = ours
+        decoders = [each.decode_all for each in reversed(model.tokenizer.views)]
+        for ids, right, got in differences(list(agreed.values()), decoders, one_by_one(peer.decode))[:1]:
+            expected, actual = contrast(right or "", got or "")
+            yield (DECODES if ids in map(agreed.get, texts.ORDINARY) else DECODES_RARE)(
+                peer=peer.name,
+                level="warn" if peer.own else "fail",
+                input=view.show_near(list(ids)),
+                expected=expected,
+                actual=actual,
+                labels=("ids", view.name, peer.name),
+                cause="Its decoder differs.",
+                fix="give it this model's decoder",
+            )

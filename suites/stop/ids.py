@@ -3,19 +3,16 @@
 from collections.abc import Iterator
 
 from pytest_tokcheck.backends.loader import default_stop_ids
-from pytest_tokcheck.checkpoint.config import GENERATION, TOKENIZER_CONFIG
-from pytest_tokcheck.checkpoint.lineage import looks_like_a_base, may_be_base
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.stops import Stops
-from pytest_tokcheck.checkpoint.turns import Ending, control_ids, is_control
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import excerpt, listing, quote
 from pytest_tokcheck.core.errors import Inapplicable
-from pytest_tokcheck.core.results import Edit, Finding, Level, slug
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.core.results import Edit, Level, slug
+from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, check
+from pytest_tokcheck.files.config import GENERATION, TOKENIZER_CONFIG
+from pytest_tokcheck.model.lineage import looks_like_a_base, may_be_base
+from pytest_tokcheck.model.stops import Stops
+from pytest_tokcheck.model.turns import Ending, control_ids, is_control
 
 _RUNS_ON = "The model will run on to the token limit and invent further turns."
 _CHATS = {
@@ -24,8 +21,18 @@ _CHATS = {
 }
 
 
+TURN_END = Kinds("stop.turn-end")
+RUNS_ON = TURN_END.fail("{reply}-runs-on", "{replies} end in {token}, which does not stop generation.")
+MAY_RUN_ON = TURN_END.warn("{reply}-may-run-on", RUNS_ON.summary)
+NOTHING_STOPS = TURN_END.fail("reply-runs-on", "No config holds a stop id, so generate() does not stop.")
+NO_STOP_ID = TURN_END.fail("no-stop-id", "Replies end in {token}, which no config gives generate() as a stop id.")
+PERHAPS_NO_STOP_ID = TURN_END.warn("perhaps-no-stop-id", NO_STOP_ID.summary)
+LEFT_OPEN = TURN_END.fail("{reply}-left-open", "The template writes no end-of-turn token after a {reply}.")
+WITHOUT_EOS = TURN_END.warn("{reply}-without-eos", LEFT_OPEN.summary)
+
+
 @check("stop.turn-end", Need.GENERATIVE, Need.CONVERSATIONS, Need.TOKENS)
-def turn_end(model: Model, run: Run) -> Iterator[Finding]:
+def turn_end(model: Model, run: Run) -> Iterator[Fault]:
     """The token that closes each kind of reply, with text, tool calls or both, is a stop id.
 
     The end-of-turn token is found by rendering a finished reply. The stop ids are those that `generate()` uses, of
@@ -47,7 +54,7 @@ def turn_end(model: Model, run: Run) -> Iterator[Finding]:
         model.files.base  # noqa: B018 (The stop ids are the base's, so without it this is no pass.)
 
 
-def _only_the_tokenizer_stops(model: Model) -> Iterator[Finding]:
+def _only_the_tokenizer_stops(model: Model) -> Iterator[Fault]:
     """Servers add the tokenizer's EOS to the stop ids. generate() has only the default of the config's class."""
     stops, ending, view = model.stops, model.chat.ending, model.tokenizer.view
     if stops.field or not model.config.has("config.json") or set(ending.role_tokens).isdisjoint(stops.ids):
@@ -57,19 +64,17 @@ def _only_the_tokenizer_stops(model: Model) -> Iterator[Finding]:
     if not set(ending.role_tokens).isdisjoint(defaults or ()):
         return
     edit, is_certain = stops.set(list(stops.ids)), defaults is not None
-    yield Finding(
-        "fail" if is_certain else "warn",
-        f"Replies end in {view.name_of(stops.ids[0])}, which no config gives generate() as a stop id.",
-        key="no stop id" if is_certain else "perhaps no stop id",
-        cause=f"There is no {GENERATION}, and config.json has no eos_token_id. generate() does not ask the "
-        f"tokenizer.\n{_RUNS_ON}",
-        fix=str(edit),
-        file=edit.file,
-        edits=(edit,),
+    yield (NO_STOP_ID if is_certain else PERHAPS_NO_STOP_ID)(
+        token=view.name_of(stops.ids[0]),
+        cause=(
+            f"There is no {GENERATION}, and config.json has no eos_token_id. generate() does not ask the "
+            f"tokenizer.\n{_RUNS_ON}"
+        ),
+        fix=edit,
     )
 
 
-def _against(model: Model, stops: Stops, run: Run) -> Iterator[Finding]:
+def _against(model: Model, stops: Stops, run: Run) -> Iterator[Fault]:
     endings = {"reply": model.chat.ending, "tool call": model.chat.turns.tool_call()}
     missing: dict[int, tuple[str, Ending]] = {}
     for what, ending in endings.items():
@@ -101,17 +106,15 @@ def _against(model: Model, stops: Stops, run: Run) -> Iterator[Finding]:
 def _other_endings(model: Model, stops: Stops, run: Run) -> Iterator[tuple[Chat, Ending]]:
     """Of each kind of last reply: a special token that closes it in place of the usual one, and is not a stop id."""
     view, form = model.tokenizer.view, model.chat.format
-    for trial in run.each(model.chat.survey.finished_replies if model.chat.ending.kind == "token" else ()):
-        tail = trial.gaps[-1].text
+    for case in run.each(model.chat.cases.finished_replies if model.chat.ending.kind == "token" else ()):
+        tail = case.gaps[-1].text
         ids = control_ids(view, tail)
-        special = [
-            n for n in ids if n in view.added and view.added[n].special and view.piece(n) not in form.blocks.values()
-        ]
+        special = [n for n in ids if n in view.added and view.added[n].special and view.piece(n) not in form.closers]
         if special and set(ids).isdisjoint(stops.ids) and not any(stop in tail for stop in model.config.stop_strings):
-            yield trial.chat, Ending("token", tail, tuple(ids), special[-1], view.piece(special[-1]))
+            yield case.chat, Ending("token", tail, tuple(ids), special[-1], view.piece(special[-1]))
 
 
-def _not_stopped(model: Model, stops: Stops, what: str, ending: Ending, end_of_turn: int, chat: Chat) -> Finding:
+def _not_stopped(model: Model, stops: Stops, what: str, ending: Ending, end_of_turn: int, chat: Chat) -> Fault:
     view = model.tokenizer.view
     opener = (
         model.tokenizer.special_id("bos_token")
@@ -138,14 +141,14 @@ def _not_stopped(model: Model, stops: Stops, what: str, ending: Ending, end_of_t
     subject = "Replies" if what == "reply" else "Tool calls"
     ids = view.encode(examples.ANSWER + ending.text)
     end = ids.index(end_of_turn) + 1 if end_of_turn in ids else len(ids)
-    return Finding(
-        level,
-        f"{subject} end in {view.name_of(end_of_turn)}, which does not stop generation.",
-        key=f"{what} {'runs on' if level == 'fail' else 'may run on'}" + ("" if stops is model.stops else " in onnx"),
-        accepted_as=(f"stop.turn-end/{slug(what)}-may-run-on",) if looks_like_a_base(model) else (),
+    return (RUNS_ON if level == "fail" else MAY_RUN_ON)(
+        reply=what,
+        replies=subject,
+        token=view.name_of(end_of_turn),
+        key_suffix="" if stops is model.stops else "in-onnx",
+        accepted_as=(f"{slug(what)}-may-run-on",) if looks_like_a_base(model) else (),
         same_as=same_as,
-        input=str(chat),
-        request=model.chat.template.request(chat),
+        chat=chat,
         expected=f"... {view.show(ids[max(0, end - 2) : end], '  ')}",
         actual=f"{view.show(stops.ids, '  ')}   from {stops.source}",
         labels=("", f"{what} ends", "stop ids"),
@@ -156,21 +159,22 @@ def _not_stopped(model: Model, stops: Stops, what: str, ending: Ending, end_of_t
     )
 
 
-def _no_stop_id(model: Model, end_of_turn: int) -> Finding:
+def _no_stop_id(model: Model, end_of_turn: int) -> Fault:
     """No file names the template's end-of-turn token, so the template may be left from the model's base."""
     view, eos = model.tokenizer.view, model.tokenizer.special_id("eos_token")
     candidates = " or ".join(view.name_of(n) for n in (eos, end_of_turn) if n is not None)
-    return Finding(
-        "fail",
-        "No config holds a stop id, so generate() does not stop.",
-        key="reply runs on",
+    return NOTHING_STOPS(
         expected=view.show([end_of_turn]),
         actual="not set" if eos is None else view.show([eos]),
         labels=("", "the template's replies end in", "the tokenizer's EOS is"),
-        cause=f"eos_token_id is set neither in {GENERATION} nor in config.json. The model has its own code, and the "
-        f"template may be left from another model, so the files cannot tell which token it writes.",
-        fix=f"find out from the model's card or code whether its replies end in {candidates}, "
-        f"and set that id as eos_token_id in {GENERATION}",
+        cause=(
+            f"eos_token_id is set neither in {GENERATION} nor in config.json. The model has its own code, and the "
+            f"template may be left from another model, so the files cannot tell which token it writes."
+        ),
+        fix=(
+            f"find out from the model's card or code whether its replies end in {candidates}, "
+            f"and set that id as eos_token_id in {GENERATION}"
+        ),
         file=GENERATION,
     )
 
@@ -199,7 +203,7 @@ def _closes_turns(model: Model, ending: Ending) -> bool:
     return paired or bool(set(turns.user_role_tokens) & set(model.stops.ids))
 
 
-def _unterminated(model: Model, what: str, ending: Ending) -> Finding:
+def _unterminated(model: Model, what: str, ending: Ending) -> Fault:
     view = model.tokenizer.view
     closers = [n for n in model.chat.turns.user_role_tokens if n in model.stops.ids]
     wanted = closers or list(model.stops.ids)
@@ -213,24 +217,28 @@ def _unterminated(model: Model, what: str, ending: Ending) -> Finding:
     )
     code = model.config.own_generation
     certain &= not code
-    return Finding(
-        "fail" if certain else "warn",
-        f"The template writes no end-of-turn token after a {what}.",
-        key=f"{what} {'left open' if certain else 'without EOS'}",
-        input=str(_CHATS[what]),
-        request=model.chat.template.request(_CHATS[what]),
+    return (LEFT_OPEN if certain else WITHOUT_EOS)(
+        reply=what,
+        chat=_CHATS[what],
         expected=quote(name),
         actual=excerpt(ending.text),
         labels=("chat", "expected", f"after the {what}"),
-        cause=f"{model.chat.template} leaves the {what} open, so a model trained on these chats never learns to stop.",
-        fix=f"unless {code} stops on the next role's token, " * bool(code)
-        + f"in {model.chat.template}, write {name} after each {what}",
-        file=model.chat.template.file,
+        cause=f"{model.chat.renderer} leaves the {what} open, so a model trained on these chats never learns to stop.",
+        fix=(
+            f"unless {code} stops on the next role's token, " * bool(code)
+            + f"in {model.chat.renderer}, write {name} after each {what}"
+        ),
+        file=model.chat.renderer.file,
     )
 
 
+PLAIN = Kinds("stop.plain-text")
+NO_TOKEN = PLAIN.fail("no-token", "Replies end in {text}, which is plain text and not a token of this vocabulary.")
+STOP_STRING = PLAIN.warn("stop-string", NO_TOKEN.summary)
+
+
 @check("stop.plain-text", Need.GENERATIVE, Need.PLAIN_CHAT, Need.TOKENS)
-def plain_text(model: Model, run: Run) -> Iterator[Finding]:
+def plain_text(model: Model, run: Run) -> Iterator[Fault]:
     """The end-of-turn token is one id, or a configured stop string.
 
     An end-of-turn token that the vocabulary lacks is spelled out in ordinary tokens, differently after different text.
@@ -251,21 +259,23 @@ def plain_text(model: Model, run: Run) -> Iterator[Finding]:
     retrain = f"add {role_token} to the tokenizer as a special token, make it a stop id, and retrain"
     cut = "cut it from the text with pytest_tokcheck.reference.truncate"
     width = max(len(quote(text)) for text in spellings)
-    yield Finding(
-        "warn" if configured else "fail",
-        f"Replies end in {role_token}, which is plain text and not a token of this vocabulary.",
-        key="stop-string" if configured else "no-token",
+    yield (STOP_STRING if configured else NO_TOKEN)(
+        text=role_token,
         input=quote(role_token),
         expected="one id, whatever precedes it",
         actual="\n".join(f"{quote(text):{width}}  {' '.join(map(str, view.encode(text)))}" for text in spellings),
         labels=("", "expected", "spellings"),
-        cause=f"The stop string {listing(map(quote, configured))} ends generation, "
-        f"but transformers leaves it in the text."
-        if configured
-        else f"{model.chat.template} writes it, and its ids depend on the text before it, so no stop id matches.\n"
-        "It shows in replies, and the model runs on. If the template is another model's, restore this one's own.",
-        fix=f"{cut}; or {retrain}"
-        if configured
-        else f"use a stop string ({edit}; generate() then needs tokenizer=) and {cut};\n  or {retrain}",
-        file=model.chat.template.file,
+        cause=(
+            f"The stop string {listing(map(quote, configured))} ends generation, "
+            f"but transformers leaves it in the text."
+            if configured
+            else f"{model.chat.renderer} writes it, and its ids depend on the text before it, so no stop id matches.\n"
+            "It shows in replies, and the model runs on. If the template is another model's, restore this one's own."
+        ),
+        fix=(
+            f"{cut}; or {retrain}"
+            if configured
+            else f"use a stop string ({edit}; generate() then needs tokenizer=) and {cut};\n  or {retrain}"
+        ),
+        file=model.chat.renderer.file,
     )

@@ -3,23 +3,26 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from pytest_tokcheck.checkpoint.config import GENERATION, TOKENIZER_CONFIG
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.turns import is_control
 from pytest_tokcheck.core.display import listing, quote
 from pytest_tokcheck.core.errors import Inapplicable, Skip
-from pytest_tokcheck.core.results import Edit, Finding, short_digest
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.core.results import Edit, short_digest
+from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, check
+from pytest_tokcheck.files.config import GENERATION, TOKENIZER_CONFIG
 from pytest_tokcheck.inputs import texts
-from pytest_tokcheck.template.markup import shared_start
+from pytest_tokcheck.model.turns import is_control
 
 _LONG = 32  # tokens. Many replies are shorter.
 
 
+SOURCES = Kinds("stop.sources")
+EOS_DOES_NOT_STOP = SOURCES.fail("eos-does-not-stop", "The tokenizer's EOS, {token}, does not stop generation.")
+STOPS_ON_ANOTHER = SOURCES.warn("stops-on-another-token", EOS_DOES_NOT_STOP.summary)
+ONLY_ONE_SOURCE = SOURCES.warn("only-one-source", "Replies end in {token}, but {others}.")
+ONE_LACKS_IT = SOURCES.note("one-source-lacks-it", ONLY_ONE_SOURCE.summary)
+
+
 @check("stop.sources", Need.GENERATIVE, Need.TOKENS)
-def sources(model: Model, run: Run) -> Iterator[Finding]:
+def sources(model: Model, run: Run) -> Iterator[Fault]:
     """Each file that names an end-of-turn token names the end-of-turn token.
 
     `generate()` reads generation_config.json, but other runtimes and trainers read only config.json or only the
@@ -45,10 +48,8 @@ def sources(model: Model, run: Run) -> Iterator[Finding]:
             certain = certain and end_of_turn != model.tokenizer.special_id("unk_token")
             # With one file against two, it may as well be the tokenizer that names the wrong token.
             doubt = "" if certain else "find out which of the two ends its texts; if it is the tokenizer's, "
-            yield Finding(
-                "fail" if certain else "warn",
-                f"The tokenizer's EOS, {view.name_of(end_of_turn)}, does not stop generation.",
-                key="eos-does-not-stop" if certain else "stops-on-another-token",
+            yield (EOS_DOES_NOT_STOP if certain else STOPS_ON_ANOTHER)(
+                token=view.name_of(end_of_turn),
                 expected=view.show([end_of_turn]),
                 actual=f"{view.show(stops.ids)}   from {stops.source}",
                 labels=("", "texts end in", "stop ids"),
@@ -71,21 +72,27 @@ def sources(model: Model, run: Run) -> Iterator[Finding]:
         lacking[f"{field} is {quote(field.value)}"] = f"Copies without {GENERATION}, such as many exports,"
     if lacking:
         edits = tuple(field.set([*field.ids, end_of_turn]) for field in fields)
-        yield Finding(
-            "warn" if len(lacking) == 2 else "note",
-            f"Replies end in {view.name_of(end_of_turn)}, but {' and '.join(lacking)}.",
-            key="only-one-source" if len(lacking) == 2 else "one-source-lacks-it",
+        yield (ONLY_ONE_SOURCE if len(lacking) == 2 else ONE_LACKS_IT)(
+            token=view.name_of(end_of_turn),
+            others=" and ".join(lacking),
             cause=" ".join(f"{reader} read only {what.partition(' is ')[0]}." for what, reader in lacking.items()),
-            fix=str(edits[0])
-            if len(lacking) == 2
-            else f"give runtimes that do not read {stops.source} the stop id {end_of_turn}",
+            fix=(
+                str(edits[0])
+                if len(lacking) == 2
+                else f"give runtimes that do not read {stops.source} the stop id {end_of_turn}"
+            ),
             file="config.json" if fields else TOKENIZER_CONFIG,
             edits=edits if len(lacking) == 2 else (),
         )
 
 
-@check("stop.too-wide", Need.GENERATIVE, Need.SURVEY, Need.TOKENS)
-def too_wide(model: Model, run: Run) -> Iterator[Finding]:
+TOO_WIDE = Kinds("stop.too-wide")
+WIDE_ID = TOO_WIDE.fail("stop-id-{id}", "{stop} stops generation, and occurs inside replies.")
+WIDE_STRING = TOO_WIDE.fail("stop-string-{id}", WIDE_ID.summary)
+
+
+@check("stop.too-wide", Need.GENERATIVE, Need.CASES, Need.TOKENS)
+def too_wide(model: Model, run: Run) -> Iterator[Fault]:
     """No stop id or stop string occurs inside a reply.
 
     A special token that ends a turn in one format separates the parts of a reply in another.
@@ -101,16 +108,17 @@ def too_wide(model: Model, run: Run) -> Iterator[Finding]:
         early = [n for n in stops.ids if n in ids and is_control(view, n)]  # files.config-ids reports ordinary tokens
         strings = [stop for stop in model.config.stop_strings if stop in inside and stop not in _after_a_reply(model)]
         if early and stops.field:
-            edit, name = stops.field.set([n for n in stops.ids if n not in early]), view.name_of(early[0])
+            kind, name = WIDE_ID, view.name_of(early[0])
+            edit = stops.field.set([n for n in stops.ids if n not in early])
         elif strings and model.chat.exists:
             kept = [stop for stop in model.config.stop_strings if stop not in strings]
-            edit, name = Edit(GENERATION, ("stop_strings",), kept or None), listing(map(quote, strings))
+            kind, name = WIDE_STRING, listing(map(quote, strings))
+            edit = Edit(GENERATION, ("stop_strings",), kept or None)
         else:
             continue
-        yield Finding(
-            "fail",
-            f"{name} stops generation, and occurs inside replies.",
-            key=f"stop id {early[0]}" if early and stops.field else f"stop string {short_digest(strings[0])}",
+        yield kind(
+            stop=name,
+            id=early[0] if kind is WIDE_ID else short_digest(strings[0]),
             input=quote(inside),
             expected="the whole reply",
             actual=quote(inside.partition(view.piece(early[0]) if early else strings[0])[0]),
@@ -126,13 +134,13 @@ def _insides_of_replies(model: Model) -> Iterator[str]:
     """Of each kind of reply, what the model generates before its last value."""
     with suppress(Skip):
         form = model.chat.format
-        for trial in model.chat.survey.finished_replies:
-            if trial.recipe.turns in ("UA", "UC") and trial.gaps[1:]:
-                before = trial.gaps[0]
-                lead = before.text.removeprefix(shared_start(before.text, form.prompt_tail))
+        for case in model.chat.cases.finished_replies:
+            if case.spec.turns in ("UA", "UC") and case.gaps[1:]:
+                before = case.gaps[0]
+                lead = before.text.removeprefix(form.shared_start(before.text, form.prompt_tail))
                 # Without a header in the prompt, the reply's own header would look like a part of it.
                 lead = "" if form.reply_opener and form.reply_opener not in form.prompt_tail else lead
-                yield lead + trial.text[before.start + len(before.text) : trial.gaps[-1].start]
+                yield lead + case.text[before.start + len(before.text) : case.gaps[-1].start]
 
 
 def _after_a_reply(model: Model) -> str:
@@ -143,8 +151,13 @@ def _after_a_reply(model: Model) -> str:
         return ""
 
 
+SUPPRESSED = Kinds("stop.suppressed")
+END_SUPPRESSED = SUPPRESSED.fail("suppress-tokens", "The model may never write {tokens}.")
+LEAST_LENGTH = SUPPRESSED.fail("{setting}", "No reply may end before {tokens} tokens.")
+
+
 @check("stop.suppressed", Need.GENERATIVE, Need.TOKENS)
-def suppressed(model: Model, run: Run) -> Iterator[Finding]:
+def suppressed(model: Model, run: Run) -> Iterator[Fault]:
     """No setting of generation_config.json keeps a reply from ending.
 
     Settings for a benchmark, or for one task, get saved with the model and then apply to every call.
@@ -160,18 +173,15 @@ def suppressed(model: Model, run: Run) -> Iterator[Finding]:
     for field in model.config.fields(GENERATION, "suppress_tokens", "min_new_tokens", "min_length"):
         if field.path == ("suppress_tokens",) and (banned := ends & set(field.ids)):
             edit = field.set([n for n in field.ids if n not in banned] or None)
-            summary = f"The model may never write {listing(map(model.tokenizer.view.name_of, banned))}."
+            kind, tokens = END_SUPPRESSED, listing(map(model.tokenizer.view.name_of, banned))
         elif field.path != ("suppress_tokens",) and model.kind == "causal" and max(field.ids, default=0) >= _LONG:
-            edit, summary = field.set(None), f"No reply may end before {field.value} tokens."
+            kind, tokens, edit = LEAST_LENGTH, str(field.value), field.set(None)
         else:
             continue
-        yield Finding(
-            "fail",
-            summary,
-            key=field.path[-1],
+        yield kind(
+            setting=field.path[-1],
+            tokens=tokens,
             input=f'"{field.path[-1]}": {quote(field.value)[:80]}',
             cause=f"{field} keeps the stop id from being chosen, so replies run on.",
-            fix=str(edit),
-            file=GENERATION,
-            edits=(edit,),
+            fix=edit,
         )

@@ -6,15 +6,12 @@ from dataclasses import dataclass
 from random import Random
 
 from pytest_tokcheck.backends.streamers import stop_string_lengths
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.replies import Replies, Reply
 from pytest_tokcheck.config.user_code import describe_failure
 from pytest_tokcheck.core.display import piece, quote
 from pytest_tokcheck.core.errors import Skip
-from pytest_tokcheck.core.results import Finding, short_digest
-from pytest_tokcheck.engine.needs import Cost, Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.core.results import short_digest
+from pytest_tokcheck.engine.kit import Cost, Fault, Kind, Kinds, Model, Need, Run, check
+from pytest_tokcheck.observing.streams import Replies, Reply
 
 # Where a stop string stands: at the edge of tokens, inside one, after each kind of text, and after a false start.
 _PLACES = (
@@ -41,8 +38,13 @@ def _texts(stop: str) -> list[str]:
     return [place.format(stop, half=half) for place in _PLACES] + [f"Hello{half}", f"Done{half} more"]
 
 
+STRINGS = Kinds("stop.strings")
+MISSES = STRINGS.warn("misses-{which}", "transformers misses the stop string {stop}.")
+MISPLACES = STRINGS.warn("misplaces-{which}", "transformers misplaces the stop string {stop}.")
+
+
 @check("stop.strings", Need.GENERATIVE, Need.TOKENIZER, Need.TORCH, cost=Cost.SLOW)
-def strings(model: Model, run: Run) -> Iterator[Finding]:
+def strings(model: Model, run: Run) -> Iterator[Fault]:
     """`generate(stop_strings=...)` stops at the token that completes a stop string.
 
     transformers matches on a table of each token's text, which is not what every decoder writes. It tries your
@@ -66,11 +68,10 @@ def strings(model: Model, run: Run) -> Iterator[Finding]:
         for ids, length in run.each(zip(cases, lengths, strict=True)):
             right = next((n for n in range(1, len(ids) + 1) if stop in view.decode(ids[:n])), None)
             if length != right:
-                harm = "misses" if length is None else "misplaces"
-                yield Finding(
-                    "warn",
-                    f"transformers {harm} the stop string {quote(stop)}.",
-                    key=f"{harm} {short_digest(stop) if stop in configured else 'a sample'}",
+                yield (MISSES if length is None else MISPLACES)(
+                    stop=quote(stop),
+                    which=short_digest(stop) if stop in configured else "a sample",
+                    level="warn" if stop in configured else "note",
                     input=view.show(ids),
                     expected=f"stops after {right} ids" if right else "does not stop",
                     actual=f"stops after {length} ids" if length else "does not stop",
@@ -103,8 +104,38 @@ def _draw_case(chance: Random) -> _Case:
     return _Case(fragments(4), fragments(2))
 
 
+OWN = Kinds("stop.user-code")
+RAISES = OWN.fail("raises", "{code} raises.", "It must take any chunks and stops.")
+LOSES_THE_END = OWN.fail(
+    "loses-the-end-of-the-text",
+    "{code} loses the end of the text.",
+    "Text that was held back as a possible stop is not released at the end.",
+)
+CUTS_EARLY = OWN.fail(
+    "cuts-too-early", "{code} cuts too early.", "It matches what is not a stop string, or drops the text before one."
+)
+CHANGES = OWN.fail(
+    "changes-the-text", "{code} changes the text.", "Its output is not the text before the first stop string."
+)
+LEAKS_A_PART = OWN.fail(
+    "leaks-a-part-of-the-stop-string",
+    "{code} leaks a part of the stop string.",
+    "A chunk is sent before it is known not to begin a stop string.",
+)
+KEEPS_THE_STOP = OWN.fail(
+    "leaves-the-stop-string-in-the-text",
+    "{code} leaves the stop string in the text.",
+    "It stops there, and sends the stop string first.",
+)
+MISSES_THE_STOP = OWN.fail(
+    "misses-the-stop-string",
+    "{code} misses the stop string.",
+    "The earliest of all stops counts, whether it lies inside one chunk or across several.",
+)
+
+
 @check("stop.user-code", Need.USER_CODE, Need.RANDOM_INPUTS)
-def user_code(model: Model, run: Run) -> Iterator[Finding]:
+def user_code(model: Model, run: Run) -> Iterator[Fault]:
     """Your own `truncate` yields exactly the text before the first stop string.
 
     A stop string can lie inside a chunk, across chunks or at their edge, and its tokens depend on what precedes it.
@@ -132,17 +163,14 @@ def user_code(model: Model, run: Run) -> Iterator[Finding]:
             yield _finding(run, case, *outcome)
 
 
-def _finding(run: Run, case: _Case, got: str, crashed: bool) -> Finding:
+def _finding(run: Run, case: _Case, got: str, crashed: bool) -> Fault:
     path = run.user_code.path
-    harm, cause = ("raises", "It must take any chunks and stops.") if crashed else _diagnose(case, got)
-    return Finding(
-        "fail",
-        f"truncate in {path.name} {harm}.",
-        key=harm,
+    kind = RAISES if crashed else _diagnose(case, got)
+    return kind(
+        code=f"truncate in {path.name}",
         input=f"chunks {' | '.join(map(piece, case.chunks))}\nstops {quote(case.stops)}",
         expected=quote(case.right_answers()[0]),
         actual=got if crashed else quote(got),
-        cause=cause,
         fix="use pytest_tokcheck.reference.truncate, which matches on text and holds back a possible beginning",
         file=path.name,
         line=run.user_code.line_of("truncate"),
@@ -171,21 +199,15 @@ def _truncation_cases(model: Model) -> Iterator[_Case]:
     yield _Case(list(f"a {_LONG_STOP} b"), [_LONG_STOP])
 
 
-def _diagnose(case: _Case, got: str) -> tuple[str, str]:
+def _diagnose(case: _Case, got: str) -> Kind:
     right, text = case.right_answers()[0], "".join(case.chunks)
-    held = text[len(got) :]
+    held, extra = text[len(got) :], got.removeprefix(right)
     if right == text and text.startswith(got) and any(stop.startswith(held) for stop in case.stops):
-        return "loses the end of the text", "Text that was held back as a possible stop is not released at the end."
+        return LOSES_THE_END
     if right.startswith(got):
-        return "cuts too early", "It matches what is not a stop string, or drops the text before one."
-    extra = got.removeprefix(right)
+        return CUTS_EARLY
     if not got.startswith(right):
-        return "changes the text", "Its output is not the text before the first stop string."
+        return CHANGES
     if any(stop.startswith(extra) and stop != extra for stop in case.stops):
-        return "leaks a part of the stop string", "A chunk is sent before it is known not to begin a stop string."
-    if extra in case.stops:
-        return "leaves the stop string in the text", "It stops there, and sends the stop string first."
-    return (
-        "misses the stop string",
-        "The earliest of all stops counts, whether it lies inside one chunk or across several.",
-    )
+        return LEAKS_A_PART
+    return KEEPS_THE_STOP if extra in case.stops else MISSES_THE_STOP

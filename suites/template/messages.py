@@ -3,35 +3,50 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.conversations.leaves import Leaf
-from pytest_tokcheck.conversations.shapes import Shape
+from pytest_tokcheck.conversations.values import Value
 from pytest_tokcheck.core.display import contrast, excerpt, quote
-from pytest_tokcheck.core.results import Finding, Level
-from pytest_tokcheck.engine.needs import Cost, Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
-from pytest_tokcheck.template.case import Case
-from pytest_tokcheck.template.survey import Breach, Trial
+from pytest_tokcheck.core.results import Level
+from pytest_tokcheck.engine.kit import Case, Cost, Fault, Kinds, Model, Need, Run, broken_laws, check, law
+from pytest_tokcheck.prompts.chat_format import ChatFormat
+from pytest_tokcheck.prompts.rendering import Rendering
 
-from ..laws import findings
-from .values import changed, dropped, holds_no_python_value, is_lost, repeated
+from .general import differs_without
+from .values import changed, changing, dropped, dropping, repeated, repeating
+
+MESSAGES = Kinds("template.messages")
+DROPPED = dropping(MESSAGES, "{role}", "{message}")
+INSTRUCTIONS_DROPPED = {
+    role: dropping(MESSAGES, role, "{message}", family="instructions") for role in ("system", "developer")
+}
+REPEATED = repeating(MESSAGES, "{role}", "{message}")
+_DISORDER, _KEEP = "the model reads the chat in the wrong order.", "keep the order of the chat"
+MOVED = MESSAGES.fail("message-moved", "{renderer} moves a message.", _DISORDER, _KEEP, effect="garbles")
+TEXT_MOVED = MESSAGES.warn(
+    "text-moved",
+    "{renderer} moves the text that introduces a call behind its result.",
+    _DISORDER,
+    _KEEP,
+    effect="garbles",
+)
+EQUAL_TEXTS = MESSAGES.fail(
+    "equal-texts",
+    "{renderer} {verb} a message that equals another.",
+    "it tells messages apart by their value.",
+    "compare their places, with loop.index",
+    effect="garbles",
+)
 
 
-def _name(role: str) -> tuple[str, str]:
-    return ("reply", "a reply") if role == "assistant" else (role, f"a {role} message")
-
-
-def _texts(trial: Trial) -> list[Leaf]:
-    """Those that are not simply there. template.tool-calls has the results."""
-    unplaced = (leaf for leaf in trial.leaves if leaf.kind == "text" and leaf.mark not in trial.spans)
-    return [leaf for leaf in unplaced if trial.role_of(leaf) != "tool"]
+def _unplaced_texts(case: Case) -> list[Value]:
+    """template.tool-calls has the results."""
+    unplaced = (value for value in case.values if value.kind == "text" and value.mark not in case.spans)
+    return [value for value in unplaced if case.role_of(value) != "tool"]
 
 
 @check("template.messages", Need.CONVERSATIONS, cost=Cost.HEAVY)
-def messages(model: Model, run: Run) -> Iterator[Finding]:
+def messages(model: Model, run: Run) -> Iterator[Fault]:
     """Each message appears in the prompt once and in order, or the template refuses the chat.
 
     A template that knows only some roles drops the others in silence. System text may move into a user turn. Two
@@ -42,97 +57,105 @@ def messages(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: write the role in the template, or call `raise_exception` for it.
     """
-    return findings(model, run, _each_is_written_once, _keeps_the_order, _equal_texts_render_alike)
+    return broken_laws(model, run)
 
 
-def _each_is_written_once(trial: Trial) -> Iterator[Breach]:
-    for leaf in _texts(trial):
-        message, chat = trial.chat.messages[leaf.message], trial.chat
+@law("template.messages")
+def each_is_written_once(case: Case) -> Iterator[Fault]:
+    for value in _unplaced_texts(case):
+        message, chat = case.chat.messages[value.message], case.chat
+        role = "reply" if message["role"] == "assistant" else message["role"]
+        named = "a reply" if role == "reply" else f"a {role} message"
         ends_otherwise = chat.messages[-1]["role"] != "user" or chat.tools
-        by_design = message.get("tool_calls") or (message["role"] == "system" and ends_otherwise)
-        if is_lost(trial, leaf):
-            yield dropped(trial, leaf, *_name(message["role"]), "warn" if by_design else "fail")
-        yield from repeated(trial, leaf, *_name(message["role"]))
+        by_design = message.get("tool_calls") or (role == "system" and ends_otherwise)
+        if case.is_lost(value):
+            yield dropped(
+                INSTRUCTIONS_DROPPED.get(role, DROPPED),
+                case,
+                value,
+                role=role,
+                message=named,
+                level="warn" if by_design else "fail",
+            )
+        yield from repeated(REPEATED, case, value, role=role, message=named)
 
 
-def _keeps_the_order(trial: Trial) -> Iterator[Breach]:
-    messages = trial.chat.messages
+@law("template.messages")
+def keeps_the_order(case: Case) -> Iterator[Fault]:
     placed = [
-        (leaf, span.start)
-        for leaf in trial.leaves
-        if leaf.message >= 0
-        and (span := trial.spans.get(leaf.mark))
-        and messages[leaf.message]["role"] not in ("system", "developer")
+        (value, case.spans[value.mark].start)
+        for value in case.values
+        if value.mark in case.spans and case.role_of(value) not in ("", "system", "developer")
     ]
     if all(first[1] < second[1] for first, second in pairwise(placed)):
         return
     for n, (first, start) in enumerate(placed):
-        second = next(
-            (leaf for leaf, other in placed[n + 1 : n + 12] if other < start and _must_follow(trial, first, leaf)), None
-        )
-        if second:
-            beside = first.kind == "text" and messages[first.message].get("tool_calls")
-            name, what = (
-                ("text", "the text that introduces a call behind its result") if beside else ("message", "a message")
-            )
-            most: Level = "warn" if beside or first.kind == "reasoning" else "fail"
-            harm, expected = (
-                "the model reads the chat in the wrong order.",
-                f"{quote(first.text[:30])} before {quote(second.text[:30])}",
-            )
-            yield Breach(
-                f"{name}-moved",
-                f"The template moves {what}",
-                harm,
-                "keep the order of the chat",
-                "garbles",
-                most,
-                "",
-                start,
-                expected,
-            )
-            return
+        for second, other in placed[n + 1 : n + 12]:
+            if other < start and _must_follow(case, first, second):
+                introduces_a_call = first.kind == "text" and case.chat.messages[first.message].get("tool_calls")
+                yield (TEXT_MOVED if introduces_a_call else MOVED)(
+                    level="warn" if first.kind == "reasoning" else "fail",
+                    at=start,
+                    expected=f"{quote(first.text[:30])} before {quote(second.text[:30])}",
+                )
+                return
 
 
-def _must_follow(trial: Trial, first: Leaf, second: Leaf) -> bool:
+def _must_follow(case: Case, first: Value, second: Value) -> bool:
     """A reply's text and its calls may come in either order, as may arguments, and results that are matched by id."""
     if first.message != second.message:
-        return not (trial.role_of(first) == trial.role_of(second) == "tool" and trial.has("results-reversed"))
-    return first.kind == "reasoning" or (
-        first.kind == second.kind and (first.kind == "text" or first.item != second.item)
-    )
+        return not (case.role_of(first) == case.role_of(second) == "tool" and case.has("results-reversed"))
+    if first.kind == "reasoning":
+        return True
+    return first.kind == second.kind and (first.kind == "text" or first.item != second.item)
 
 
-def _equal_texts_render_alike(trial: Trial) -> Iterator[Breach]:
+@law("template.messages")
+def equal_texts_render_alike(case: Case) -> Iterator[Fault]:
     """A template that compares messages, and not their places, takes one for the other."""
-    if not trial.is_single or not trial.is_faithful or trial.dimensions.keys() - {"tools"}:
+    if not case.is_single or not case.is_faithful or case.dimensions.keys() - {"tools"}:
         return
     for role in ("user", "assistant", "tool"):
-        own = [message for message in trial.chat.messages if message["role"] == role and message.get("content")]
-        if len(own) > 1:
-            first, last = own[0]["content"], own[-1]["content"]
-            again = trial.varied(messages=[{**m, "content": first} if m is own[-1] else m for m in trial.chat.messages])
-            if not again.error and again.text != (right := trial.text.replace(last, first)):
-                is_dropped = again.text.count(first) < right.count(first)
-                summary = f"The template {'drops' if is_dropped else 'misrenders'} a message that equals another"
-                harm, fix = "it tells messages apart by their value.", "compare their places, with loop.index"
-                expected, actual = contrast(right, again.text)
-                yield Breach(
-                    "equal-texts",
-                    summary,
-                    harm,
-                    fix,
-                    "garbles",
-                    "fail" if is_dropped else "warn",
-                    expected=expected,
-                    actual=actual,
-                    detail="equal",
-                    shown_by=again.chat,
-                )
+        own = [message for message in case.chat.messages if message["role"] == role and message.get("content")]
+        if len(own) < 2:
+            continue
+        first, last = own[0]["content"], own[-1]["content"]
+        again = case.varied(messages=[{**m, "content": first} if m is own[-1] else m for m in case.chat.messages])
+        if not again.error and again.text != (right := case.text.replace(last, first)):
+            is_dropped = again.text.count(first) < right.count(first)
+            verb = "drops" if is_dropped else "misrenders"
+            level: Level = "fail" if is_dropped else "warn"
+            expected, actual = contrast(right, again.text)
+            yield EQUAL_TEXTS(verb=verb, level=level, expected=expected, actual=actual, place="any", chat=again.chat)
 
 
-@check("template.content", Need.PLAIN_CHAT, Need.SURVEY)
-def content(model: Model, run: Run) -> Iterator[Finding]:
+CONTENT = Kinds("template.content")
+CHANGED = changing(CONTENT, "text", "a message's text")
+FRAME = CONTENT.warn(
+    "frame",
+    "The template's own text changes.",
+    "what it writes around a message depends on the message's text.",
+    "do not test the content there",
+)
+_ONLY_PARTS = "{template} takes only a list of parts. Processors and vLLM make one, and a tokenizer does not."
+STRING_DROPPED = CONTENT.warn(
+    "string-dropped",
+    "The template drops content that is a string, and not a list of parts.",
+    _ONLY_PARTS,
+    "in {template}, write the content if it is a string",
+    effect="drops",
+)
+STRING_RAISES = CONTENT.note(
+    "string-raises",
+    "The template raises on content that is a string, and not a list of parts.",
+    _ONLY_PARTS,
+    'send [{{"type": "text", "text": ...}}]',
+    effect="crashes",
+)
+
+
+@check("template.content", Need.PLAIN_CHAT, Need.CASES)
+def content(model: Model, run: Run) -> Iterator[Fault]:
     """A message's text reaches the prompt as it was written, and changes nothing else in it.
 
     Markup, code, other scripts and long texts are tried in each role. Trimming the ends is allowed. No Python value
@@ -142,64 +165,34 @@ def content(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: remove the filter from the template.
     """
-    yield from findings(model, run, _is_unchanged)
-    if not model.chat.format.task:
-        yield from findings(model, run, holds_no_python_value, spellings_render_alike, about="chat")
-        yield from findings(model, run, _changes_only_its_span)
-        yield from _takes_a_string(model)
+    yield from broken_laws(model, run)
+    if not model.chat.format.task and model.chat.renderer.dialect.list_content:
+        yield from _takes_a_string(model.chat.format)
 
 
-def _is_unchanged(trial: Trial) -> Iterator[Breach]:
-    for leaf in _texts(trial):
+@law("template.content", for_tasks=True)
+def is_unchanged(case: Case) -> Iterator[Fault]:
+    for value in _unplaced_texts(case):
         # A template for one task may put its input into the form of its training data.
-        yield from changed(trial, leaf, "text", "a message's text", "note" if trial.format.task else "fail")
+        yield from changed(CHANGED, case, value, "note" if case.format.task else "fail")
 
 
-def _differs(trial: Trial, shape: Shape) -> tuple[str, str] | None:
-    """The frames with and without a shape, if they differ in more than whitespace. Other laws report a lost leaf."""
-    if not trial.is_single or not trial.is_faithful or not (twin := trial.without(shape)).is_faithful:
-        return None
-    ours, theirs = ("".join(each.frame.replace("\0", "").split()) for each in (trial, twin))
-    return contrast(twin.text, trial.text) if ours != theirs and trial.spans.keys() == twin.spans.keys() else None
+@law("template.content")
+def changes_only_its_span(case: Case) -> Iterator[Fault]:
+    if (shape := case.dimensions.get("text")) and not case.has("padded") and (pair := differs_without(case, shape)):
+        yield FRAME(expected=pair[0], actual=pair[1])
 
 
-def spellings_render_alike(trial: Trial) -> Iterator[Breach]:
-    for shape in (shape for shape in trial.recipe.chosen if shape.is_spelling):
-        if (pair := _differs(trial, shape)) and not any(holds_no_python_value(trial)):
-            harm, fix = "the same request, spelled without it, gives a different prompt.", "treat both spellings alike"
-            yield Breach(
-                "differs", "The prompt changes", harm, fix, "garbles", "warn", expected=pair[0], actual=pair[1]
-            )
-
-
-def _changes_only_its_span(trial: Trial) -> Iterator[Breach]:
-    if (shape := trial.dimensions.get("text")) and not trial.has("padded") and (pair := _differs(trial, shape)):
-        harm, fix = "what it writes around a message depends on the message's text.", "do not test the content there"
-        yield Breach(
-            "frame", "The template's own text changes", harm, fix, "", "warn", expected=pair[0], actual=pair[1]
-        )
-
-
-def _takes_a_string(model: Model) -> Iterator[Finding]:
-    template, chat = model.chat.template, Chat(examples.ONE_TURN)
-    if not template.dialect.list_content:
-        return
-    plain = Case(template, template.dialect.without_parts.adapt(chat), adapt=False)
+def _takes_a_string(form: ChatFormat) -> Iterator[Fault]:
+    renderer, chat = form.renderer, Chat(examples.ONE_TURN)
+    plain = Rendering(form, renderer.dialect.without_parts.adapt(chat), adapt=False)
     if examples.QUESTION not in plain.text:
-        yield Finding(
-            "note" if plain.error else "warn",
-            f"The template {'raises on' if plain.error else 'drops'} content that is a string, "
-            f"and not a list of parts.",
-            key="string-raises" if plain.error else "string-dropped",
-            input=str(chat),
-            request=template.request(plain.chat, adapt=False),
+        yield (STRING_RAISES if plain.error else STRING_DROPPED)(
+            template=renderer,
+            chat=chat,
+            request=renderer.request(plain.chat, adapt=False),
             actual=str(plain.error or excerpt(plain.text, len(plain.text), 160)),
             labels=("chat", "", "error" if plain.error else "prompt"),
-            cause=f"{template} takes only a list of parts. Processors and vLLM make one, and a tokenizer does not.",
-            fix='send [{"type": "text", "text": ...}]'
-            if plain.error
-            else f"in {template}, write the content if it is a string",
-            file=template.file,
+            file=renderer.file,
             shape="content as a string",
-            effect="crashes" if plain.error else "drops",
         )

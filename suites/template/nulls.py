@@ -3,25 +3,24 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.conversations.grammar import Recipe
-from pytest_tokcheck.conversations.leaves import REASONING_FIELDS
-from pytest_tokcheck.conversations.recipes import offering_tools
+from pytest_tokcheck.conversations.grammar import ChatSpec
+from pytest_tokcheck.conversations.specs import offering_tools
+from pytest_tokcheck.conversations.values import REASONING_FIELDS, in_plain_words, without_sentinels
 from pytest_tokcheck.core.display import contrast
 from pytest_tokcheck.core.errors import Inapplicable
-from pytest_tokcheck.core.results import Finding
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
-from pytest_tokcheck.template.case import Case
-from pytest_tokcheck.template.survey import Survey
+from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, broken_laws, check
+from pytest_tokcheck.prompts.cases import Cases
+from pytest_tokcheck.prompts.rendering import Rendering
 
-from ..laws import findings
-from .calls import GENERAL_LAWS
+NULL = Kinds("template.null-content").warn(
+    "null-{name}-under-transformers-4",
+    'Under transformers 4, a reply with "{name}": null does not render as one without it.',
+    runtimes=("transformers-4",),
+)
 
 
 @check("template.null-content", Need.CONVERSATIONS)
-def null_content(model: Model, run: Run) -> Iterator[Finding]:
+def null_content(model: Model, run: Run) -> Iterator[Fault]:
     """A reply renders alike whether its content, its tool calls or its reasoning are null, absent or empty.
 
     OpenAI clients send null. vLLM and SGLang make null content empty, transformers 5 removes null fields, and
@@ -31,30 +30,35 @@ def null_content(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: write `message.content or ''`.
     """
-    if model.chat.format.features.isdisjoint(("calls", "reasoning")):
+    if all(form.features.isdisjoint(("calls", "reasoning")) for form in model.chat.own_formats):
         raise Inapplicable("the template writes neither tool calls nor reasoning")
-    found = list(findings(model, run, *GENERAL_LAWS, about="null"))
+    found = list(broken_laws(model, run))
     yield from found
-    read = model.chat.template.syntax.words
-    for field in ("content",) * (not found) + ("tool_calls", *(name for name in REASONING_FIELDS if name in read)):
-        yield from _null_as_it_is(model.chat.survey, field)
+    fields = ["tool_calls", *filter(model.chat.renderer.source.names, REASONING_FIELDS)]
+    for field in (fields if found else ["content", *fields]) if model.chat.has_template else ():
+        yield from _null_as_it_is(model.chat.cases, field)
 
 
-def _null_as_it_is(survey: Survey, field: str) -> Iterator[Finding]:
+def _null_as_it_is(cases: Cases, field: str) -> Iterator[Fault]:
     """Without the conversions, which transformers 4 and the engines of other languages do not make."""
-    template, needs = survey.format.template, "reasoning" if field in REASONING_FIELDS else "calls"
+    template, needs = cases.format.renderer, "reasoning" if field in REASONING_FIELDS else "calls"
     orders = {"content": ["UCT"], "tool_calls": ["UAU"]}.get(field, ["UCT", "UA", "UAU"])
-    for plain in (survey.trial(offering_tools(Recipe(turns))) for turns in orders if needs in survey.features):
+    for plain in (cases.of(offering_tools(ChatSpec(turns))) for turns in orders if needs in cases.features):
         messages = [{**m, field: None} if m["role"] == "assistant" else m for m in plain.chat.messages]
-        raw = Case(template, chat := replace(plain.chat, messages=messages), "transformers-4")
-        if not any(leaf.message == 1 and leaf.mark in plain.spans for leaf in plain.leaves):
+        raw = Rendering(cases.format, replace(plain.chat, messages=messages), "transformers-4")
+        if 1 not in plain.extents:
             continue
         if raw.text.split() != plain.text.split():
-            expected, actual = ("as without it", str(raw.error)) if raw.error else contrast(plain.text, raw.text)
-            yield Finding(
-                "warn",
-                f'Under transformers 4, a reply with "{field}": null does not render as one without it.',
-                key=f"null {field} under transformers 4",
+            expected, actual = (
+                ("as without it", str(raw.error))
+                if raw.error
+                else contrast(*map(without_sentinels, (plain.text, raw.text)))
+            )
+            chat = in_plain_words(raw.chat)
+            line = raw.error.line if raw.error else None
+            yield NULL(
+                name=field,
+                source=template.quote_line(chat, line),
                 input=str(chat),
                 request=template.request(chat, "transformers-4"),
                 expected=expected,
@@ -63,6 +67,6 @@ def _null_as_it_is(survey: Survey, field: str) -> Iterator[Finding]:
                 cause=f"{template} does not test whether that field is null, and OpenAI clients send null.",
                 fix=f"in {template}, test the value and not the key: message.{field} or ''",
                 file=template.file,
-                line=template.line_in_file(chat, raw.error.line if raw.error else None),
+                line=template.line_in_file(chat, line),
             )
             return

@@ -2,30 +2,59 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.conversations.leaves import leaves_of
-from pytest_tokcheck.core.display import contrast, excerpt, listing, quote
-from pytest_tokcheck.core.results import Finding, Level
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
-from pytest_tokcheck.template.renderer import Template
-from pytest_tokcheck.template.sandbox import Broken, Refused, RenderError, Runaway
-from pytest_tokcheck.template.survey import Breach, Trial
+from pytest_tokcheck.conversations.values import values_of
+from pytest_tokcheck.core.display import contrast, listing
+from pytest_tokcheck.core.errors import Broken, Refused, RenderError, Runaway, Unusable
+from pytest_tokcheck.core.results import Level
+from pytest_tokcheck.engine.kit import Case, Fault, Kinds, Model, Need, Run, broken_laws, check, law
+from pytest_tokcheck.model.turns import is_control
+from pytest_tokcheck.prompts.counterexamples import counterexamples
+from pytest_tokcheck.prompts.renderer import Renderer
+from pytest_tokcheck.template.jinja import Template
 
-from ..laws import findings
+from .general import renders_or_refuses
 
-_SYSTEM = examples.system(examples.INSTRUCTION)
 _ONE_QUESTION = Chat(examples.ONE_TURN)
+_BUILDS_PROMPTS = re.compile(r"def \w*(encode|render|build|format|apply)_\w*(message|chat|prompt|conversation)")
+_OF_A_CHAT = ("role", "user", "assistant")
 _TURN_END = re.compile(r"^<.*(im_end|eot|turn).*>$", re.IGNORECASE)
 
 
-@check("template.renders", Need.SURVEY)
-def renders(model: Model, run: Run) -> Iterator[Finding]:
+RENDERS = Kinds("template.renders")
+RAISING = Kinds("template.renders", "template.user-code")
+MISSING = RENDERS.fail("missing", "The model has no chat template.")
+PERHAPS_MISSING = RENDERS.warn("perhaps-missing", MISSING.summary)
+IN_CODE = RENDERS.warn(
+    "built-in-code",
+    "No prompt was checked: the model has no chat template, and {code} builds its prompts.",
+    "That code is not run unless you hand it over.",
+    "write a render_chat(request) that calls it, and pass that file as --tokcheck-code",
+)
+NO_DEFAULT = RENDERS.fail("no-default", "The templates are named {names}, and none is named default.")
+SYNTAX_ERROR = RENDERS.fail("has-a-syntax-error", "{renderer} has a syntax error.")
+RUNS_AWAY = RENDERS.fail("runs-away", "{renderer} runs away.")
+CRASHES_ON = RAISING.fail("crashes-on-{what}", "{renderer} crashes on {what}.")
+REFUSES = RAISING.fail("refuses-{what}", "{renderer} refuses {what}.")
+RANDOM = RENDERS.fail("random", "The same chat renders differently from call to call.")
+NEEDS_ARGUMENTS = RENDERS.warn("needs-arguments", "The template crashes unless it is given {names}.")
+UNKNOWN_NAME = RENDERS.warn("unknown-{sort}-{name}", "The template uses the {sort} {name}, which does not exist.")
+WRITTEN_AND_REFUSED = RENDERS.warn(
+    "written-and-refused",
+    "The template writes every message and then refuses the chat.",
+    "it meets a message again that it has written already, so the code that wrote it never gives a prompt.",
+    "loop only over the messages that are not yet written",
+)
+REPLACED = RENDERS.note("replaced", "{name} was tested in place of the model's own template.", urgent=True)
+ONE_TASK = RENDERS.note("one-task", "The template {task}.", urgent=True)
+
+
+@check("template.renders", Need.CASES)
+def renders(model: Model, run: Run) -> Iterator[Fault]:
     """A chat model has a template, and it renders each chat or refuses it on purpose.
 
     A template that calls `raise_exception` has refused a chat, which is its right, unless it refuses even a single
@@ -41,17 +70,16 @@ def renders(model: Model, run: Run) -> Iterator[Finding]:
     if not model.chat.exists and (finding := _missing(model)):
         yield run.one(finding)
         return
+    if not model.chat.has_template:
+        yield from list(no_plain_chat(model.chat.renderer)) or broken_laws(model, run)
+        return
     template = model.chat.template
     if file := run.options.template:
-        said = f"{file.name} was tested in place of the model's own template."
-        yield Finding("note", said, key="replaced", cause="The option template says so.", fix="serve it with that file")
+        yield REPLACED(name=file.name, cause="The option template says so.", fix="serve it with that file")
     if "default" not in run.batch(template.sources):
-        yield Finding(
-            "fail",
-            f"The templates are named {listing(template.sources)}, and none is named default.",
-            key="no-default",
-            input=str(Chat(examples.ONE_TURN)),
-            request=template.request(Chat(examples.ONE_TURN)),
+        yield NO_DEFAULT(
+            names=listing(template.sources),
+            chat=Chat(examples.ONE_TURN),
             cause="apply_chat_template raises on every chat for which it is not told a name.",
             fix=f'in {template.file}, name one of them "default"',
             file=template.file,
@@ -62,14 +90,12 @@ def renders(model: Model, run: Run) -> Iterator[Finding]:
         return
     if task := model.chat.format.task:
         cause = f"{template} {task}, so the checks of chats do not apply to it."
-        yield Finding(
-            "note", f"The template {task}.", key="one-task", cause=cause, fix="give it only what it is made for"
-        )
+        yield ONE_TASK(task=task, cause=cause, fix="give it only what it is made for")
     else:
-        yield from findings(model, run, renders_or_refuses, _refuses_only_what_it_cannot_write, about="chat")
+        yield from broken_laws(model, run)
         yield from _of_your_chats(template, run)
         yield from _in_rare_branches(model)
-    if runaway := next((t for t in model.chat.survey.trials if isinstance(t.error, Runaway)), None):
+    if runaway := next((t for t in model.chat.cases.all if isinstance(t.error, Runaway)), None):
         assert runaway.error
         yield _crash(template, runaway.chat, runaway.error, "fail")
         return
@@ -86,16 +112,12 @@ def renders(model: Model, run: Run) -> Iterator[Finding]:
             pass
 
 
-def _is_steady(template: Template) -> Iterator[Finding]:
+def _is_steady(template: Template) -> Iterator[Fault]:
     prompts = sorted({template.attempt(_ONE_QUESTION) or "" for _ in range(24)})
     if len(prompts) > 1:
         once, again = contrast(*prompts[:2])
-        yield Finding(
-            "fail",
-            "The same chat renders differently from call to call.",
-            key="random",
-            input=str(_ONE_QUESTION),
-            request=template.request(_ONE_QUESTION),
+        yield RANDOM(
+            chat=_ONE_QUESTION,
             expected=once,
             actual=again,
             labels=("chat", "once", "again"),
@@ -104,19 +126,16 @@ def _is_steady(template: Template) -> Iterator[Finding]:
             file=template.file,
         )
     if missing := template.dialect.arguments:
-        yield Finding(
-            "warn",
-            f"The template crashes unless it is given {listing(missing)}.",
-            key="needs-arguments",
-            input=str(_ONE_QUESTION),
-            request=template.request(_ONE_QUESTION),
+        yield NEEDS_ARGUMENTS(
+            names=listing(missing),
+            chat=_ONE_QUESTION,
             cause=f"{template} uses these variables without a default, and servers do not pass them.",
             fix="give each a default in the template; or, for these checks, set template-arguments",
             file=template.file,
         )
 
 
-def _first_failure(model: Model) -> Finding | None:
+def _first_failure(model: Model) -> Fault | None:
     """What keeps every chat from rendering."""
     template, syntax = model.chat.template, model.chat.template.syntax
     for name in template.sources.keys() - {"default", "tool_use"}:
@@ -128,7 +147,7 @@ def _first_failure(model: Model) -> Finding | None:
         try:
             template.render(chat)
         except RenderError as error:
-            if isinstance(error, Runaway) or not _parses(template, template.name_for(chat)):
+            if isinstance(error, Runaway) or not _parses(template, chat):
                 return _crash(template, chat, error, "fail")
             if chat is _ONE_QUESTION and not model.chat.format.task:
                 # It may be made for inputs that we cannot guess, such as a translator's language codes.
@@ -139,53 +158,25 @@ def _first_failure(model: Model) -> Finding | None:
     return None
 
 
-def renders_or_refuses(trial: Trial) -> Iterator[Breach]:
-    if (error := trial.error) is None or "own" in trial.dimensions:
+def no_plain_chat(renderer: Renderer) -> Iterator[Fault]:
+    try:
+        renderer.render(_ONE_QUESTION)
+    except RenderError as error:
+        yield _crash(renderer, _ONE_QUESTION, error, "fail")
+
+
+@law("template.renders", about="chat")
+def refuses_only_what_it_cannot_write(case: Case) -> Iterator[Fault]:
+    template, error = case.format.renderer, case.error
+    is_ordinary = case.is_single and not case.dimensions and case.chat.messages[-1]["role"] == "user"
+    if not (isinstance(error, Refused) and is_ordinary and isinstance(template, Template)):
         return
-    if isinstance(error, Refused):
-        harm, fix = f"it raises {quote(error.message[:160])}.", "write such a chat, if the model can take it"
-        yield Breach(
-            "refuses",
-            "The template raises on purpose",
-            harm,
-            fix,
-            "refuses",
-            "note",
-            actual=error.message[:160],
-            detail=f"line {error.line}",
-        )
-    else:
-        fix = "test the value before you use it, or refuse the chat with raise_exception"
-        yield Breach(
-            "crashes",
-            "The template crashes",
-            error.message,
-            fix,
-            "crashes",
-            actual=error.message,
-            detail=f"line {error.line}",
-        )
+    written = template.program(template.name_for(case.given)).written_until_refusal(template.context(case.given))
+    if all(value.mark in written.lower() for value in values_of(case.chat)):
+        yield WRITTEN_AND_REFUSED(actual=error.message[:160], place=f"line {error.line}")
 
 
-def _refuses_only_what_it_cannot_write(trial: Trial) -> Iterator[Breach]:
-    is_ordinary = trial.is_single and not trial.dimensions and trial.chat.add_generation_prompt
-    if not (isinstance(error := trial.error, Refused) and is_ordinary and trial.chat.messages[-1]["role"] == "user"):
-        return
-    template = trial.format.template
-    written = template.program(template.name_for(trial.given)).written_until_refusal(template.context(trial.given))
-    if all(leaf.mark in written.lower() for leaf in leaves_of(trial.chat)):
-        yield Breach(
-            "written-and-refused",
-            "The template writes every message and then refuses the chat",
-            "it meets a message again that it has written already, so the code that wrote it never gives a prompt.",
-            "loop only over the messages that are not yet written",
-            most="warn",
-            actual=error.message[:160],
-            detail=f"line {error.line}",
-        )
-
-
-def _of_your_chats(template: Template, run: Run) -> Iterator[Finding]:
+def _of_your_chats(template: Template, run: Run) -> Iterator[Fault]:
     for chat in run.each(run.options.chats):
         try:
             template.render(chat)
@@ -193,23 +184,26 @@ def _of_your_chats(template: Template, run: Run) -> Iterator[Finding]:
             yield _crash(template, chat, error, "warn" if isinstance(error, Refused) else "fail", "one of your chats")
 
 
-def _in_rare_branches(model: Model) -> Iterator[Finding]:
-    template, survey, coverage = model.chat.template, model.chat.survey, model.chat.explored[1]
-    known = {fault.line for fault in survey.faults(renders_or_refuses) if fault.level != "note"}
+def _in_rare_branches(model: Model) -> Iterator[Fault]:
+    template, cases, coverage = model.chat.template, model.chat.cases, model.chat.explored[1]
+    known = {each.line for each in counterexamples(renders_or_refuses, cases) if each.level != "note"}
     for kind, name, line in template.syntax.unknown_names():
         if line not in known:
             known.add(line)
-            yield Finding(
-                "warn",
-                f"The template uses the {kind} {name}, which does not exist.",
-                key=f"unknown {kind} {name}",
+            yield UNKNOWN_NAME(
+                sort=kind,
+                name=name,
+                source=template.quote_line(_ONE_QUESTION, line),
                 cause=f"In {template}, line {line}: Jinja raises only when a request reaches that line.",
                 fix=f"in {template}, correct the name, or use what transformers' Jinja has",
                 file=template.file,
                 line=template.line_in_file(_ONE_QUESTION, line),
             )
-    for trial in survey.fixed:
-        coverage.count(*trial.branches) if trial.error is None else known.add(trial.error.line)
+    for case in cases.fixed:
+        if case.error:
+            known.add(case.error.line)
+        else:
+            coverage.count(*case.branches)
     for chat, error in coverage.dead_ends():
         if error.line not in known:
             known.add(error.line)
@@ -218,71 +212,83 @@ def _in_rare_branches(model: Model) -> Iterator[Finding]:
             yield _crash(template, chat, error, "warn" if is_own else "note", "an input that it looks for")
 
 
-def _parses(template: Template, name: str) -> bool:
+def _parses(renderer: Renderer, chat: Chat) -> bool:
     try:
-        template.program(name)
+        return not isinstance(renderer, Template) or bool(renderer.program(renderer.name_for(chat)))
     except Broken:
         return False
-    return True
 
 
-def _missing(model: Model) -> Finding | None:
+def _code_that_builds_prompts(model: Model) -> str | None:
+    folder = model.files.folder
+    for name in sorted(name for name in folder.names if name.endswith(".py") and "test" not in name):
+        with suppress(Unusable):
+            if folder.repo:
+                folder.repo.download(name)
+            code = folder.text(name)
+            if _BUILDS_PROMPTS.search(code) and all(re.search(f"['\"]{word}['\"]", code) for word in _OF_A_CHAT):
+                return name
+    return None
+
+
+def _missing(model: Model) -> Fault | None:
     """Only a chat model stops on a second token while its tokenizer calls that one EOS, or says so on its card."""
+    if model.kind in ("causal", "unknown") and (code := _code_that_builds_prompts(model)):
+        return IN_CODE(code=code, file=code)
     if model.kind != "causal":
         return None
     view, eos = model.tokenizer.view, model.tokenizer.special_id("eos_token")
     stop_ids = () if model.files.gguf else model.stops.ids  # llama.cpp stops on these tokens in a base model too.
     tagged = "conversational" in str(model.files.card.get("tags")) or "chat" in (model.files.card.get("tags") or ())
     turn_ends = [n for n in dict.fromkeys((eos, *stop_ids)) if n is not None and _TURN_END.search(view.piece(n))]
+    if (
+        eos is not None
+        and eos in stop_ids
+        and any(n < eos and is_control(view, n) for n in stop_ids)
+        and len(set(stop_ids)) <= 3
+    ):
+        turn_ends = turn_ends or [eos]
     if not turn_ends and not tagged:
         return None
     # Base models of a chat family list its turn end too, but do not make it their tokenizer's EOS. A model's own code
     # may build the prompt.
     certain = (eos in turn_ends or bool(tagged and turn_ends)) and not model.config.own_generation
     proof = f"it stops on {view.name_of(turn_ends[0])}" if turn_ends else "its card is tagged as one"
-    return Finding(
-        "fail" if certain else "warn",
-        "The model has no chat template.",
-        key="missing" if certain else "perhaps-missing",
+    return (MISSING if certain else PERHAPS_MISSING)(
         input=str(Chat(examples.ONE_TURN)),
         expected="a prompt",
         actual="apply_chat_template raises ValueError",
-        cause=f"This looks like a chat model: {proof}. "
-        f"Neither chat_template.jinja nor tokenizer_config.json has a template.",
+        cause=(
+            f"This looks like a chat model: {proof}. "
+            f"Neither chat_template.jinja nor tokenizer_config.json has a template."
+        ),
         fix="copy chat_template.jinja from the model that this came from",
     )
 
 
-def _crash(template: Template, chat: Chat, error: RenderError, level: Level, what: str = "") -> Finding:
-    name = template.name_for(chat)
-    lines = template.sources.get(name, "").split("\n")
-    where = str(template) + (f", line {error.line}" if error.line else "")
+def _crash(renderer: Renderer, chat: Chat, error: RenderError, level: Level, what: str = "") -> Fault:
     if isinstance(error, Refused):
-        summary = f"The template refuses {what or 'even a single question'}."
+        kind = REFUSES
     elif isinstance(error, Runaway):
-        summary = "The template runs away."
+        kind = RUNS_AWAY
     else:
-        summary = (
-            f"The template crashes on {what or 'a plain chat'}."
-            if _parses(template, name)
-            else "The template has a syntax error."
-        )
-    role = re.search(r"'(\w+_token)' is undefined", error.message)
-    return Finding(
-        level,
-        summary,
-        key=summary.removeprefix("The template ") + " perhaps" * (level == "warn" and not what),
-        input=str(chat),
-        request=template.request(chat),
-        expected=excerpt(lines[error.line - 1].strip(), width=160) if error.line and error.line <= len(lines) else "",
+        kind = CRASHES_ON if _parses(renderer, chat) else SYNTAX_ERROR
+    where = f"{renderer}, line {error.line}" if error.line else str(renderer)
+    fix = "send only what the template takes" if what and kind is REFUSES else f"correct {where}"
+    if role := re.search(r"'(\w+_token)' is undefined", error.message):
+        fix = f'in tokenizer_config.json, set "{role[1]}", or stop using it in the template'
+    return kind(
+        renderer=renderer.subject,
+        what=what or ("even a single question" if kind is REFUSES else "a plain chat"),
+        level=level,
+        key_suffix="perhaps" if level == "warn" and not what else "",
+        chat=chat,
+        request=renderer.request(chat),
         actual=error.message,
-        labels=("chat", f"line {error.line}", "error"),
+        labels=("chat", "", "error"),
         cause=f"In {where}: {error.message}",
-        fix=f'in tokenizer_config.json, set "{role[1]}", or stop using it in the template'
-        if role
-        else "send only what the template takes"
-        if what and isinstance(error, Refused)
-        else f"correct {where}",
-        file=template.file,
-        line=template.line_in_file(chat, error.line),
+        fix=fix,
+        file=renderer.file,
+        line=renderer.line_in_file(chat, error.line),
+        source=renderer.quote_line(chat, error.line),
     )

@@ -6,26 +6,26 @@ import unicodedata
 from collections.abc import Iterator
 from datetime import datetime
 
-from pytest_tokcheck.checkpoint.model import Model
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.conversations.leaves import THINK_TAG
 from pytest_tokcheck.core.display import contrast, excerpt, listing, quote, ranges
-from pytest_tokcheck.core.results import Finding
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.core.errors import Broken
+from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, check
+from pytest_tokcheck.prompts.tags import SPECIAL_TOKEN_SHAPE
 from pytest_tokcheck.template.exploration import FIXED
-from pytest_tokcheck.template.markup import SPECIAL_TOKEN_SHAPE
-from pytest_tokcheck.template.renderer import GIVEN_VARIABLES, Template
-from pytest_tokcheck.template.sandbox import Broken
+from pytest_tokcheck.template.jinja import GIVEN_VARIABLES, Template
 
 _PLAIN = [FIXED[title] for title in ("a second question", "a system message", "a finished reply")]
 _SPECIAL = re.compile(r"<[|｜][^<>\n]{1,40}>|<[^<>\n]{1,40}[|｜]>")
 
 
-@check("template.whitespace", Need.CONVERSATIONS)
-def whitespace(model: Model, run: Run) -> Iterator[Finding]:
+WHITESPACE = Kinds("template.whitespace")
+RETURNS = WHITESPACE.warn("carriage-returns", "Carriage returns from the template's source reach the prompt.")
+INDENTATION = WHITESPACE.warn("indentation", "Stray whitespace from the template's source reaches the prompt.")
+
+
+@check("template.whitespace", Need.TEMPLATE, Need.CONVERSATIONS)
+def whitespace(model: Model, run: Run) -> Iterator[Fault]:
     """No indentation of the template's source, and no carriage return, reaches the prompt.
 
     Jinja trims around `{% %}` tags, but not around `{{ }}`. Line breaks between turns are fine.
@@ -35,42 +35,63 @@ def whitespace(model: Model, run: Run) -> Iterator[Finding]:
     Fix: write `{{-` and `-}}`.
     """
     template = model.chat.template
-    edge = "|".join([SPECIAL_TOKEN_SHAPE.pattern, *(re.escape(m["content"]) for chat in _PLAIN for m in chat.messages)])
+    edge = "|".join(
+        [model.chat.format.tag.pattern, *(re.escape(m["content"]) for chat in _PLAIN for m in chat.messages)]
+    )
     stray = re.compile(rf"\r|\A\s+(?:{edge})|(?:\A|\n|{edge})(?:  +|\t+)(?:{edge}|\Z)|(?:{edge})\n*(?:  +|\t+)\n")
     for chat in run.each(_PLAIN):
         prompt = template.attempt(chat) or ""
         if found := stray.search(prompt):
             returns = found[0] == "\r"
-            yield Finding(
-                "warn",
-                f"{'Carriage returns' if returns else 'Stray whitespace'} from the template's source "
-                f"{'reach' if returns else 'reaches'} the prompt.",
-                key="carriage-returns" if returns else "indentation",
-                input=str(chat),
-                request=template.request(chat),
+            yield (RETURNS if returns else INDENTATION)(
+                chat=chat,
                 actual=excerpt(prompt, found.start()),
                 labels=("chat", "", "prompt"),
-                cause=f"{template} writes {'Windows line ends' if returns else 'its own indentation'}, "
-                f"which the model reads as tokens.",
-                fix=f"in {template}, "
-                + ("replace \\r\\n with \\n" if returns else "trim around each expression with {{- and -}}"),
+                cause=(
+                    f"{template} writes {'Windows line ends' if returns else 'its own indentation'}, "
+                    f"which the model reads as tokens."
+                ),
+                fix=(
+                    f"in {template}, "
+                    + ("replace \\r\\n with \\n" if returns else "trim around each expression with {{- and -}}")
+                ),
                 file=template.file,
             )
 
 
-# What an editor, a merge or a copy leaves in a template, and how it shows in a plain chat's prompt.
+DEBRIS = Kinds("template.debris")
+# What an editor, a merge or a copy leaves in a template, by how it shows in a plain chat's prompt.
+JINJA_PIECE = DEBRIS.fail(
+    "piece-of-jinja-syntax", "The prompt holds a piece of Jinja syntax.", fix="remove the stray bracket"
+)
 _DEBRIS = {
-    "a byte-order mark": (r"\ufeff", "save the file as UTF-8 without one"),
-    "merge-conflict markers": (r"<{7}|>{7}", "finish the merge"),
-    "a backslash and an n in place of a line break": (r"\A[^\n]*?\\n(?=[^\n]*\Z)", "unescape it: it was escaped twice"),
-    "the quotes of a JSON string": (r'\A"(?=[\s\S]*"\s*\Z)', "save the string's value, not its JSON form"),
-    "the quotes around a pasted template": (r"\A\s*(['`])(?=[\s\S]*\1\s*\Z)", "remove them from both ends"),
-    "a piece of Jinja syntax": (r"\{[{%#]|[%#]\}|\A[^{]*?\}", "remove the stray bracket"),
+    r"\ufeff": DEBRIS.fail(
+        "byte-order-mark", "The prompt holds a byte-order mark.", fix="save the file as UTF-8 without one"
+    ),
+    r"<{7}|>{7}": DEBRIS.fail(
+        "merge-conflict-markers", "The prompt holds merge-conflict markers.", fix="finish the merge"
+    ),
+    r"\A[^\n]*?\\n(?=[^\n]*\Z)": DEBRIS.fail(
+        "backslash-and-an-n",
+        "The prompt holds a backslash and an n in place of a line break.",
+        fix="unescape it: it was escaped twice",
+    ),
+    r'\A"(?=[\s\S]*"\s*\Z)': DEBRIS.fail(
+        "the-quotes-of-a-json-string",
+        "The prompt holds the quotes of a JSON string.",
+        fix="save the string's value, not its JSON form",
+    ),
+    r"\A\s*(['`])(?=[\s\S]*\1\s*\Z)": DEBRIS.fail(
+        "the-quotes-around-a-pasted-template",
+        "The prompt holds the quotes around a pasted template.",
+        fix="remove them from both ends",
+    ),
+    r"\{[{%#]|[%#]\}|\A[^{]*?\}": JINJA_PIECE,
 }
 
 
-@check("template.debris", Need.CONVERSATIONS)
-def debris(model: Model, run: Run) -> Iterator[Finding]:
+@check("template.debris", Need.TEMPLATE, Need.CONVERSATIONS)
+def debris(model: Model, run: Run) -> Iterator[Fault]:
     """Nothing that an editor, a merge or a copy left in the template reaches the prompt.
 
     Jinja writes whatever it does not understand, so these raise no error, and spoil every prompt.
@@ -81,27 +102,30 @@ def debris(model: Model, run: Run) -> Iterator[Finding]:
     """
     template = model.chat.template
     prompt = template.need(_PLAIN[0], "a plain chat")
-    for name, (pattern, fix) in run.each(_DEBRIS.items()):
-        if found := re.search(pattern, prompt):
+    tokens = model.chat.format.added_tokens
+    untagged = model.chat.format.tag.sub(lambda tag: "_" * len(tag[0]) if tag[0] in tokens else tag[0], prompt)
+    for pattern, kind in run.each(_DEBRIS.items()):
+        if found := re.search(pattern, untagged):
             # A long system text may well explain a syntax with brackets. A format's frame does not.
-            if "Jinja" in name and len(prompt) > 600:
+            if kind is JINJA_PIECE and len(prompt) > 600:
                 continue
-            yield Finding(
-                "fail",
-                f"The prompt holds {name}.",
-                key=name.partition(" in place")[0].removeprefix("a "),
-                input=str(_PLAIN[0]),
-                request=template.request(_PLAIN[0]),
+            yield kind(
+                fix=f"in {template}, {kind.fix}",
+                chat=_PLAIN[0],
                 actual=excerpt(prompt, found.end()),
                 labels=("chat", "", "prompt"),
                 cause=f"{template} writes it as text, and the model reads it.",
-                fix=f"in {template}, {fix}",
                 file=template.file,
             )
 
 
+MARKERS = Kinds("template.markers")
+MISSPELT = MARKERS.fail("misspelt-{text}", "The template writes {text}, which is not a token, though {meant} is.")
+NO_TOKEN = MARKERS.warn("no-token-{text}", "The template writes {text}, which is not a token{unlike}.")
+
+
 @check("template.markers", Need.CONVERSATIONS, Need.TOKENS)
-def role_tokens(model: Model, run: Run) -> Iterator[Finding]:
+def role_tokens(model: Model, run: Run) -> Iterator[Fault]:
     """Each special-looking string that the template writes, in any chat, is a token of this vocabulary.
 
     One that is a character off, or comes from another model's template, is encoded as ordinary text. Formats with
@@ -111,9 +135,9 @@ def role_tokens(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: spell the special token as the vocabulary does.
     """
-    template, view = model.chat.template, model.tokenizer.view
+    template, view = model.chat.renderer, model.tokenizer.view
     plain = "".join(template.attempt(chat) or "" for chat in _PLAIN)
-    frames = [(trial.chat, trial.frame) for trial in model.chat.survey.singles if trial.has_plain_frame]
+    frames = [(case.chat, case.frame) for case in model.chat.cases.singles if case.has_plain_frame]
     text = plain + "".join(frame for _, frame in frames)
     has_tokens = not any(view.id_of(role_token) is None for role_token in _SPECIAL.findall(plain))
     unwritten: dict[str, str] = {}
@@ -126,7 +150,7 @@ def role_tokens(model: Model, run: Run) -> Iterator[Finding]:
         if (
             any(token in role_token for token in written)
             or view.id_of(role_token) is not None
-            or THINK_TAG.fullmatch(role_token)
+            or model.chat.format.think_tag.fullmatch(role_token)
         ):
             continue
         if not unwritten:
@@ -144,20 +168,23 @@ def role_tokens(model: Model, run: Run) -> Iterator[Finding]:
         if close or kin or is_foreign:
             chat = next((chat for chat, frame in frames if role_token in frame), _PLAIN[0])
             meant = unwritten[close[0]] if close else None
-            yield Finding(
-                "fail" if meant and role_token in plain else "warn",
-                f"The template writes {role_token}, which is not a token"
-                + (f", though {meant} is." if meant else f", unlike {kin[0]}." if kin else " of this vocabulary."),
-                key=f"{'misspelt' if meant else 'no token'} {role_token}",
+            yield (MISSPELT if meant else NO_TOKEN)(
+                text=role_token,
+                meant=meant,
+                unlike=f", unlike {kin[0]}" if kin else " of this vocabulary",
+                level="fail" if role_token in plain else "warn",
                 input=quote(role_token),
                 request=template.request(chat),
                 expected=view.show(view.encode(meant)) if meant else "one id",
                 actual=view.show_near(view.encode(role_token)),
-                cause=f"{template} and the vocabulary disagree, "
-                f"so the model reads this special token as ordinary text.",
-                fix=f"in {template}, write {meant}"
-                if meant
-                else f"unless the model was trained this way, restore {role_token} as an added token",
+                cause=(
+                    f"{template} and the vocabulary disagree, so the model reads this special token as ordinary text."
+                ),
+                fix=(
+                    f"in {template}, write {meant}"
+                    if meant
+                    else f"unless the model was trained this way, restore {role_token} as an added token"
+                ),
                 file=template.file,
             )
 
@@ -166,8 +193,13 @@ def _loose(role_token: str) -> str:
     return unicodedata.normalize("NFKC", role_token).replace("\u2581", "_").replace(" ", "_").replace("\\", "/").lower()
 
 
-@check("template.variables", Need.PLAIN_CHAT)
-def variables(model: Model, run: Run) -> Iterator[Finding]:
+VARIABLES = Kinds("template.variables")
+UNDEFINED = VARIABLES.warn("{name}", "The template uses {name}, which nothing defines.")
+UNREAD = VARIABLES.warn("unread-{name}", "The template never reads {name}, which you set.")
+
+
+@check("template.variables", Need.TEMPLATE, Need.PLAIN_CHAT)
+def variables(model: Model, run: Run) -> Iterator[Fault]:
     """The template reads each argument that you set, and no misspelt variable or special token that nothing sets.
 
     Jinja writes an undefined variable as nothing, and takes it for false. An argument that is not read changes nothing.
@@ -186,30 +218,28 @@ def variables(model: Model, run: Run) -> Iterator[Finding]:
             continue
         close = [word for word in difflib.get_close_matches(name, known, cutoff=0.9) if word not in (name, name + "s")]
         if name == "eos_token" or (close and name not in known):
-            yield Finding(
-                "warn",
-                f"The template uses {name}, which nothing defines.",
-                key=name,
+            yield UNDEFINED(
+                name=name,
                 input=name,
                 expected=close[0] if name != "eos_token" else "the tokenizer's EOS token",
                 actual="undefined, so empty or false",
                 cause=f"{template} reads it, and Jinja raises no error.",
-                fix='in tokenizer_config.json, set "eos_token"'
-                if name == "eos_token"
-                else f"in {template}, write {close[0]}",
+                fix=(
+                    'in tokenizer_config.json, set "eos_token"'
+                    if name == "eos_token"
+                    else f"in {template}, write {close[0]}"
+                ),
                 file=template.file,
             )
 
 
-def _unread_arguments(template: Template, run: Run) -> Iterator[Finding]:
+def _unread_arguments(template: Template, run: Run) -> Iterator[Fault]:
     given = {*template.arguments, *(name for chat in run.options.chats for name in chat.arguments)}
     for name in run.each(sorted(given - template.syntax.variables - {"chat_template"})):
         own = sorted(template.syntax.variables - {*GIVEN_VARIABLES, *template.tokens})
         meant = [each for each in own if each in name or name in each] or difflib.get_close_matches(name, own)
-        yield Finding(
-            "warn",
-            f"The template never reads {name}, which you set.",
-            key=f"unread {name}",
+        yield UNREAD(
+            name=name,
             input=name,
             actual=listing(sorted(own)) or "none",
             labels=("argument", "", "it reads"),
@@ -219,8 +249,11 @@ def _unread_arguments(template: Template, run: Run) -> Iterator[Finding]:
         )
 
 
-@check("template.clock", Need.PLAIN_CHAT)
-def clock(model: Model, run: Run) -> Iterator[Finding]:
+DATE = Kinds("template.clock").note("date", "The prompt holds today's date.")
+
+
+@check("template.clock", Need.TEMPLATE, Need.PLAIN_CHAT)
+def clock(model: Model, run: Run) -> Iterator[Fault]:
     """Says whether the prompt depends on today's date.
 
     All checks and snapshots stop the clock at 2025-01-15. This is a note: the model is fine.
@@ -237,25 +270,28 @@ def clock(model: Model, run: Run) -> Iterator[Finding]:
         ):
             named = [name for name in template.free_variables if "date" in name]
             expected, actual = contrast(now, later)
-            yield Finding(
-                "note",
-                "The prompt holds today's date.",
-                key="date",
-                input=str(chat),
-                request=template.request(chat),
+            yield DATE(
+                chat=chat,
                 expected=expected,
                 actual=actual,
                 labels=("", "", ""),
                 cause=f"{template} calls strftime_now.",
-                fix=f"for results that repeat, pass {listing(named)}"
-                if named
-                else "expect prompts and prefix caches to change each day",
+                fix=(
+                    f"for results that repeat, pass {listing(named)}"
+                    if named
+                    else "expect prompts and prefix caches to change each day"
+                ),
             )
             return
 
 
-@check("template.coverage", Need.CONVERSATIONS)
-def coverage(model: Model, run: Run) -> Iterator[Finding]:
+UNREACHED = Kinds("template.coverage").note(
+    "unreached", "No chat reached {some} of the template's {all} branches, at line {lines}."
+)
+
+
+@check("template.coverage", Need.TEMPLATE, Need.CONVERSATIONS)
+def coverage(model: Model, run: Run) -> Iterator[Fault]:
     """Says which branches of the template no chat reaches.
 
     The chats are the generated ones that no seed changes, your own, and those that the template's syntax tree
@@ -268,15 +304,14 @@ def coverage(model: Model, run: Run) -> Iterator[Finding]:
     """
     template = model.chat.template
     measured = model.chat.explored[1]
-    for trial in run.each(model.chat.survey.fixed):
-        measured.count(trial.branches[0], () if isinstance(trial.error, Broken) else trial.branches[1])
+    for case in run.each(model.chat.cases.fixed):
+        measured.count(case.branches[0], () if isinstance(case.error, Broken) else case.branches[1])
     total, unreached = len(list(measured.branches())), measured.unreached()
     if unreached:
-        yield Finding(
-            "note",
-            f"No chat reached {len(unreached)} of the template's {total} branches, "
-            f"at line {ranges((b.line for b in unreached), most=20)}.",
-            key="unreached",
+        yield UNREACHED(
+            some=len(unreached),
+            all=total,
+            lines=ranges((branch.line for branch in unreached), most=20),
             cause=f"They need an input that could not be derived from {template}.",
             fix='to check them, add such a chat to "chats" in the settings',
             file=template.file,

@@ -4,168 +4,108 @@ import html
 import json
 import re
 from collections.abc import Iterator
+from typing import Any
 
-from pytest_tokcheck.conversations.leaves import Leaf
+from pytest_tokcheck.conversations.values import Value
 from pytest_tokcheck.core.display import contrast, quote
-from pytest_tokcheck.core.results import LEVELS, Level
-from pytest_tokcheck.template.survey import Breach, Trial
+from pytest_tokcheck.core.results import Level
+from pytest_tokcheck.engine.kit import Case, Fault, Kind, Kinds
+from pytest_tokcheck.prompts.tags import squeezed
 
-# What Python or an HTML filter writes where text or JSON belongs.
-_STRAY = re.compile(
-    r"\{'|\['|None|<(?:built-in|generator|function \w+ at|Namespace|bound)|Undefined|dict_\w+\("
-    r"|&(?:lt|gt|quot|amp|#3[49]);"
-)
-_KEYS = {
-    "escapes non-ASCII characters in": "non-ascii-escaped",
-    "changes the case of": "case",
-    "tidies the newlines in": "newlines",
-    "changes the whitespace in": "whitespace",
-}
 _GOES_ON = re.compile(r'\s*(?:,?\s*"\w+"\s*:|\})')
 _WHOLE_PART = re.compile(r"""['"]text\\*['"]: \\*['"]""")
 _JSON_START = re.compile(
     r'(?:\[\s*)?\{\s*(?:"[\w-]+"\s*:\s*(?:"[^"\n]*"\s*,\s*|\{\s*|\[\s*\{\s*|\d+\s*,\s*))*(?:"\w+"\s*:\s*)?"\Z'
 )
+# By the end of the key: the verb, and the worst level. Some templates tidy line ends as their training data was tidied.
+_CHANGES: dict[str, tuple[str, Level]] = {
+    "html-escapes": ("HTML-escapes", "fail"),
+    "non-ascii-escaped": ("escapes non-ASCII characters in", "warn"),
+    "double-encodes": ("double-encodes", "fail"),
+    "case": ("changes the case of", "fail"),
+    "newlines": ("tidies the newlines in", "warn"),
+    "whitespace": ("changes the whitespace in", "fail"),
+    "escapes": ("escapes", "fail"),
+    "cuts": ("cuts", "fail"),
+    "changes": ("changes", "fail"),
+}
 
 
-def is_lost(trial: Trial, leaf: Leaf) -> bool:
-    return leaf.mark not in trial.places
+def dropping(kinds: Kinds, name: str, what: str, level: Level = "fail", **more: str) -> Kind:
+    cause = "it is left out without an error, so the model never sees it."
+    fix = "write that text into the prompt, or refuse the chat with raise_exception"
+    return kinds.declare(level, f"{name}-dropped", f"{{renderer}} drops {what}.", cause, fix, effect="drops", **more)
 
 
-def dropped(trial: Trial, leaf: Leaf, name: str, what: str, most: Level = "fail", needs: str = "") -> Breach:
-    """`name` is for the key, and `what` for a sentence."""
-    return Breach(
-        f"{name}-dropped",
-        f"The template drops {what}",
-        "it is left out without an error, so the model never sees it.",
-        "write that text into the prompt, or refuse the chat with raise_exception",
-        "drops",
-        most,
-        needs,
-        trial.window(leaf.message).start if leaf.message >= 0 else 0,
-        quote(leaf.text[:60]),
-    )
+def dropped(kind: Kind, case: Case, value: Value, **more: Any) -> Fault:
+    """It points at where the text belongs: before the next message, or behind the tools that are written."""
+    place = case.window(value.message)[1]
+    if value.message < 0:
+        place = max((span.end for span in case.spans.values() if span.part == "tools"), default=place)
+    return kind(at=place, expected=quote(value.text[:60]), **more)
 
 
-def repeated(trial: Trial, leaf: Leaf, name: str, what: str, most: Level = "fail") -> Iterator[Breach]:
-    if len(places := trial.places.get(leaf.mark, [])) > 1:
-        harm = f"it is written {len(places)} times."
-        yield Breach(
-            f"{name}-repeated",
-            f"The template repeats {what}",
-            harm,
-            "write it once",
-            "garbles",
-            most,
-            "",
-            places[1],
-            f"{quote(leaf.text[:60])} once",
-        )
+def repeating(kinds: Kinds, name: str, what: str, level: Level = "fail") -> Kind:
+    summary, cause = f"{{renderer}} repeats {what}.", "it is written {times} times."
+    return kinds.declare(level, f"{name}-repeated", summary, cause, "write it once", effect="garbles")
 
 
-def changed(trial: Trial, leaf: Leaf, name: str, what: str, most: Level = "fail") -> Iterator[Breach]:
-    if leaf.mark in trial.spans or len(places := trial.places.get(leaf.mark, [])) != 1:
+def repeated(kind: Kind, case: Case, value: Value, **fields: Any) -> Iterator[Fault]:
+    if len(places := case.places.get(value.mark, [])) > 1:
+        yield kind(times=len(places), at=places[1], expected=f"{quote(value.text[:60])} once", **fields)
+
+
+def changing(kinds: Kinds, name: str, what: str, level: Level = "fail") -> Kind:
+    summary, cause = f"{{renderer}} {{verb}} {what}.", "the model does not read what was sent."
+    return kinds.declare(level, f"{name}-{{how}}", summary, cause, effect="garbles")
+
+
+def changed(kind: Kind, case: Case, value: Value, level: Level = "fail") -> Iterator[Fault]:
+    if value.mark in case.spans or len(places := case.places.get(value.mark, [])) != 1:
         return
-    if _WHOLE_PART.search(trial.text, max(0, places[0] - 24), places[0]):
+    if _WHOLE_PART.search(case.text, max(0, places[0] - 24), places[0]):
         return  # It is escaped since its list of parts is written as a value, which other laws report.
-    written = trial.text[places[0] : places[0] + 6 * len(leaf.text) + 40]
-    how, worst = _how(leaf.text, written)
-    expected, actual = contrast(leaf.text, written[: len(leaf.text) + 20])
-    yield Breach(
-        f"{name}-{_KEYS.get(how, how)}",
-        f"The template {how} {what}",
-        "the model does not read what was sent.",
-        "remove ensure_ascii from tojson" if "non-ASCII" in how else "write it with no filter but trim, or one tojson",
-        "garbles",
-        max(most, worst, key=LEVELS.index),
-        at=places[0],
-        expected=expected,
-        actual=actual,
-        detail=how,
-    )
+    written = case.text[places[0] : places[0] + 6 * len(value.text) + 40]
+    how = _how(value.text, written)
+    verb, worst = _CHANGES[how]
+    expected, actual = contrast(value.text, written[: len(value.text) + 20])
+    fix = "write it with no filter but trim, or one tojson"
+    if how == "non-ascii-escaped":
+        fix = "remove ensure_ascii from tojson"
+    level = worst if level == "fail" else level
+    yield kind(how=how, verb=verb, level=level, fix=fix, at=places[0], expected=expected, actual=actual, place=how)
 
 
-def _how(sent: str, written: str) -> tuple[str, Level]:
-    def squeezed(text: str) -> str:
-        return "".join(text.split())
-
+def _how(sent: str, written: str) -> str:
     once = json.dumps(sent, ensure_ascii=False)[1:-1]
-    ways: tuple[tuple[bool, str, Level], ...] = (
-        (html.unescape(written).startswith((sent, once)) and not written.startswith(once), "HTML-escapes", "fail"),
-        (written.startswith(json.dumps(sent)[1:-1]) and not sent.isascii(), "escapes non-ASCII characters in", "warn"),
-        (written.startswith(json.dumps(once, ensure_ascii=False)[1:-1]), "double-encodes", "fail"),
-        (written.lower().startswith(sent.lower()), "changes the case of", "fail"),
-        # Some templates tidy line ends on purpose, as the training data was tidied.
-        (re.sub("[\r\n]+", "\n", written).startswith(re.sub("[\r\n]+", "\n", sent)), "tidies the newlines in", "warn"),
-        (squeezed(written).startswith(squeezed(sent)), "changes the whitespace in", "fail"),
-        (written.startswith((once, repr(sent)[1:-1])), "escapes", "fail"),
-        (sent[-5:] not in written or len(sent) > 1000, "cuts", "fail"),
-    )
-    return next(((how, level) for fits, how, level in ways if fits), ("changes", "fail"))
+    signs = {
+        "html-escapes": html.unescape(written).startswith((sent, once)) and not written.startswith(once),
+        "non-ascii-escaped": written.startswith(json.dumps(sent)[1:-1]) and not sent.isascii(),
+        "double-encodes": written.startswith(json.dumps(once, ensure_ascii=False)[1:-1]),
+        "case": written.lower().startswith(sent.lower()),
+        "newlines": re.sub("[\r\n]+", "\n", written).startswith(re.sub("[\r\n]+", "\n", sent)),
+        "whitespace": squeezed(written).startswith(squeezed(sent)),
+        "escapes": written.startswith((once, repr(sent)[1:-1])),
+        "cuts": sent[-5:] not in written or len(sent) > 1000,
+    }
+    return next((how for how, shows in signs.items() if shows), "changes")
 
 
-def holds_no_python_value(trial: Trial) -> Iterator[Breach]:
-    """No None, repr of a list or a dict, or HTML entity shows, unless the template spells it out."""
-    if not trial.is_faithful or not _STRAY.search(frame := trial.frame):
-        return
-    for own in trial.format.own_texts(_STRAY):
-        frame = frame.replace(own, "\0" * len(own))
-    in_calls = any(message.get("tool_calls") for message in trial.chat.messages)
-    for found in _STRAY.finditer(frame):
-        is_literal = found[0] in ("{'", "['", "None")
-        if (
-            in_calls
-            and is_literal
-            and (trial.format.has_python_calls or (found[0] == "None" and trial.has("null-argument")))
-        ):
-            continue
-        kind, what = (
-            ("html", "escaped HTML")
-            if found[0][0] == "&"
-            else ("none", "None")
-            if found[0] == "None"
-            else ("python-value", "a Python value")
-        )
-        is_schema = kind != "none" and trial.has("tools") and not in_calls
-        yield Breach(
-            kind,
-            f"The prompt holds {what}",
-            "a value is written as it is, where its text or its JSON was meant.",
-            {
-                "html": "remove the escape or safe filter",
-                "none": "test the value before you write it, as in (message.content or '')",
-            }.get(kind, "write the text itself, or use tojson"),
-            "garbles",
-            # Models learn to read their tools in any form, and vendors ship these.
-            "warn" if is_schema or (kind == "html" and in_calls) or (kind == "none" and trial.has("tools")) else "fail",
-            at=found.start(),
-        )
-        return
+def spoiling_json(kinds: Kinds, name: str, what: str, level: Level) -> Kind:
+    cause, fix = "it starts as JSON and does not parse ({error}).", "write each value with tojson, and separate them"
+    return kinds.declare(level, f"{name}-invalid-json", f"The JSON of {what} is invalid.", cause, fix, effect="garbles")
 
 
-def invalid_json(trial: Trial, leaf: Leaf, places: list[int], name: str, what: str, most: Level) -> Iterator[Breach]:
+def invalid_json(kind: Kind, case: Case, value: Value, places: list[int]) -> Iterator[Fault]:
     """Where a name stands in what starts as JSON, that parses."""
-    text = trial.text
+    text = case.text
     for place in places:
         start = text[place - 1] == '"' and _JSON_START.search(text, max(0, place - 160), place)
         try:
-            end = json.JSONDecoder(strict=leaf.message >= 0).raw_decode(text, start.start())[1] if start else 0
+            end = json.JSONDecoder(strict=value.message >= 0).raw_decode(text, start.start())[1] if start else 0
             if start and _GOES_ON.match(text, end) and not text[: start.start()].rstrip().endswith((":", "{")):
                 raise json.JSONDecodeError("it is closed too early, or twice", text, end)
         except json.JSONDecodeError as error:
             if text[error.pos : error.pos + 1] != "'":  # A Python value, which has its own law.
-                harm, fix = (
-                    f"it starts as JSON and does not parse ({error.msg}).",
-                    "write each value with tojson, and separate them",
-                )
-                yield Breach(
-                    f"{name}-invalid-json",
-                    f"The JSON of {what} is invalid",
-                    harm,
-                    fix,
-                    "garbles",
-                    most,
-                    at=error.pos,
-                    expected="valid JSON",
-                )
+                yield kind(error=error.msg, at=error.pos, expected="valid JSON")
             return

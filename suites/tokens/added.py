@@ -3,22 +3,25 @@
 import re
 from collections.abc import Iterator
 
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.round_trip import classify, is_harmed, round_trip_of
-from pytest_tokcheck.checkpoint.views import RAW, AddedToken, View, byte_level_spelling
 from pytest_tokcheck.core.display import count, listing, quote
-from pytest_tokcheck.core.results import Finding
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, check
 from pytest_tokcheck.inputs import texts
 from pytest_tokcheck.inputs.words import SENTENCES
+from pytest_tokcheck.tokenizing.round_trip import classify, is_harmed, round_trip_of
+from pytest_tokcheck.tokenizing.views import RAW, AddedToken, View, byte_level_spelling
 
 _MOST_WORDS = 300  # added ones that are looked for in the vocabulary
 
 
+ADDED = Kinds("tokens.added")
+CORRUPT = ADDED.fail("corrupt-text", "Added tokens corrupt ordinary text: {tokens}.")
+CHANGE = ADDED.warn("change-text", CORRUPT.summary)
+GARBLED = ADDED.warn("garbled", "{some_decode} to different text: {tokens}.")
+CUT_WORDS = ADDED.warn("cut-words", "{some_cut} other words apart: {tokens}.")
+
+
 @check("tokens.added", Need.GENERATIVE, Need.TOKENIZER)
-def added(model: Model, run: Run) -> Iterator[Finding]:
+def added(model: Model, run: Run) -> Iterator[Fault]:
     """Each added token decodes to its own text, and leaves other words as they are.
 
     An added token is matched anywhere, inside words too. One that corrupts everyday words of some twenty-five languages
@@ -39,7 +42,7 @@ def added(model: Model, run: Run) -> Iterator[Finding]:
             return
 
 
-def _corrupted_words(model: Model, view: View, plain: dict[int, AddedToken]) -> Finding | None:
+def _corrupted_words(model: Model, view: View, plain: dict[int, AddedToken]) -> Fault | None:
     words = (word for text in (*SENTENCES, *texts.ORDINARY, *model.options.texts) for word in text.split())
     found: dict[str, str] = {}
     for word in dict.fromkeys(words) if plain else ():
@@ -52,32 +55,34 @@ def _corrupted_words(model: Model, view: View, plain: dict[int, AddedToken]) -> 
         return None
     found = dict(sorted(found.items(), key=lambda entry: not entry[1].isascii()))
     word = next(iter(found.values()))
-    return Finding(
-        "fail" if view.covers_bytes else "warn",
-        f"Added tokens corrupt ordinary text: {listing(map(quote, found), 4)}.",
-        key="corrupt-text" if view.covers_bytes else "change-text",
+    return (CORRUPT if view.covers_bytes else CHANGE)(
+        tokens=listing(map(quote, found), 4),
         input=quote(word),
         expected=quote(word),
         actual=quote(view.decode(view.encode(word))),
         labels=("", "text", "decoded"),
-        cause=f"In {view.name}, they are among {count(len(plain), 'added token')}, and so are cut out of words. "
-        + (
-            "The byte-level decoder then reads each of their characters as a byte."
-            if view.byte_level
-            else "The rest of the word is then encoded as a new text, which gains a space."
+        cause=(
+            f"In {view.name}, they are among {count(len(plain), 'added token')}, and so are cut out of words. "
+            + (
+                "The byte-level decoder then reads each of their characters as a byte."
+                if view.byte_level
+                else "The rest of the word is then encoded as a new text, which gains a space."
+            )
         ),
-        fix=f"in {RAW} and tokenizer_config.json, "
-        + (
-            "remove them from the added tokens; the vocabulary keeps their ids"
-            if all(view.backend and view.backend.model.token_to_id(text) is not None for text in found)
-            else "rename each to an unused name such as <|unused_1|>; removing one would renumber those after it"
-        )
-        + ".\nSuch words then get different ids than in training, so compare the model's replies",
+        fix=(
+            f"in {RAW} and tokenizer_config.json, "
+            + (
+                "remove them from the added tokens; the vocabulary keeps their ids"
+                if all(view.backend and view.backend.model.token_to_id(text) is not None for text in found)
+                else "rename each to an unused name such as <|unused_1|>; removing one would renumber those after it"
+            )
+            + ".\nSuch words then get different ids than in training, so compare the model's replies"
+        ),
         file=RAW,
     )
 
 
-def _garbled(view: View, tokens: list[AddedToken]) -> Finding | None:
+def _garbled(view: View, tokens: list[AddedToken]) -> Fault | None:
     garbled = {}
     for token, back in zip(tokens, view.decode_all([[token.id] for token in tokens]), strict=True):
         if classify(view, token.text.strip(), back.strip()) == "lost" and not token.text.startswith("<0x"):
@@ -85,11 +90,9 @@ def _garbled(view: View, tokens: list[AddedToken]) -> Finding | None:
     if not garbled:
         return None
     text, back = next(iter(garbled.items()))
-    return Finding(
-        "warn",
-        f"{count(len(garbled), 'added token')} {'decodes' if len(garbled) == 1 else 'decode'} to different text: "
-        f"{listing(garbled, 3)}.",
-        key="garbled",
+    return GARBLED(
+        some_decode=count(len(garbled), "added token", "decodes", "decode"),
+        tokens=listing(garbled, 3),
         input=f"id {view.id_of(text)}",
         expected=quote(text),
         actual=quote(back),
@@ -99,7 +102,7 @@ def _garbled(view: View, tokens: list[AddedToken]) -> Finding | None:
     )
 
 
-def _cut_words(view: View, plain: dict[int, AddedToken]) -> Finding | None:
+def _cut_words(view: View, plain: dict[int, AddedToken]) -> Fault | None:
     """The vocabulary is the list of the words that the model knows."""
     words = [token for token in plain.values() if token.text.isalpha() and not token.single_word][:_MOST_WORDS]
     known = "\n".join(["", *filter(None, view.tokens), ""]) if words else ""
@@ -115,10 +118,9 @@ def _cut_words(view: View, plain: dict[int, AddedToken]) -> Finding | None:
     if not cut:
         return None
     first = next(iter(cut.values()))[0]
-    return Finding(
-        "warn",
-        f"{count(len(cut), 'added token')} {'cuts' if len(cut) == 1 else 'cut'} other words apart: {listing(cut, 3)}.",
-        key="cut-words",
+    return CUT_WORDS(
+        some_cut=count(len(cut), "added token", "cuts", "cut"),
+        tokens=listing(cut, 3),
         input=quote(view.piece(first)),
         expected=view.show([first]),
         actual=view.show_near(view.encode(view.piece(first))),

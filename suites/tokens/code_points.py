@@ -5,16 +5,12 @@ import unicodedata
 from collections.abc import Iterator
 from functools import cache
 
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.round_trip import blame, classify, is_harmed
-from pytest_tokcheck.checkpoint.views import RAW, View
 from pytest_tokcheck.core.display import count, quote, ranges, runs
 from pytest_tokcheck.core.errors import Inapplicable, Skip
-from pytest_tokcheck.core.results import Finding
-from pytest_tokcheck.engine.needs import Cost, Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.engine.kit import Cost, Fault, Kinds, Model, Need, Run, check
 from pytest_tokcheck.inputs import texts
+from pytest_tokcheck.tokenizing.round_trip import blame, classify, is_harmed
+from pytest_tokcheck.tokenizing.views import RAW, View
 
 _BLOCK = 256
 
@@ -45,8 +41,11 @@ def _lost_in(view: View, blocks: list[str]) -> Iterator[str]:
             yield from _changed(view, [f"({char})" for char in chars])
 
 
+LOST = Kinds("tokens.code-points").warn("lost-by-{step}", "{some_are} lost or changed: {characters}.")
+
+
 @check("tokens.code-points", Need.TOKENIZER, cost=Cost.HEAVY)
-def code_points(model: Model, run: Run) -> Iterator[Finding]:
+def code_points(model: Model, run: Run) -> Iterator[Fault]:
     """Every character survives encoding and decoding, in both views.
 
     `standard` tries every assigned code point outside the private planes, and `nightly` all 1.1 million. A tokenizer
@@ -71,11 +70,10 @@ def code_points(model: Model, run: Run) -> Iterator[Finding]:
             cases = [f"({chr(point)})" for point in range(first, last + 1)]
             by_cause.setdefault(blame(view, cases[0]), []).extend(cases)
         for part, cases in by_cause.items():
-            yield Finding(
-                "warn",
-                f"{count(len(cases), 'character')} {'is' if len(cases) == 1 else 'are'} lost or changed: "
-                f"{ranges((ord(case[1]) for case in cases), 'U+{:04X}')}.",
-                key=f"lost by {re.split('[(,]', part)[0].removeprefix('the ').partition(' token ')[0]}",
+            yield LOST(
+                step=re.split("[(,]", part)[0].removeprefix("the ").partition(" token ")[0],
+                some_are=count(len(cases), "character", "is", "are"),
+                characters=ranges((ord(case[1]) for case in cases), "U+{:04X}"),
                 input=quote(cases[0]),
                 expected=quote(cases[0]),
                 actual=quote(view.decode(view.encode(cases[0]))),

@@ -4,17 +4,14 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
-from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.views import RAW, steps
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import quote
 from pytest_tokcheck.core.errors import Inapplicable
-from pytest_tokcheck.core.results import Edit, Finding
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.core.results import Edit
+from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, check
+from pytest_tokcheck.files.config import TOKENIZER_CONFIG
+from pytest_tokcheck.tokenizing.views import RAW, steps
 
 _SHORT = Chat([examples.user("Beef from Brazil")])
 _WITH_SYSTEM = Chat((examples.system(examples.INSTRUCTION), *examples.ONE_TURN))
@@ -25,8 +22,16 @@ def _listed(ids: list[int]) -> str:
     return str(ids) if len(ids) <= 10 else f"{str(ids[:8])[:-1]}, ...]"
 
 
+DOUBLE = Kinds("tokens.double-bos")
+ENCODING_DOUBLES = DOUBLE.fail("post-processor", "Encoding puts {token} before every text twice.")
+TEMPLATE_DOUBLES = DOUBLE.fail("template", "The template writes {token} twice at the start of a prompt.")
+BOTH_ADD = DOUBLE.note(
+    "render-then-encode", "Rendering a chat and then encoding it gives two BOS tokens, {token}.", urgent=True
+)
+
+
 @check("tokens.double-bos", Need.TOKENS)
-def double_bos(model: Model, run: Run) -> Iterator[Finding]:
+def double_bos(model: Model, run: Run) -> Iterator[Fault]:
     """A prompt starts with at most one BOS.
 
     Where the template writes BOS and encoding adds another, the model is fine and a note says how to call it. A
@@ -40,10 +45,8 @@ def double_bos(model: Model, run: Run) -> Iterator[Finding]:
     for view in run.each(model.tokenizer.views):
         start = view.wrapping[0]
         if len(start) > 1 and start[0] == start[1]:
-            yield Finding(
-                "fail",
-                f"Encoding puts {view.name_of(start[0])} before every text twice.",
-                key="post-processor",
+            yield ENCODING_DOUBLES(
+                token=view.name_of(start[0]),
                 input=quote("Hello"),
                 actual=view.show_near(view.encode("Hello", special=True)),
                 cause=f"The post_processor of {view.name} adds it twice.",
@@ -57,33 +60,27 @@ def double_bos(model: Model, run: Run) -> Iterator[Finding]:
     for chat in run.each(
         (_SHORT, _WITH_SYSTEM, Chat(examples.TWO_TURNS), Chat(examples.ONE_TURN, tools=examples.TOOLS))
     ):
-        ids = view.encode(model.chat.template.attempt(chat) or "")
+        ids = view.encode(model.chat.renderer.attempt(chat) or "")
         # SentencePiece can put a space between the two.
         leading = [n for n in takewhile(lambda n: n in starts or not view.piece(n).strip(), ids) if n in starts]
         if len(leading) > 1:
-            yield Finding(
-                "fail",
-                f"The template writes {view.name_of(leading[0])} twice at the start of a prompt.",
-                key="template",
-                input=str(chat),
-                request=model.chat.template.request(chat),
+            yield TEMPLATE_DOUBLES(
+                token=view.name_of(leading[0]),
+                chat=chat,
                 expected=view.show_near(ids[1:], width=5),
                 actual=view.show_near(ids, width=5),
-                cause=f"{model.chat.template} writes a second BOS, which the model never saw in training.",
-                fix=f"in {model.chat.template}, write the BOS token once",
-                file=model.chat.template.file,
+                cause=f"{model.chat.renderer} writes a second BOS, which the model never saw in training.",
+                fix=f"in {model.chat.renderer}, write the BOS token once",
+                file=model.chat.renderer.file,
             )
             return
-    prompt = model.chat.template.need(_SHORT, "a plain chat")
+    prompt = model.chat.renderer.need(_SHORT, "a plain chat")
     for view in model.tokenizer.views:
         right, doubled = view.encode(prompt), view.encode(prompt, special=True)
         if view.wrapping[0] and right[:1] == view.wrapping[0][:1]:
-            yield Finding(
-                "note",
-                f"Rendering a chat and then encoding it gives two BOS tokens, {view.name_of(right[0])}.",
-                key="render-then-encode",
-                input=str(_SHORT),
-                request=model.chat.template.request(_SHORT),
+            yield BOTH_ADD(
+                token=view.name_of(right[0]),
+                chat=_SHORT,
                 expected=_listed(right),
                 actual=_listed(doubled),
                 labels=("", "apply_chat_template", "render, then encode"),
@@ -93,8 +90,15 @@ def double_bos(model: Model, run: Run) -> Iterator[Finding]:
             return
 
 
+MISSING = Kinds("tokens.missing-bos")
+FLAG_DISAGREES = MISSING.warn("flag-disagrees", "add_bos_token is {flag}, but tokenizer.json {does} BOS.")
+WRONG_BOS = MISSING.fail("wrong-bos-token", "Plain text starts with {token}, and bos_token is {bos}.")
+BOS_UNSET = MISSING.warn("bos-token-unset", "Plain text starts with {token}, and bos_token is not set.")
+NOT_IN_CHATS = MISSING.warn("not-in-chats", "Plain text starts with the BOS token {token}, and a chat does not.")
+
+
 @check("tokens.missing-bos", Need.TOKENIZER)
-def missing_bos(model: Model, run: Run) -> Iterator[Finding]:
+def missing_bos(model: Model, run: Run) -> Iterator[Fault]:
     """If plain text starts with BOS, so does a chat; and `add_bos_token` agrees with the post-processor.
 
     Where they differ, whether the model gets its BOS depends on who encodes the prompt.
@@ -109,58 +113,63 @@ def missing_bos(model: Model, run: Run) -> Iterator[Finding]:
     view = run.one(model.tokenizer.views[-1])
     start = view.wrapping[0]
     if isinstance(flag, bool) and bos is not None and model.tokenizer.raw and flag != bool(start):
-        yield Finding(
-            "warn",
-            f"add_bos_token is {quote(flag)}, but {RAW} {'adds' if start else 'adds no'} BOS.",
-            key="flag-disagrees",
+        yield FLAG_DISAGREES(
+            flag=quote(flag),
+            does="adds" if start else "adds no",
             input=quote("Hello"),
             expected=view.show([bos] * flag + view.encode("Hello")),
             actual=view.show(view.encode("Hello", special=True)),
             labels=("input", "by the flag", RAW),
-            cause="transformers 5 follows the post_processor. llama.cpp, and some classes of transformers 4, "
-            "follow the flag.",
-            fix=f"make add_bos_token in {TOKENIZER_CONFIG} and the post_processor of {RAW} "
-            f"say what the model was trained with",
+            cause=(
+                "transformers 5 follows the post_processor. llama.cpp, and some classes of transformers 4, "
+                "follow the flag."
+            ),
+            fix=(
+                f"make add_bos_token in {TOKENIZER_CONFIG} and the post_processor of {RAW} "
+                f"say what the model was trained with"
+            ),
             file=TOKENIZER_CONFIG,
         )
-    if start and model.chat.exists and bos != start[0] and "bos_token" in str(model.chat.template.sources):
+    if start and model.chat.exists and bos != start[0] and "bos_token" in model.chat.renderer.source.variables:
         edit = Edit(TOKENIZER_CONFIG, ("bos_token",), view.piece(start[0]))
-        yield Finding(
-            "warn" if bos is None else "fail",
-            f"Plain text starts with {view.name_of(start[0])}, "
-            f"and bos_token is {'not set' if bos is None else view.name_of(bos)}.",
-            key="bos-token-unset" if bos is None else "wrong-bos-token",
-            input=str(_SHORT),
-            request=model.chat.template.request(_SHORT),
+        yield (BOS_UNSET if bos is None else WRONG_BOS)(
+            token=view.name_of(start[0]),
+            bos=bos is not None and view.name_of(bos),
+            chat=_SHORT,
             expected=view.show(start),
-            actual=view.show_near(view.encode(model.chat.template.attempt(_SHORT) or ""), width=4),
+            actual=view.show_near(view.encode(model.chat.renderer.attempt(_SHORT) or ""), width=4),
             cause="The template writes bos_token, so chats start without the right BOS.",
-            fix=str(edit),
-            file=edit.file,
-            edits=(edit,),
+            fix=edit,
         )
     elif start and model.chat.exists:
         for chat in run.each((_SHORT, _WITH_SYSTEM, Chat(examples.ONE_TURN, tools=examples.TOOLS))):
-            ids = view.encode(model.chat.template.attempt(chat) or "")
+            ids = view.encode(model.chat.renderer.attempt(chat) or "")
             if ids and start[0] not in ids[:3]:
-                yield Finding(
-                    "warn",
-                    f"Plain text starts with the BOS token {view.name_of(start[0])}, and a chat does not.",
-                    key="not-in-chats",
-                    input=str(chat),
-                    request=model.chat.template.request(chat),
+                yield NOT_IN_CHATS(
+                    token=view.name_of(start[0]),
+                    chat=chat,
                     expected=view.show_near(start + ids, width=4),
                     actual=view.show_near(ids, width=4),
-                    cause=f"{model.chat.template} writes no BOS. apply_chat_template adds none, "
-                    f"and runtimes that encode the text add one.",
-                    fix=f"if the model was trained with BOS, start {model.chat.template} with {{{{ bos_token }}}}",
-                    file=model.chat.template.file,
+                    cause=(
+                        f"{model.chat.renderer} writes no BOS. apply_chat_template adds none, "
+                        f"and runtimes that encode the text add one."
+                    ),
+                    fix=f"if the model was trained with BOS, start {model.chat.renderer} with {{{{ bos_token }}}}",
+                    file=model.chat.renderer.file,
                 )
                 return
 
 
+EXTRA = Kinds("tokens.extra-eos")
+ENCODING_APPENDS = EXTRA.fail("encoding", "Encoding puts EOS after every prompt.")
+FLAG_APPENDS = EXTRA.warn(
+    "flag", "Under transformers 4, encoding puts EOS after every prompt.", runtimes=("transformers-4", "llamacpp")
+)
+TEMPLATE_APPENDS = EXTRA.fail("template", "The prompt ends in {token}, where the reply should begin.")
+
+
 @check("tokens.extra-eos", Need.TOKENS)
-def extra_eos(model: Model, run: Run) -> Iterator[Finding]:
+def extra_eos(model: Model, run: Run) -> Iterator[Fault]:
     """A causal model's prompt does not end in a stop id.
 
     After EOS the model starts a new document, and ignores the prompt. Encoders and T5 end every input so, by design.
@@ -177,28 +186,31 @@ def extra_eos(model: Model, run: Run) -> Iterator[Finding]:
     adding = [view for view in run.each(model.tokenizer.views) if set(view.wrapping[1]) & ends]
     if adding or flag:
         view, in_file = (adding or model.tokenizer.views)[-1], model.tokenizer.raw in adding
-        yield Finding(
-            "fail" if adding else "warn",
-            f"{'Encoding' if adding else 'Under transformers 4, encoding'} puts EOS after every prompt.",
-            key="encoding" if adding else "flag",
+        yield (ENCODING_APPENDS if adding else FLAG_APPENDS)(
             input=quote("Hello"),
             expected=view.show(view.wrapping[0] + view.encode("Hello")),
             actual=view.show(view.encode("Hello", special=True)) if adding else '"add_eos_token": true',
-            cause=f"{f'The post_processor of {RAW}' if in_file else f'add_eos_token in {TOKENIZER_CONFIG}'} "
-            f"appends it, so the model starts a new document.",
-            fix="unless it is an embedder that pools that token, " * (not model.chat.exists)
-            + "; ".join(
-                [f"in {RAW}, take EOS out of the post_processor"] * in_file + [str(edit)] * (flag or not in_file)
+            cause=(
+                f"{f'The post_processor of {RAW}' if in_file else f'add_eos_token in {TOKENIZER_CONFIG}'} "
+                f"appends it, so the model starts a new document."
+            ),
+            fix=(
+                "unless it is an embedder that pools that token, " * (not model.chat.exists)
+                + "; ".join(
+                    [f"in {RAW}, take EOS out of the post_processor"] * in_file + [str(edit)] * (flag or not in_file)
+                )
             ),
             file=RAW if in_file else TOKENIZER_CONFIG,
             edits=(
-                *([Edit(RAW, ("post_processor",), _without_end(view.spec("post_processor")))] if in_file else []),
-                *[edit] * flag,
-            )
-            * (model.chat.exists or not adding),  # Without a template, it may be an embedder that pools this EOS.
+                (
+                    *([Edit(RAW, ("post_processor",), _without_end(view.spec("post_processor")))] if in_file else []),
+                    *[edit] * flag,
+                )
+                * (model.chat.exists or not adding)
+            ),
         )
     if model.chat.exists:
-        view, template = model.tokenizer.view, model.chat.template
+        view, template = model.tokenizer.view, model.chat.renderer
         prompt, whole = (
             template.need(run.one(_SHORT), "a plain chat").rstrip(),
             template.attempt(Chat((*_SHORT.messages, examples.assistant(examples.ANSWER)))),
@@ -212,12 +224,9 @@ def extra_eos(model: Model, run: Run) -> Iterator[Finding]:
             None,
         )
         if last is not None and whole and not whole.startswith(prompt):
-            yield Finding(
-                "fail",
-                f"The prompt ends in {view.name_of(last)}, where the reply should begin.",
-                key="template",
-                input=str(_SHORT),
-                request=model.chat.template.request(_SHORT),
+            yield TEMPLATE_APPENDS(
+                token=view.name_of(last),
+                chat=_SHORT,
                 actual=view.show_near(view.encode(prompt), len(view.encode(prompt)), 5),
                 labels=("chat", "", "the prompt ends"),
                 cause=f"{template} appends EOS even with add_generation_prompt, so the model starts a new document.",

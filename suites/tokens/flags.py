@@ -5,26 +5,37 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.token_flags import describe_edits, flag_edits
-from pytest_tokcheck.checkpoint.turns import control_ids
-from pytest_tokcheck.checkpoint.views import View
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import contrast, listing, quote
 from pytest_tokcheck.core.errors import Inapplicable, Skip, Unusable
-from pytest_tokcheck.core.results import Finding, Level
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.engine.kit import Fault, Kind, Kinds, Model, Need, Run, check
+from pytest_tokcheck.files.config import TOKENIZER_CONFIG
 from pytest_tokcheck.inputs import texts
+from pytest_tokcheck.model.turns import control_ids
+from pytest_tokcheck.observing.token_flags import describe_edits, flag_edits
+from pytest_tokcheck.tokenizing.views import View
 
 _PART_OF_A_REPLY = re.compile(r"(?i)think|thought|reason|reflect|answer|solution|final|summary|^<output>")
 
 
+FLAGS = Kinds("tokens.special-flags")
+END_SHOWN = FLAGS.fail("end-of-turn-shown", "{token} ends replies, and is not hidden.")
+END_SHOWN_BY_FILE = FLAGS.warn(
+    "end-of-turn-shown-by-the-file", "{token} ends replies, and is not hidden by {view} alone."
+)
+STOP_SHOWN = FLAGS.warn("stop-id-{id}-shown", "{token} is a stop id, and is not hidden.")
+STOP_SHOWN_BY_FILE = FLAGS.warn(
+    "stop-id-{id}-shown-by-the-file", "{token} is a stop id, and is not hidden by {view} alone."
+)
+TEXT_HIDDEN = FLAGS.fail("text-hidden", "Ordinary text vanishes from replies: {token} is a special token.")
+MARKUP_HIDDEN = FLAGS.warn("markup-hidden", TEXT_HIDDEN.summary)
+TAGS_HIDDEN = FLAGS.warn("tags-hidden", "{token} hidden from replies, where parsers look for it.")
+NEEDED_BY_PARSERS = FLAGS.note("needed-by-parsers", "Reasoning or tool calls are marked by special tokens: {tokens}.")
+
+
 @check("tokens.special-flags", Need.GENERATIVE, Need.TOKENS)
-def special_flags(model: Model, run: Run) -> Iterator[Finding]:
+def special_flags(model: Model, run: Run) -> Iterator[Fault]:
     """End-of-turn tokens vanish when special tokens are skipped, and a reply's content stays.
 
     Servers decode with `skip_special_tokens=True`. An end-of-turn token that is not special then shows in every reply,
@@ -42,21 +53,15 @@ def special_flags(model: Model, run: Run) -> Iterator[Finding]:
             shown = text and text in view.decode([token_id], hide_special=True)
             # One that shows in spite of its flag is normalized, which tokens.markers reports.
             if (ends_replies or token_id in model.chat.control_ids) and shown and not _is_hidden(view, token_id):
-                summary = (
-                    f"{view.name_of(token_id)} {'ends replies' if ends_replies else 'is a stop id'}, and is not hidden."
-                )
-                key = "end-of-turn-shown" if ends_replies else f"stop id {token_id} shown"
-                level: Level = "fail" if ends_replies else "warn"
+                kind = END_SHOWN if ends_replies else STOP_SHOWN
                 if _only_the_file_shows(model, token_id):
-                    key, level, summary = f"{key} by the file", "warn", f"{summary[:-1]} by {view.name} alone."
-                yield _flag(model, view, level, key, summary, [text], f"Done.{text}", special=True)
+                    kind = END_SHOWN_BY_FILE if ends_replies else STOP_SHOWN_BY_FILE
+                yield _flag(model, view, kind, view.name_of(token_id), [text], f"Done.{text}", special=True)
     for view in model.tokenizer.views:
         for text in run.each(texts.ORDINARY):
             if hidden := [view.piece(n) for n in view.encode(text) if _is_hidden(view, n) and view.piece(n) in text]:
-                summary = f"Ordinary text vanishes from replies: {listing(map(quote, hidden))} is a special token."
-                level = "warn" if hidden[0].startswith("<") else "fail"
-                key = f"{'markup' if level == 'warn' else 'text'} hidden"
-                yield _flag(model, view, level, key, summary, hidden, text, special=False)
+                kind = MARKUP_HIDDEN if hidden[0].startswith("<") else TEXT_HIDDEN
+                yield _flag(model, view, kind, listing(map(quote, hidden)), hidden, text, special=False)
         inside = [view.piece(n) for n in _inside_replies(model) if _is_hidden(view, n)]
         # Parsers look for XML-like tags in the text. Other special tokens are meant to be read as ids.
         tags = [text for text in inside if re.fullmatch(r"</?\w+>", text)]
@@ -67,15 +72,11 @@ def special_flags(model: Model, run: Run) -> Iterator[Finding]:
         ]
         tags += [tag for tag in _content_tags(model, view) if tag not in tags]
         if tags:
-            summary = (
-                f"{listing(tags)} {'is' if len(tags) == 1 else 'are'} hidden from replies, where parsers look for it."
-            )
-            yield _flag(model, view, "warn", "tags-hidden", summary, tags, f"{tags[0]}Hmm", special=False)
+            named = f"{listing(tags)} {'is' if len(tags) == 1 else 'are'}"
+            yield _flag(model, view, TAGS_HIDDEN, named, tags, f"{tags[0]}Hmm", special=False)
     if inside and not tags:
-        yield Finding(
-            "note",
-            f"Reasoning or tool calls are marked by special tokens: {listing(inside, 4)}.",
-            key="needed-by-parsers",
+        yield NEEDED_BY_PARSERS(
+            tokens=listing(inside, 4),
             cause="They are hidden along with the end-of-turn token.",
             fix="to parse them, decode with skip_special_tokens=False",
         )
@@ -114,43 +115,48 @@ def _inside_replies(model: Model) -> list[int]:
         return []
     found: list[int] = []
     chats = (Chat((*opening, *examples.TWO_TURNS)) for opening in ((), (examples.system("Hi"),)))  # It may refuse one.
-    plain = control_ids(model.tokenizer.view, "".join(model.chat.template.attempt(chat) or "" for chat in chats))
+    plain = control_ids(model.tokenizer.view, "".join(model.chat.renderer.attempt(chat) or "" for chat in chats))
     for reply, tools in (
         (examples.reasoned(examples.ANSWER, examples.THOUGHT), None),
         (examples.CALLED[1], examples.TOOLS),
     ):
         text = (
-            model.chat.template.attempt(Chat((*examples.ONE_TURN, reply), add_generation_prompt=False, tools=tools))
+            model.chat.renderer.attempt(Chat((*examples.ONE_TURN, reply), add_generation_prompt=False, tools=tools))
             or ""
         )
         found += control_ids(model.tokenizer.view, text.rpartition(examples.QUESTION)[2])
     return [n for n in dict.fromkeys(found) if n not in (*plain, *model.stops.ids, *model.stops.end_of_turn_ids)]
 
 
-def _flag(
-    model: Model, view: View, level: Level, key: str, summary: str, tokens: list[str], text: str, *, special: bool
-) -> Finding:
+def _flag(model: Model, view: View, kind: Kind, named: str, tokens: list[str], text: str, *, special: bool) -> Fault:
     edits = flag_edits(model, tokens, {"special": special})
-    return Finding(
-        level,
-        summary,
-        key=key,
+    return kind(
+        token=named,
+        id=view.id_of(tokens[0]),
+        view=view.name,
         input=quote(text),
         expected=quote(text.replace(tokens[0], "") if special else text),
         actual=quote(view.decode(view.encode(text), hide_special=True)),
         labels=("reply", "expected", "shown"),
-        cause=f'In {view.name} it has "special": {quote(not special)}, so skip_special_tokens=True '
-        + ("lets it leak into the text." if special else "removes it."),
-        fix=describe_edits(edits)
-        if edits or special
-        else f"in {TOKENIZER_CONFIG}, take it out of additional_special_tokens",
+        cause=(
+            f'In {view.name} it has "special": {quote(not special)}, so skip_special_tokens=True '
+            + ("lets it leak into the text." if special else "removes it.")
+        ),
+        fix=(
+            describe_edits(edits)
+            if edits or special
+            else f"in {TOKENIZER_CONFIG}, take it out of additional_special_tokens"
+        ),
         file=edits[0].file if edits else TOKENIZER_CONFIG,
         edits=edits,
     )
 
 
+STRIPS = Kinds("tokens.marker-whitespace").warn("stripped", "{tokens_swallow} whitespace that the template writes.")
+
+
 @check("tokens.marker-whitespace", Need.PLAIN_CHAT, Need.TOKENIZER)
-def role_token_whitespace(model: Model, run: Run) -> Iterator[Finding]:
+def role_token_whitespace(model: Model, run: Run) -> Iterator[Fault]:
     """No special token swallows whitespace that the template writes.
 
     A token with `lstrip` or `rstrip` takes the spaces and line breaks beside it. Runtimes differ on that, and the
@@ -160,23 +166,20 @@ def role_token_whitespace(model: Model, run: Run) -> Iterator[Finding]:
 
     Fix: unless the model was trained that way, set `lstrip` and `rstrip` to false.
     """
-    prompt = model.chat.template.need(Chat(examples.TWO_TURNS), "a plain chat")
+    prompt = model.chat.renderer.need(Chat(examples.TWO_TURNS), "a plain chat")
     for view in model.tokenizer.views:
         tokens = [view.added[n] for n in run.each(model.chat.control_ids) if n in view.added]
         stripping = [token for token in tokens if token.lstrip or token.rstrip]
         if not stripping:
             continue
-        for case in (prompt, model.chat.template.attempt(Chat(examples.TOOL_ROUND, tools=examples.TOOLS)) or ""):
+        for case in (prompt, model.chat.renderer.attempt(Chat(examples.TOOL_ROUND, tools=examples.TOOLS)) or ""):
             back = view.decode(view.encode(case))
             if sum(map(str.isspace, back)) < sum(map(str.isspace, case)) or back.count("\n") < case.count("\n"):
                 names = [token.text for token in stripping]
                 edits = flag_edits(model, names, {"lstrip": False, "rstrip": False})
                 expected, actual = contrast(case, back)
-                yield Finding(
-                    "warn",
-                    f"{listing(names, 3)} {'swallows' if len(names) == 1 else 'swallow'} "
-                    f"whitespace that the template writes.",
-                    key="stripped",
+                yield STRIPS(
+                    tokens_swallow=f"{listing(names, 3)} {'swallows' if len(names) == 1 else 'swallow'}",
                     input=quote(case[:80]),
                     expected=expected,
                     actual=actual,
@@ -188,8 +191,13 @@ def role_token_whitespace(model: Model, run: Run) -> Iterator[Finding]:
                 return
 
 
+PAD = Kinds("tokens.pad")
+PAD_IN_TEMPLATE = PAD.warn("in-template", "The pad token, {token}, is a special token of the template.")
+PAD_IS_EOS = PAD.note("is-eos", "The pad token is also the EOS token, {token}.")
+
+
 @check("tokens.pad", Need.TOKENS)
-def pad(model: Model, run: Run) -> Iterator[Finding]:
+def pad(model: Model, run: Run) -> Iterator[Fault]:
     """The pad token is no special token of the template.
 
     Collators mask every pad id out of the labels. If that is the end-of-turn token, a fine-tune never learns to stop.
@@ -208,10 +216,8 @@ def pad(model: Model, run: Run) -> Iterator[Finding]:
     if pad_id in (*model.chat.control_ids, *model.stops.end_of_turn_ids) and pad_id == model.tokenizer.special_id(
         "eos_token"
     ):
-        yield Finding(
-            "note",
-            f"The pad token is also the EOS token, {view.name_of(pad_id)}.",
-            key="is-eos",
+        yield PAD_IS_EOS(
+            token=view.name_of(pad_id),
             cause="A collator that masks the pad id masks every EOS, and the model unlearns stopping.",
             fix="when fine-tuning, mask padding by attention_mask and not by id, or choose another pad token",
         )
@@ -222,24 +228,29 @@ def pad(model: Model, run: Run) -> Iterator[Finding]:
             for t in view.added.values()
             if t.special and t.id not in taken and re.search("pad|unk|reserved", t.text)
         ]
-        yield Finding(
-            "warn",
-            f"The pad token, {view.name_of(pad_id)}, is a special token of the template.",
-            key="in-template",
-            input=str(Chat(examples.ANSWERED, add_generation_prompt=False)),
-            request=model.chat.template.request(Chat(examples.ANSWERED, add_generation_prompt=False)),
+        yield PAD_IN_TEMPLATE(
+            token=view.name_of(pad_id),
+            chat=Chat(examples.ANSWERED, add_generation_prompt=False),
             expected="a pad token that no chat holds",
             actual=view.show([pad_id]),
-            cause="Code that masks padding by id hides this special token from attention, "
-            "or from the labels in training.",
-            fix=f'in {TOKENIZER_CONFIG}, set "pad_token" to a token that nothing uses'
-            + (f", such as {spare[0]}" if spare else ""),
+            cause=(
+                "Code that masks padding by id hides this special token from attention, or from the labels in training."
+            ),
+            fix=(
+                f'in {TOKENIZER_CONFIG}, set "pad_token" to a token that nothing uses'
+                + (f", such as {spare[0]}" if spare else "")
+            ),
             file=TOKENIZER_CONFIG,
         )
 
 
+TYPED = Kinds("tokens.control-text").note(
+    "reaches-the-model", "A user who types {token} sends the special token's id {id}."
+)
+
+
 @check("tokens.control-text", Need.PLAIN_CHAT, Need.TOKENS)
-def control_text(model: Model, run: Run) -> Iterator[Finding]:
+def control_text(model: Model, run: Run) -> Iterator[Fault]:
     """Says whether a user's text can become control ids.
 
     With nearly every model it can. This is a note: the model is fine.
@@ -251,7 +262,7 @@ def control_text(model: Model, run: Run) -> Iterator[Finding]:
     view = model.tokenizer.view
     for role_token in run.each(dict.fromkeys((*model.stops.end_of_turn_ids, *model.chat.control_ids))):
         plain, pasted = (
-            view.encode(model.chat.template.attempt(Chat([examples.user(f"a{x}b")])) or "")
+            view.encode(model.chat.renderer.attempt(Chat([examples.user(f"a{x}b")])) or "")
             for x in ("", view.piece(role_token))
         )
         if pasted.count(role_token) > plain.count(role_token):
@@ -262,10 +273,9 @@ def control_text(model: Model, run: Run) -> Iterator[Finding]:
                     in inspect.signature(model.tokenizer.loaded.tokenizer.apply_chat_template).parameters
                 ):
                     fix += ", or pass sanitize_control_tokens=True"
-            yield Finding(
-                "note",
-                f"A user who types {view.piece(role_token)} sends the special token's id {role_token}.",
-                key="reaches-the-model",
+            yield TYPED(
+                token=view.piece(role_token),
+                id=role_token,
                 cause="Special tokens are found anywhere in the rendered chat, in content too.",
                 fix=fix,
             )

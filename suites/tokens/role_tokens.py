@@ -2,20 +2,21 @@
 
 from collections.abc import Iterator
 
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.token_flags import describe_edits, flag_edits
-from pytest_tokcheck.checkpoint.views import View
 from pytest_tokcheck.core.display import listing, quote
-from pytest_tokcheck.core.results import Finding
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, check
+from pytest_tokcheck.observing.token_flags import describe_edits, flag_edits
+from pytest_tokcheck.tokenizing.views import View
 
 _CONTEXTS = ("there.{}", "word{}", "a {}", "a\n{}", "{}", "{}word", "7{}7", "{}{}")
 
 
+MARKERS = Kinds("tokens.markers")
+USED_SPLIT = MARKERS.fail("used-token-split", "{tokens_are} not always one token.")
+UNUSED_SPLIT = MARKERS.warn("unused-token-split", USED_SPLIT.summary)
+
+
 @check("tokens.markers", Need.TOKENIZER)
-def role_tokens(model: Model, run: Run) -> Iterator[Finding]:
+def role_tokens(model: Model, run: Run) -> Iterator[Fault]:
     """Each special token is one id wherever it stands, in both views.
 
     Every added token is tried after a letter, a digit, punctuation, a space, a newline and another special token. One
@@ -47,7 +48,7 @@ def role_tokens(model: Model, run: Run) -> Iterator[Finding]:
             yield _finding(model, view, spare, *broken[spare[0]], harmful=False)
 
 
-def _finding(model: Model, view: View, names: list[str], case: str, ids: list[int], *, harmful: bool) -> Finding:
+def _finding(model: Model, view: View, names: list[str], case: str, ids: list[int], *, harmful: bool) -> Fault:
     token = view.added.get(view.id_of(names[0]))  # type: ignore[arg-type]
     flag = next((flag for flag in ("single_word", "normalized") if getattr(token, flag, False)), None)
     edits = flag_edits(model, names, {flag: False}) if flag else ()
@@ -61,16 +62,17 @@ def _finding(model: Model, view: View, names: list[str], case: str, ids: list[in
     else:
         cause = f"{view.name} is set to split special tokens, or another added token overlaps it."
         fix = 'in tokenizer_config.json, remove "split_special_tokens", or remove the overlapping token'
-    return Finding(
-        "fail" if harmful else "warn",
-        f"{listing(names, 3)} {'is' if len(names) == 1 else 'are'} not always one token.",
-        key=f"{'used' if harmful else 'unused'} token split",
-        same_as=("files.agreement/used-token",) if token is None else () if flag else ("tokens.markers/used",),
+    return (USED_SPLIT if harmful else UNUSED_SPLIT)(
+        tokens_are=f"{listing(names, 3)} {'is' if len(names) == 1 else 'are'}",
+        same_as=("files.agreement/used-token-missing",)
+        if token is None
+        else ()
+        if flag
+        else ("tokens.markers/used-token-split",),
         input=quote(case),
         expected=view.show([token.id]) if token else f"one id for {names[0]}",
         actual=view.show_near(ids),
         cause=f"{cause}\nThe model then reads the special token as text, and in training learns to spell it out.",
         fix=fix,
-        file=edits[0].file if edits else "",
         edits=edits,
     )

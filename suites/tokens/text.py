@@ -5,23 +5,27 @@ from contextlib import suppress
 from functools import partial
 
 from pytest_tokcheck.backends.loader import quiet
-from pytest_tokcheck.checkpoint.config import TOKENIZER_CONFIG
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.round_trip import RoundTrip, blame, is_harmed, round_trip_of
-from pytest_tokcheck.checkpoint.views import RAW, View, contrast_ids
 from pytest_tokcheck.core.display import contrast, excerpt, quote
 from pytest_tokcheck.core.errors import Inapplicable, Skip
-from pytest_tokcheck.core.results import Edit, Finding, Level
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.core.results import Edit
+from pytest_tokcheck.engine.kit import Fault, Kind, Kinds, Model, Need, Run, check
+from pytest_tokcheck.files.config import TOKENIZER_CONFIG
 from pytest_tokcheck.inputs import texts
+from pytest_tokcheck.tokenizing.round_trip import blame, is_harmed, round_trip_of
+from pytest_tokcheck.tokenizing.views import RAW, View, contrast_ids
 
-_LOST = {"fail": "ordinary-text-lost", "warn": "some-text-lost", "note": "lossy-by-design"}
+ROUND_TRIP = Kinds("tokens.round-trip")
+ORDINARY_LOST = ROUND_TRIP.fail("ordinary-text-lost", "Decoding does not give the text back.")
+SOME_LOST = ROUND_TRIP.warn("some-text-lost", ORDINARY_LOST.summary)
+RARE_LOST = ROUND_TRIP.warn("rare-text-lost", ORDINARY_LOST.summary)
+BY_DESIGN = ROUND_TRIP.note("lossy-by-design", ORDINARY_LOST.summary)
+SPACE_IN_CHATS = ROUND_TRIP.fail("added-space-in-chats", "Text gains a leading space.")
+ADDED_SPACE = ROUND_TRIP.warn("added-space", SPACE_IN_CHATS.summary)
+FOLDED = ROUND_TRIP.warn("folded", "Some characters are replaced by look-alikes.")
 
 
 @check("tokens.round-trip", Need.TOKENIZER, Need.RANDOM_INPUTS)
-def round_trip(model: Model, run: Run) -> Iterator[Finding]:
+def round_trip(model: Model, run: Run) -> Iterator[Fault]:
     """Decoding gives back the text that was encoded, in both views.
 
     A model cannot read or write what its tokenizer loses. Fixed prose and code come first, then random Unicode and
@@ -44,14 +48,12 @@ def round_trip(model: Model, run: Run) -> Iterator[Finding]:
         ordinary = [text for text in ordinary if not any(word in text for word in garbled)]
         if ordinary:
             if view is model.tokenizer.views[-1]:
-                level = _level(model, view, ordinary[0])
-                yield _finding(model, view, level, ordinary[0], "lost", _LOST[level])
+                yield _fault(model, view, _kind_of_loss(model, view, ordinary[0]), ordinary[0])
             return
-        for kind in ("added-space", "folded"):
-            if text := next((text for text in texts.ALL if round_trip_of(view, text) == kind), None):
-                chat_breaks = kind == "added-space" and view.byte_level and model.chat.exists
-                level = "note" if model.kind != "causal" else "fail" if chat_breaks else "warn"
-                yield _finding(model, view, level, text, kind, f"{kind}{' in chats' * bool(chat_breaks)}")
+        breaks_chats = view.byte_level and model.chat.exists
+        for change, kind in (("added-space", SPACE_IN_CHATS if breaks_chats else ADDED_SPACE), ("folded", FOLDED)):
+            if text := next((text for text in texts.ALL if round_trip_of(view, text) == change), None):
+                yield _fault(model, view, kind, text, by_design=model.kind != "causal")
 
         def harmed_in_context(text: str, view: View = view) -> bool:
             """A character that is lost even alone is left to tokens.code-points, which lists them all."""
@@ -60,46 +62,49 @@ def round_trip(model: Model, run: Run) -> Iterator[Finding]:
         text = next(filter(harmed_in_context, run.each(texts.RARE)), None)
         text = text or run.search_texts(harmed_in_context, search.draw_text_or_spaces)
         if text:
-            yield _finding(model, view, "warn" if model.kind == "causal" else "note", text, "lost", "rare-text-lost")
+            yield _fault(model, view, RARE_LOST, text, by_design=model.kind != "causal")
 
 
-def _level(model: Model, view: View, text: str) -> Level:
+def _kind_of_loss(model: Model, view: View, text: str) -> Kind:
     if model.kind in ("encoder", "seq2seq"):
         # Case and spacing may go by design. Plain English words may not.
         plain = texts.ENGLISH[1]
         kept = "".join(view.decode(view.encode(plain)).lower().split()) == "".join(plain.lower().split())
-        return "warn" if view.byte_level or not kept else "note"
+        return SOME_LOST if view.byte_level or not kept else BY_DESIGN
     by_design = not view.covers_bytes and (view.algorithm != "BPE" or text in texts.WORLD)
-    return "warn" if by_design or text not in texts.ORDINARY else "fail"
+    return SOME_LOST if by_design or text not in texts.ORDINARY else ORDINARY_LOST
 
 
-def _finding(model: Model, view: View, level: Level, text: str, kind: RoundTrip, key: str) -> Finding:
+def _fault(model: Model, view: View, kind: Kind, text: str, *, by_design: bool = False) -> Fault:
+    level, change = "note" if by_design else kind.level, round_trip_of(view, text)
     if level != "note" and len(text) > 12:
         text = texts.shortened(
-            text, lambda shorter: round_trip_of(view, shorter) == kind and shorter == shorter.strip()
+            text, lambda shorter: round_trip_of(view, shorter) == change and shorter == shorter.strip()
         )
     expected, actual = contrast(text, view.decode(view.encode(text)))
     part = blame(view, text)
-    summary = {"added-space": "Text gains a leading space.", "folded": "Some characters are replaced by look-alikes."}
-    return Finding(
-        level,
-        summary.get(kind, "Decoding does not give the text back."),
-        key=key,
+    return kind(
+        level=level,
         same_as=("tokens.added/corrupt-text",) * part.startswith("the added token"),
         input=excerpt(text),
         expected=expected,
         actual=actual,
         labels=("", "text", "decoded"),
         cause=f"In {view.name}, {part} changes it.",
-        fix="keep the original text: this tokenizer is lossy by design"
-        if level == "note"
-        else "unless the model was trained this way, restore that part from the original tokenizer",
+        fix=(
+            "keep the original text: this tokenizer is lossy by design"
+            if level == "note"
+            else "unless the model was trained this way, restore that part from the original tokenizer"
+        ),
         file=RAW if model.tokenizer.raw else "",
     )
 
 
+CLEAN_UP = Kinds("tokens.clean-up").warn("removes-spaces", "{decoding} removes spaces before punctuation.")
+
+
 @check("tokens.clean-up", Need.TOKENIZER)
-def clean_up(model: Model, run: Run) -> Iterator[Finding]:
+def clean_up(model: Model, run: Run) -> Iterator[Fault]:
     """Decoding does not tidy spaces away.
 
     `clean_up_tokenization_spaces` was made for BERT. transformers 5 ignores it for BPE, and transformers 4 applies it.
@@ -117,24 +122,28 @@ def clean_up(model: Model, run: Run) -> Iterator[Finding]:
         with quiet():
             now = tokenizer.decode(model.tokenizer.view.encode(text)).strip() != text
         edit = Edit(TOKENIZER_CONFIG, ("clean_up_tokenization_spaces",), False)
-        yield Finding(
-            "warn",
-            f"{'Decoding' if now else 'Under transformers 4, decoding'} removes spaces before punctuation.",
-            key="removes-spaces",
+        yield CLEAN_UP(
+            decoding="Decoding" if now else "Under transformers 4, decoding",
+            runtimes=() if now else ("transformers-4",),
             input=quote(text),
             expected=quote(text),
             actual=quote(tokenizer.clean_up_tokenization(text)),
             labels=("", "text", "decoded"),
-            cause=f"clean_up_tokenization_spaces is true in {TOKENIZER_CONFIG}. It changes code, "
-            f"and makes streamed text differ from the whole reply.",
-            fix=str(edit),
-            file=edit.file,
-            edits=(edit,),
+            cause=(
+                f"clean_up_tokenization_spaces is true in {TOKENIZER_CONFIG}. It changes code, "
+                f"and makes streamed text differ from the whole reply."
+            ),
+            fix=edit,
         )
 
 
+STEADY = Kinds("tokens.deterministic")
+DROPOUT = STEADY.fail("dropout", "The same text gives different ids from call to call.")
+BATCH_DIFFERS = STEADY.fail("batch-differs", "A text gives different ids in a batch than alone.")
+
+
 @check("tokens.deterministic", Need.TOKENIZER)
-def deterministic(model: Model, run: Run) -> Iterator[Finding]:
+def deterministic(model: Model, run: Run) -> Iterator[Fault]:
     """The same text always gives the same ids, alone or in a batch.
 
     BPE dropout is a training aid that skips merges at random. Left on, it makes every prompt a different one.
@@ -154,18 +163,13 @@ def deterministic(model: Model, run: Run) -> Iterator[Finding]:
             edit = Edit(RAW, ("model", "dropout"), None)
             steady = view.encode(text)
             first, second = contrast_ids(view, steady, view, next((ids for ids in samples if ids != steady), steady))
-            yield Finding(
-                "fail",
-                "The same text gives different ids from call to call.",
-                key="dropout",
+            yield DROPOUT(
                 input=quote(text),
                 expected=first,
                 actual=second,
                 labels=("input", "without dropout", "with it"),
                 cause=f"BPE dropout of {view.dropout:.2g} is left on in {RAW}.",
-                fix=str(edit),
-                file=RAW,
-                edits=(edit,),
+                fix=edit,
             )
     with suppress(Skip):
         view = model.tokenizer.loaded
@@ -173,10 +177,7 @@ def deterministic(model: Model, run: Run) -> Iterator[Finding]:
         for text, ids in run.each(zip(texts.ORDINARY, batch, strict=True)):
             if (alone := view.encode(text)) != ids:
                 expected, actual = contrast_ids(view, alone, view, ids)
-                yield Finding(
-                    "fail",
-                    "A text gives different ids in a batch than alone.",
-                    key="batch-differs",
+                yield BATCH_DIFFERS(
                     input=quote(text),
                     expected=expected,
                     actual=actual,

@@ -2,24 +2,54 @@
 
 from collections.abc import Iterator
 
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.views import contrast_ids
 from pytest_tokcheck.config.user_code import describe_failure
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat, Message
 from pytest_tokcheck.core.display import common_length
 from pytest_tokcheck.core.errors import Skip
-from pytest_tokcheck.core.results import Finding
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.engine.kit import Fault, Kind, Kinds, Model, Need, Run, check
+from pytest_tokcheck.tokenizing.views import View, contrast_ids
 
 _SHORT = Chat([examples.user("Beef from Brazil")])
 _WITH_SYSTEM = Chat((examples.system(examples.INSTRUCTION), *examples.ONE_TURN))
 
 
+OWN = Kinds("tokens.user-code")
+_ADDS = "It encodes the rendered chat with special tokens on, though the template writes all that belong there."
+NO_IDS = OWN.fail("gives-no-ids", "{code} gives no ids.", "It must return the prompt's ids as a list.")
+SECOND_BOS = OWN.fail("adds-a-second-bos", "{code} adds a second BOS, {first}.", _ADDS)
+ADDS_BOS = OWN.fail("adds-a-bos", "{code} adds a BOS, {first}.", _ADDS)
+ADDS_EOS = OWN.fail("ends-the-prompt-with-{last}", "{code} ends the prompt with {last}.", _ADDS)
+DROPS_FIRST = OWN.fail(
+    "drops-the-first-token", "{code} drops the first token, {due}.", "The prompt must start as it did in training."
+)
+UNPROMPTED = OWN.fail(
+    "has-no-generation-prompt",
+    "{code} has no generation prompt.",
+    "It leaves out add_generation_prompt=True, so the model continues the user's turn.",
+)
+STRIPS = OWN.fail(
+    "strips-the-prompt", "{code} strips the prompt.", "The whitespace at its end is a part of the generation prompt."
+)
+CUTS = OWN.fail(
+    "cuts-the-prompt",
+    "{code} cuts the prompt from {lengths} ids.",
+    "It truncates, and the model loses a part of the chat.",
+)
+OTHER_IDS = OWN.fail(
+    "gives-different-ids-for-the-same-text",
+    "{code} gives different ids for the same text.",
+    "It encodes the chat in parts, or reads special tokens as text.",
+)
+OTHER_PROMPT = OWN.fail(
+    "builds-a-different-prompt",
+    "{code} builds a different prompt.",
+    "Its text is not what the model's template writes.",
+)
+
+
 @check("tokens.user-code", Need.USER_CODE, Need.PLAIN_CHAT, Need.TOKENIZER, Need.RANDOM_INPUTS)
-def user_code(model: Model, run: Run) -> Iterator[Finding]:
+def user_code(model: Model, run: Run) -> Iterator[Fault]:
     """Your own `encode_chat` gives the ids that the template and the tokenizer give.
 
     It is tried on fixed chats, the chats of your settings, and random ones.
@@ -30,7 +60,7 @@ def user_code(model: Model, run: Run) -> Iterator[Finding]:
     Fix: use `pytest_tokcheck.reference.encode_chat`.
     """
     function, path = run.user_code.function("encode_chat"), run.user_code.path
-    view, template = model.tokenizer.loaded, model.chat.template
+    view, template = model.tokenizer.loaded, model.chat.renderer
 
     def rendered(messages: list[Message], *, add_generation_prompt: bool = True) -> list[str]:
         """With the template arguments of the settings and without, since encode_chat is not given them."""
@@ -76,54 +106,40 @@ def user_code(model: Model, run: Run) -> Iterator[Finding]:
 
 def _finding(
     model: Model, run: Run, messages: list[Message], outcome: tuple[list[int], list[int] | str], unprompted: list[int]
-) -> Finding:
-    view, template, path = model.tokenizer.loaded, model.chat.template, run.user_code.path
+) -> Fault:
+    view, code = model.tokenizer.loaded, run.user_code
     right, got = outcome
     if isinstance(got, str):
-        harm, cause, evidence = (
-            "gives no ids",
-            "It must return the prompt's ids as a list.",
-            (view.show_near(right), got),
-        )
+        kind, ids, (expected, actual) = NO_IDS, right, (view.show_near(right), got)
     else:
-        harm, cause = _diagnose(model, right, got, unprompted)
-        evidence = contrast_ids(view, right, view, got)
-    return Finding(
-        "fail",
-        f"encode_chat in {path.name} {harm}.",
-        key=harm.partition(",")[0].partition(" from ")[0],
-        input=str(Chat(messages)),
-        request=template.request(Chat(messages)),
-        expected=evidence[0],
-        actual=evidence[1],
-        cause=cause,
+        kind, ids = _diagnose(view, right, got, unprompted), got or right
+        expected, actual = contrast_ids(view, right, view, got)
+    return kind(
+        code=f"encode_chat in {code.path.name}",
+        first=view.name_of(ids[0]),
+        last=view.name_of(ids[-1]),
+        due=view.name_of(right[0]),
+        lengths=f"{len(right):,} to {len(got):,}",
+        chat=Chat(messages),
+        expected=expected,
+        actual=actual,
         fix="use pytest_tokcheck.reference.encode_chat: add_generation_prompt=True, then add_special_tokens=False",
-        file=path.name,
-        line=run.user_code.line_of("encode_chat"),
+        file=code.path.name,
+        line=code.line_of("encode_chat"),
     )
 
 
-def _diagnose(model: Model, right: list[int], got: list[int], unprompted: list[int]) -> tuple[str, str]:
-    view = model.tokenizer.view
-    adds = "It encodes the rendered chat with special tokens on, though the template writes all that belong there."
+def _diagnose(view: View, right: list[int], got: list[int], unprompted: list[int]) -> Kind:
     if got[1:] in (right, unprompted):
-        return f"adds {'a second BOS' if got[0] == right[0] else 'a BOS'}, {view.name_of(got[0])}", adds
+        return SECOND_BOS if got[0] == right[0] else ADDS_BOS
     if got[:-1] == right or got[1:-1] == right:
-        return f"ends the prompt with {view.name_of(got[-1])}", adds
+        return ADDS_EOS
     if got == right[1:]:
-        return f"drops the first token, {view.name_of(right[0])}", "The prompt must start as it did in training."
+        return DROPS_FIRST
     if got == unprompted:
-        return (
-            "has no generation prompt",
-            "It leaves out add_generation_prompt=True, so the model continues the user's turn.",
-        )
+        return UNPROMPTED
     if view.decode(got).strip() == view.decode(right).strip() != view.decode(right):
-        return "strips the prompt", "The whitespace at its end is a part of the generation prompt."
+        return STRIPS
     if len(got) < len(right) and (common_length(got, right) == len(got) or got == right[-len(got) :]):
-        return (
-            f"cuts the prompt from {len(right):,} to {len(got):,} ids",
-            "It truncates, and the model loses a part of the chat.",
-        )
-    if view.decode(got) == view.decode(right):
-        return "gives different ids for the same text", "It encodes the chat in parts, or reads special tokens as text."
-    return "builds a different prompt", "Its text is not what the model's template writes."
+        return CUTS
+    return OTHER_IDS if view.decode(got) == view.decode(right) else OTHER_PROMPT

@@ -3,19 +3,22 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from pytest_tokcheck.checkpoint.model import Model
-from pytest_tokcheck.checkpoint.views import MAX_IDS, RAW, View
 from pytest_tokcheck.core.display import count, listing, quote, ranges
 from pytest_tokcheck.core.errors import Inapplicable, first_line
-from pytest_tokcheck.core.results import Finding
-from pytest_tokcheck.engine.needs import Need
-from pytest_tokcheck.engine.registry import check
-from pytest_tokcheck.engine.run import Run
+from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, check
 from pytest_tokcheck.inputs import texts
+from pytest_tokcheck.tokenizing.views import MAX_IDS, RAW, View
+
+VOCABULARY = Kinds("tokens.vocabulary")
+BEYOND_LIMIT = VOCABULARY.fail("id-beyond-limit", "{view} has the id {id}, and the limit is {limit}.")
+EVERYDAY_SHARED = VOCABULARY.fail("everyday-id-shared", "In {view}, {some_have} two tokens: {ids}.")
+SHARED = VOCABULARY.warn("id-shared", EVERYDAY_SHARED.summary)
+GAPS = VOCABULARY.warn("gaps", "Inside the vocabulary, {some_have} no token: {ids}.")
+UNDECODABLE = VOCABULARY.warn("decoding-raises", "Decoding raises for an id from {first} to {last}.")
 
 
 @check("tokens.vocabulary", Need.TOKENIZER, Need.VOCABULARY)
-def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
+def vocabulary(model: Model, run: Run) -> Iterator[Fault]:
     """Every id has one token, and no id that the model can write makes decoding raise.
 
     An embedding table is often larger than the vocabulary, and sampling can pick one of the spare ids.
@@ -33,13 +36,13 @@ def vocabulary(model: Model, run: Run) -> Iterator[Finding]:
     yield from _undecodable(model)
 
 
-def _beyond_the_limit(view: View) -> Finding | None:
+def _beyond_the_limit(view: View) -> Fault | None:
     if (highest := max(view.vocabulary.values())) < MAX_IDS:
         return None
-    return Finding(
-        "fail",
-        f"{view.name} has the id {highest:,}, and the limit is {MAX_IDS:,}.",
-        key="id-beyond-limit",
+    return BEYOND_LIMIT(
+        view=view.name,
+        id=f"{highest:,}",
+        limit=f"{MAX_IDS:,}",
         actual=view.show([highest]),
         cause="No embedding table has that many rows, so the number is damaged.",
         fix="restore the vocabulary from the original tokenizer",
@@ -47,18 +50,17 @@ def _beyond_the_limit(view: View) -> Finding | None:
     )
 
 
-def _shared_ids(view: View) -> Finding | None:
+def _shared_ids(view: View) -> Fault | None:
     if len(set(view.vocabulary.values())) == len(view.vocabulary):
         return None
     shared = sorted(n for n, times in Counter(view.vocabulary.values()).items() if times > 1 and n not in view.added)
     if not shared:
         return None
     everyday = {n for ids in view.encode_all(texts.ORDINARY) for n in ids}
-    return Finding(
-        "fail" if everyday & set(shared) else "warn",
-        f"{count(len(shared), 'id')} of {view.name} {'has' if len(shared) == 1 else 'have'} two tokens: "
-        f"{ranges(shared)}.",
-        key="everyday-id-shared" if everyday & set(shared) else "id-shared",
+    return (EVERYDAY_SHARED if everyday & set(shared) else SHARED)(
+        view=view.name,
+        some_have=count(len(shared), "id", "has", "have"),
+        ids=ranges(shared),
         input=f"id {shared[0]}",
         expected="one token",
         actual=listing(sorted(quote(token) for token, n in view.vocabulary.items() if n == shared[0])),
@@ -68,18 +70,16 @@ def _shared_ids(view: View) -> Finding | None:
     )
 
 
-def _gaps(view: View) -> Finding | None:
+def _gaps(view: View) -> Fault | None:
     if None not in view.tokens:
         return None
     last_ordinary = max((n for n in view.vocabulary.values() if n not in view.added), default=0)
     gaps = [n for n in range(last_ordinary) if view.tokens[n] is None]
     if not gaps:
         return None
-    return Finding(
-        "warn",
-        f"{count(len(gaps), 'id')} inside the vocabulary {'has' if len(gaps) == 1 else 'have'} no token: "
-        f"{ranges(gaps)}.",
-        key="gaps",
+    return GAPS(
+        some_have=count(len(gaps), "id", "has", "have"),
+        ids=ranges(gaps),
         same_as=("tokens.vocabulary/everyday-id-shared", "tokens.vocabulary/id-shared"),
         input=f"id {gaps[0]}",
         expected="a token",
@@ -90,17 +90,16 @@ def _gaps(view: View) -> Finding | None:
     )
 
 
-def _undecodable(model: Model) -> Iterator[Finding]:
+def _undecodable(model: Model) -> Iterator[Fault]:
     view, declared = model.tokenizer.view, model.config.number("vocab_size")
     size = min(max(view.size, declared.value if declared else 0), MAX_IDS)
     for start in range(0, size, 4096):
         try:
             view.decode(range(start, min(start + 4096, size)))
         except Exception as error:
-            yield Finding(
-                "warn",
-                f"Decoding raises for an id from {start} to {min(start + 4096, size) - 1}.",
-                key="decoding-raises",
+            yield UNDECODABLE(
+                first=start,
+                last=min(start + 4096, size) - 1,
                 actual=first_line(error),
                 cause=f"The model can write {size:,} ids, and the tokenizer's class knows {view.size:,}.",
                 fix="drop ids beyond the vocabulary before decoding, or suppress them in generation",
@@ -108,8 +107,13 @@ def _undecodable(model: Model) -> Iterator[Finding]:
             return
 
 
+MERGES = Kinds("tokens.merges")
+MANY_UNREACHABLE = MERGES.fail("many-words-unreachable", "The merges do not make {share} of the vocabulary's words.")
+UNREACHABLE = MERGES.warn("words-unreachable", MANY_UNREACHABLE.summary)
+
+
 @check("tokens.merges", Need.VOCABULARY)
-def merges(model: Model, run: Run) -> Iterator[Finding]:
+def merges(model: Model, run: Run) -> Iterator[Fault]:
     """A BPE vocabulary's words can be reached by its merges.
 
     When merges are lost, text still decodes perfectly, so nothing looks wrong. But it is cut into other, smaller
@@ -136,15 +140,15 @@ def merges(model: Model, run: Run) -> Iterator[Finding]:
     # Vocabularies that were extended or converted have a few words that no merge makes.
     if len(split) * 20 > len(words):
         token_id, ids = split[0]
-        yield Finding(
-            "fail" if len(split) * 5 > len(words) else "warn",
-            f"The merges do not make {len(split) / len(words):.0%} of the vocabulary's words.",
-            key="many-words-unreachable" if len(split) * 5 > len(words) else "words-unreachable",
+        yield (MANY_UNREACHABLE if len(split) * 5 > len(words) else UNREACHABLE)(
+            share=f"{len(split) / len(words):.0%}",
             input=quote(view.piece(token_id)),
             expected=view.show([token_id]),
             actual=view.show(ids),
-            cause=f"The {len(model.tokenizer.merges):,} merges are incomplete or out of order, "
-            f"so text is cut into different tokens than in training.",
+            cause=(
+                f"The {len(model.tokenizer.merges):,} merges are incomplete or out of order, "
+                f"so text is cut into different tokens than in training."
+            ),
             fix="restore the merges from the original tokenizer",
             file=RAW if model.tokenizer.raw else "merges.txt",
         )

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from pytest_tokcheck.checkpoint.folder import open_folder
 from pytest_tokcheck.config.sources import parse_source
+from pytest_tokcheck.files.folder import open_folder
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MISTRAL_DATA = Path(str(files("mistral_common") / "data"))

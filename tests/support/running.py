@@ -26,9 +26,13 @@ def run_checks(model, pattern="*", *, home=None, **flags):
     flags = {name.replace("_", "-"): str(value) if isinstance(value, Path) else value for name, value in flags.items()}
     home = home or Path(str(model)).parent
     options = load_options({"model": [str(model)], "trust-settings": True, **flags}, home)
-    runner = Runner(options)
+    runner, patterns = Runner(options), [pattern] if isinstance(pattern, str) else pattern
     try:
-        return {i: runner.run(options.model[0], i, Front()) for i in runner.check_ids() if fnmatch(i, pattern)}
+        return {
+            i: runner.run(options.model[0], i, Front())
+            for i in runner.check_ids()
+            if any(fnmatch(i, p) for p in patterns)
+        }
     finally:
         runner.close()
 

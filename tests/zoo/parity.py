@@ -92,7 +92,7 @@ _exported(
 template_fault(
     "relies_on_trimming",
     "parity.minijinja",
-    "note",
+    "warn",
     "{%- if add_generation_prompt %}\n    {{-",
     "{% if add_generation_prompt %}\n{{",
     "trim_blocks",
@@ -100,7 +100,7 @@ template_fault(
 template_fault(
     "python_method",
     "parity.minijinja",
-    "note",
+    "warn",
     "{{- content + ",
     "{{- content.expandtabs() + ",
     "cannot render",
@@ -127,13 +127,13 @@ def sentencepiece_file_of_another_model(model):
     return {"against": [str(shutil.copyfile(MISTRAL_DATA / "tokenizer.model.v1", model.path.with_name("other.model")))]}
 
 
-@fault("parity.minijinja", "note", "spelt exactly", "does not read chat_template.jinja")
+@fault("parity.minijinja", "warn", "spelt exactly", "does not read chat_template.jinja")
 def as_shipped(model):
     pass
 
 
 template_fault(
-    "tojson_argument", "parity.minijinja", "note", "tool | tojson", "tool | tojson(ensure_ascii=False)", "but indent"
+    "tojson_argument", "parity.minijinja", "warn", "tool | tojson", "tool | tojson(ensure_ascii=False)", "but indent"
 )
 template_fault(
     "string_method",

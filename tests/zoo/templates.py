@@ -1,4 +1,4 @@
-from zoo import fault, template_fault
+from zoo import fault, template_fault, with_code
 
 LOOP = "{%- for message in messages %}"
 USER_TEXT = "{{- content + 'CLOSE' }}"
@@ -326,3 +326,25 @@ template_fault(
 @fault("template.debris", "fail", "quotes around a pasted template")
 def pasted_with_its_quotes(model):
     model.write("chat_template.jinja", f"'{(model.path / 'chat_template.jinja').read_text()}'")
+
+
+RENDER_CHAT = """import json
+
+def render_chat(request):
+    prompt = "".join(f"OPENtools\\n{json.dumps(tool, ensure_ascii=False)}CLOSE\\n" for tool in request.get("tools") or [])
+    for message in request["messages"]:
+        text = message.get("content") or ""
+        if isinstance(text, list):
+            text = "".join(part.get("text", "") for part in text)
+        for call in message.get("tool_calls") or []:
+            text += "\\n" + call["function"]["name"] + " " + call["function"]["arguments"]
+        prompt += f"OPEN{message['role']}\\n{text}CLOSE\\n"
+    return prompt + ("OPENassistant\\n" if request.get("add_generation_prompt", True) else "")
+"""
+
+
+@fault("template.user-code", "fail", "render_chat builds a different prompt", "bot")
+def another_header_in_code(model):
+    return with_code(
+        model, model.marked(RENDER_CHAT.replace("OPENassistant", "OPENbot").replace('= ""', '= "START" + ""'))
+    )

@@ -1,1 +1,0 @@
-"""A model's files, configs, tokenizer and weights, as small lazy objects."""

@@ -1,0 +1,1 @@
+"""Find a model's files, and read what they say."""

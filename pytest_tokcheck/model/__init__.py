@@ -1,0 +1,1 @@
+"""One model under test, as a few lazy parts."""

@@ -1,0 +1,1 @@
+"""What several checks derive from a model."""

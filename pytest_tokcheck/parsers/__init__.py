@@ -1,0 +1,1 @@
+"""Try the parsers of vLLM and SGLang on a model's replies."""

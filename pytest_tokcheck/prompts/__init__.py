@@ -1,0 +1,1 @@
+"""From a request to its prompt, with any renderer, and what those prompts show of the chat format."""

@@ -1,0 +1,1 @@
+"""Find the edits that mend a model, and prove them harmless."""

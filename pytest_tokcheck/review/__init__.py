@@ -1,1 +1,0 @@
-"""What the command does besides checking: compare two models, and repair one."""

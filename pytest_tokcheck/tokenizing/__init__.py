@@ -1,0 +1,1 @@
+"""Open a model's tokenizer, behind one interface."""
