@@ -159,7 +159,8 @@ def is_called_safe(old: Model, new: Path) -> bool:
 def main(edits: int = 1000, seed: int = 0) -> int:
     chance, counts, wrong = Random(seed), Counter[tuple[str, bool]](), 0
     with TemporaryDirectory() as home:
-        for folder in folders(Path(home)):
+        for folder in reversed(list(folders(Path(home)))):
+            print(folder.name, flush=True)
             options = load_options({"model": [str(folder)], "profile": "quick"}, Path(home))
             old, new = Model(options.model[0], options), Path(home, "new")
             names = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())

@@ -5,7 +5,7 @@ from itertools import groupby
 from pathlib import Path
 
 from pytest_tokcheck.config.options import SETTINGS, flag_help
-from pytest_tokcheck.engine.registry import all_checks
+from pytest_tokcheck.engine.registry import all_checks, declared_keys
 
 DOCS = Path(__file__).parent
 
@@ -54,6 +54,9 @@ def settings_table():
 
 if __name__ == "__main__":
     (DOCS / "checks.md").write_text(checks_page(), encoding="utf-8")
+    keys = DOCS.parent / "tests/released/keys.txt"
+    known = {*keys.read_text(encoding="utf-8").split(), *declared_keys()}
+    keys.write_text("".join(f"{key}\n" for key in sorted(known)), encoding="utf-8")
     page = (DOCS / "options.md").read_text(encoding="utf-8")
     page = re.sub(r"\| Setting \|.*\n(\|.*\n)*", lambda _: settings_table(), page)
     (DOCS / "options.md").write_text(page, encoding="utf-8")

@@ -6,21 +6,15 @@ from dataclasses import fields
 from pathlib import Path
 from string import Formatter
 
-from pytest_tokcheck.engine.registry import all_checks
+from pytest_tokcheck.engine.registry import all_checks, declared_keys
 from pytest_tokcheck.faults import KINDS, Fault
 
 ROOT = Path(__file__).parent.parent
 
 
-def declared():
-    return {
-        f"{check.id}/{kind.key}" for check in all_checks().values() for kind in check.kinds if kind.checks != ("*",)
-    }
-
-
 def test_the_keys_are_those_that_were_released():
-    """Add a new key to the file. Never take one out: users accept findings by them."""
-    assert sorted(declared()) == (ROOT / "tests/released/keys.txt").read_text(encoding="utf-8").split()
+    """docs/make_pages.py adds new keys. Never take one out: users accept findings by them."""
+    assert sorted(declared_keys()) == (ROOT / "tests/released/keys.txt").read_text(encoding="utf-8").split()
 
 
 def test_every_kind_belongs_to_a_check():
@@ -39,9 +33,9 @@ def test_each_key_that_a_check_names_as_the_same_cause_is_declared():
     texts = {node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)}
     texts |= {key for kind in KINDS for key in kind.same_as}
     named = {text for text in texts if re.fullmatch(r"[a-z]+\.[a-z-]+/[a-z0-9{}-]*[a-z0-9}]", str(text))}
-    patterns = [re.sub(r"\\\{\w+\\\}", "[a-z0-9-]+", re.escape(key)) for key in declared()]
+    patterns = [re.sub(r"\\\{\w+\\\}", "[a-z0-9-]+", re.escape(key)) for key in declared_keys()]
     assert len(named) > 15
-    assert [key for key in named - declared() if not any(re.fullmatch(each, key) for each in patterns)] == []
+    assert [key for key in named - declared_keys() if not any(re.fullmatch(each, key) for each in patterns)] == []
 
 
 def test_only_the_engine_makes_findings():

@@ -58,7 +58,7 @@ def test_a_crash_of_render_chat_quotes_its_line(without_template):
     code = without_template.marked(RENDER_CHAT.replace('message.get("content") or ""', 'message["content"]'))
     findings = run_check(without_template, "template.null-content", **with_code(without_template, code)).findings
     assert findings[0].source.startswith(f"serving.py:{findings[0].line} | ")
-    assert 'message["content"]' in findings[0].source
+    assert "text += " in findings[0].source
 
 
 def test_beside_a_template_both_meet_the_laws(make):
@@ -100,8 +100,8 @@ def test_an_acceptance_is_not_stale_under_another_runtime(make, tmp_path):
 
 
 def test_a_law_whose_fact_is_unknown_skips_and_says_so(make):
-    guard = "{% if messages[-1].role == 'tool' %}{{ raise_exception('No results.') }}{% endif %}START"
-    result = run_check(make("smollm").change_template("START", guard), "template.tool-calls")
+    guard = "{% if messages[-1].role == 'tool' %}{{ raise_exception('No results.') }}{% endif %}{%- if tools %}"
+    result = run_check(make("smollm").change_template("{%- if tools %}", guard), "template.tool-calls")
     assert result.outcome == "skip"
     assert "the format's results could not be learned" in result.reason
 
@@ -112,7 +112,8 @@ def test_a_tag_that_an_instruction_quotes_is_no_block(make):
     assert not problems(run_checks(model, "template.tool*"), ("fail", "warn"))
 
 
-SCHEMA_LOOP = "{{- tool.function.name ~ tool.function.description }}{% for name, p in tool.function.parameters.properties.items() %} {{ name }} {{ p.description }}{% endfor %}"
+SCHEMA_LOOP = """{{- tool.function.name ~ " " ~ tool.function.description }}
+{%- for name, p in tool.function.parameters.properties.items() %} {{ name }} {{ p.description }}{% endfor %}"""
 
 
 def test_what_one_loop_drops_is_one_warning_and_its_old_keys_accept_it(make, tmp_path):

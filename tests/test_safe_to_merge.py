@@ -198,3 +198,8 @@ def test_a_tokenizer_that_has_lost_its_unknown_token_fails_to_load(make):
     result = run_check(model, "files.load")
     assert result.failed
     assert "unk_token" in result.findings[0].fix
+
+
+def test_a_post_processor_that_names_an_unknown_token_fails_to_load(make):
+    model = make("bert").edit("tokenizer.json", lambda data: data["post_processor"]["special_tokens"].pop("[CLS]"))
+    assert run_check(model, "files.load").failed

@@ -63,6 +63,11 @@ class Runaway(Broken):
     """The renderer passed a limit on time or size."""
 
 
+def is_a_failure(error: BaseException) -> bool:
+    """A panic of Rust code is no Exception. Nor is an interruption, which is no failure."""
+    return isinstance(error, Exception) or type(error).__name__ == "PanicException"
+
+
 def first_line(error: BaseException) -> str:
     """Describe another library's exception in one line."""
     lines = without_secrets(str(error)).strip().splitlines()

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from pytest_tokcheck.backends.hub import HubRepo
 from pytest_tokcheck.config.options import Options
 from pytest_tokcheck.config.sources import Source
-from pytest_tokcheck.core.errors import Inapplicable, Skip, Unasked, Unusable, backtracking_in, first_line
+from pytest_tokcheck.core.errors import Inapplicable, Skip, Unasked, Unusable, backtracking_in, first_line, is_a_failure
 from pytest_tokcheck.core.front import Front
 from pytest_tokcheck.core.results import LEVELS, Finding, Result, worst
 from pytest_tokcheck.engine.needs import OUTSIDE_THE_FILES, Need, require
@@ -83,7 +83,7 @@ class Examiner:
                 skip = _collect(check, model, run, faults)
                 findings = _distinct(check, faults, model)
         except BaseException as error:
-            if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # of Rust code
+            if not is_a_failure(error):
                 raise
             if damage := backtracking_in(error):
                 faults.append(_backtracking(damage, error))
@@ -94,8 +94,8 @@ class Examiner:
             with suppress(Exception):  # The error may be in their wording.
                 findings = _distinct(check, faults, model)
             return Result(check.id, "error", reason, run.cases, findings=findings)
-        if skip and not findings:
-            return skip
+        if skip and worst(findings) == "pass":
+            return replace(skip, findings=findings)
         if not run.cases and not findings:
             return Result(check.id, "skip", "the model has nothing that this check applies to", applies=False)
         return Result(check.id, worst(findings), None, run.cases, findings=findings)

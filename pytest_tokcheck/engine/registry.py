@@ -81,6 +81,11 @@ def all_checks() -> dict[str, Check]:
     return {entry.id: entry for entry in ordered}
 
 
+def declared_keys() -> set[str]:
+    kinds = ((entry.id, kind) for entry in all_checks().values() for kind in entry.kinds if kind.checks != ("*",))
+    return {f"{check_id}/{kind.key}" for check_id, kind in kinds}
+
+
 def loading_check() -> Check:
     return next(entry for entry in all_checks().values() if entry.loads)
 

@@ -7,7 +7,6 @@ from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.core.lazy import lazy
-from pytest_tokcheck.files.folder import SMALL_FILES
 from pytest_tokcheck.files.media import media_taken
 from pytest_tokcheck.files.model_files import Files
 from pytest_tokcheck.model.turns import Ending, Turns, control_ids
@@ -55,7 +54,8 @@ class ModelChat:
         tokens: dict[str, str] = {}
         with suppress(Skip):
             tokens = self._tokenizer.special_tokens
-            paths = [files.tokenizer_folder.root / name for name in files.tokenizer_folder.matching(*SMALL_FILES)]
+            paths = [files.tokenizer_folder.root / name for name in sorted(files.tokenizer_folder.names)]
+            paths = [path for path in paths if path.is_file()]
         others = other_renderers(Given(files.options, paths, tokens, template))
         return [*filter(None, [template]), *sorted(others, key=lambda renderer: bool(renderer.runtimes))]
 

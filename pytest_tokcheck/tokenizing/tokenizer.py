@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_tokcheck.backends.loader import is_mistral_common
 from pytest_tokcheck.backends.private import turn_word_cache_off
-from pytest_tokcheck.core.errors import Skip, Unusable, first_line
+from pytest_tokcheck.core.errors import Skip, Unusable, backtracking_in, first_line, is_a_failure
 from pytest_tokcheck.core.lazy import lazy
 from pytest_tokcheck.core.secrets import is_secret_name
 from pytest_tokcheck.files.folder import VOCABULARIES
@@ -139,7 +139,10 @@ class Tokenizer:
                 turn_word_cache_off(view.backend)
             try:
                 ids = view.encode(_PROBE)
-            except Exception as error:
+                view.encode(_PROBE, special=True)
+            except BaseException as error:
+                if not is_a_failure(error) or backtracking_in(error):
+                    raise
                 raise Unusable(view.name, f"cannot encode plain text: {first_line(error)}", "restore it") from None
             if len(set(ids) - view.added.keys()) < 2:
                 found = self._files.tokenizer_folder.matching(*VOCABULARIES)

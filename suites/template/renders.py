@@ -12,6 +12,8 @@ from pytest_tokcheck.core.display import contrast, listing
 from pytest_tokcheck.core.errors import Broken, Refused, RenderError, Runaway, Unusable
 from pytest_tokcheck.core.results import Level
 from pytest_tokcheck.engine.kit import Case, Fault, Kinds, Model, Need, Run, broken_laws, check, law
+from pytest_tokcheck.files.folder import read_text
+from pytest_tokcheck.files.read_files import read_by_consumers
 from pytest_tokcheck.model.turns import is_control
 from pytest_tokcheck.prompts.counterexamples import counterexamples
 from pytest_tokcheck.prompts.renderer import Renderer
@@ -221,11 +223,12 @@ def _parses(renderer: Renderer, chat: Chat) -> bool:
 
 def _code_that_builds_prompts(model: Model) -> str | None:
     folder = model.files.folder
-    for name in sorted(name for name in folder.names if name.endswith(".py") and "test" not in name):
+    inner = () if folder.repo else (path.relative_to(folder.root).as_posix() for path in folder.root.glob("*/*.py"))
+    for name in read_by_consumers([name for name in (*folder.names, *inner) if name.endswith(".py")], lambda _: ""):
         with suppress(Unusable):
             if folder.repo:
                 folder.repo.download(name)
-            code = folder.text(name)
+            code = read_text(folder.root / name, name)
             if _BUILDS_PROMPTS.search(code) and all(re.search(f"['\"]{word}['\"]", code) for word in _OF_A_CHAT):
                 return name
     return None

@@ -331,7 +331,8 @@ def pasted_with_its_quotes(model):
 RENDER_CHAT = """import json
 
 def render_chat(request):
-    prompt = "".join(f"OPENtools\\n{json.dumps(tool, ensure_ascii=False)}CLOSE\\n" for tool in request.get("tools") or [])
+    tools = [json.dumps(tool, ensure_ascii=False) for tool in request.get("tools") or []]
+    prompt = "".join(f"OPENtools\\n{tool}CLOSE\\n" for tool in tools)
     for message in request["messages"]:
         text = message.get("content") or ""
         if isinstance(text, list):
