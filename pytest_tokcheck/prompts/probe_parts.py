@@ -73,8 +73,10 @@ class PartProbe(TurnProbe):
         return e.ANSWER in text and e.THOUGHT not in text
 
     def _cut_from_replies(self) -> Iterator[Pair]:
-        for closer in filter(self._cuts_at, filter(self.tag.fullmatch, self.renderer.source.phrases)):
-            if opener := self.added.neighbour(closer, -1) or next(iter(self._only_in_the_prompt), None):
+        for closer in filter(self.tag.fullmatch, self.renderer.source.phrases):
+            opener = self.added.neighbour(closer, -1) or next(iter(self._only_in_the_prompt), None)
+            ends_a_prompt = opener in self._only_in_the_prompt or closer in self.prompt_tail
+            if opener and (self._cuts_at(closer) or (ends_a_prompt and closer in self.added.visible)):
                 yield opener, closer
 
     @lazy
@@ -155,7 +157,7 @@ class PartProbe(TurnProbe):
 
     def _around_each_part(self) -> dict[str, Pair]:
         """By the name of its block: the text before the part, and after it."""
-        reply = between(self._called, e.QUESTION, "Fremantle") or ""
+        reply = between(self._called, e.QUESTION, "Fremantle") or between(self.round, e.QUESTION, "Fremantle") or ""
         own = set(self.tags_in(self.before_reply + (self.after_last_reply or "")))
         call = [
             self.tag.sub(lambda tag: "" if tag[0] in own else tag[0], text) for text in (reply, self.after_call or "")

@@ -55,8 +55,8 @@ class RenderChat(Renderer):
         """Whether a finished reply is not followed by the header of another."""
         prompt, finished = self._try(Chat(examples.ONE_TURN)), self._try(Chat.of(examples.ANSWERED))
         ignores_the_field = finished == self._try(Chat(examples.ANSWERED))
-        last_words = prompt.rpartition(examples.QUESTION)[2].split()[-1:]
-        return not (ignores_the_field and finished.split()[-1:] == last_words)
+        last_word = tuple(prompt.rpartition(examples.QUESTION)[2].split()[-1:])
+        return not (ignores_the_field and finished.rstrip().endswith(last_word))
 
     @lazy
     def _continues(self) -> bool:

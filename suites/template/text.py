@@ -142,6 +142,10 @@ def role_tokens(model: Model, run: Run) -> Iterator[Fault]:
     has_tokens = not any(view.id_of(role_token) is None for role_token in _SPECIAL.findall(plain))
     unwritten: dict[str, str] = {}
     written = [view.piece(n) for n in model.chat.control_ids]
+    # Where the generation prompt opens with a token, so should the other headers.
+    form = model.chat.format
+    header = form.prompt_tail.removeprefix(form.user_end)
+    openers = [token for token in written if header.lstrip().startswith(token) and token not in form.reply_ends]
     for role_token in run.each(
         dict.fromkeys(
             match[0] for match in re.finditer(rf"{SPECIAL_TOKEN_SHAPE.pattern}|<\|[^<>\n]{{1,40}}>|\[[\\/]?\w+\]", text)
@@ -164,6 +168,8 @@ def role_tokens(model: Model, run: Run) -> Iterator[Fault]:
             for token in written
             if re.match(r"<\|\w\w+_", role_token) and token.startswith(role_token[: role_token.index("_") + 1])
         ]
+        if role_token in plain and _SPECIAL.fullmatch(role_token):
+            kin = kin or openers
         is_foreign = has_tokens and _SPECIAL.fullmatch(role_token) and not re.search(r"\d", role_token)
         if close or kin or is_foreign:
             chat = next((chat for chat, frame in frames if role_token in frame), _PLAIN[0])

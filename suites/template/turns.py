@@ -158,9 +158,7 @@ def lacks_header(form: ChatFormat, tail: Gap) -> bool:
     if not opener or opener in tail.text:
         return False
     name = re.findall(r"[^\W_]+|$", form.tag.sub("", opener) or opener)[0]
-    return not name or not re.search(
-        rf"(?i)assistant|(?<![^\W_]){name}(?![^\W_])", tail.text.removeprefix(form.user_end)
-    )
+    return not name or not re.search(rf"(?i)(?<![^\W_]){name}(?![^\W_])", tail.text.removeprefix(form.user_end))
 
 
 @law("template.generation-prompt", "headers")
