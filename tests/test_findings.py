@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from pytest_tokcheck.template.sandbox import Program
 from support.models import CHATML
 from support.running import run_check, run_checks, run_command
 from zoo import with_code
@@ -99,3 +100,8 @@ def test_a_finding_gives_its_line_and_a_request_that_replays(make, tmp_path):
     assert 'whose role is "system"' in run_command(tmp_path, "show", "model", "--chat=request.json").output
     model.write("chat_template.jinja", "{{ bos_token }}\n\n{{ messages[0].content + 1 }}")
     assert run_check(model, "template.renders").findings[0].line == 3
+
+
+def test_constant_text_is_blamed_on_its_own_line():
+    source = "{%- for m in messages %}\n{{- m.content }}\n{%- endfor %}\n{{- 'END' }}"
+    assert Program(source).line_that_writes({"messages": [{"content": "abc"}]}, 4) == 4

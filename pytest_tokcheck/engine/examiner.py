@@ -17,6 +17,7 @@ from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.core.errors import Inapplicable, Skip, Unasked, Unusable, backtracking_in, first_line, is_a_failure
 from pytest_tokcheck.core.front import Front
 from pytest_tokcheck.core.results import LEVELS, Finding, Result, worst
+from pytest_tokcheck.engine.laws import remaining_laws
 from pytest_tokcheck.engine.needs import OUTSIDE_THE_FILES, Need, require
 from pytest_tokcheck.engine.registry import Check, all_checks, loading_check
 from pytest_tokcheck.engine.run import Run
@@ -117,6 +118,7 @@ def _collect(check: Check, model: Model, run: Run, faults: list[Fault]) -> Resul
             model.require_intact()
         require(check.needs, check.cost, model)
         faults += check.function(model, run)  # What came before a skip or an error stays.
+        faults += remaining_laws(model, run)
     except Unusable:
         return Result(check.id, "skip", UNREADABLE + loading_check().id)
     except Skip as skip:

@@ -1,8 +1,8 @@
 """The list of laws. A law is a decorated function in suites/ that judges the rendering of one generated chat."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from pytest_tokcheck.engine.law_faults import faults_of
 from pytest_tokcheck.engine.run import Run
@@ -34,6 +34,8 @@ def law(check_id: str, *needs: Fact, about: Topic | None = None, for_tasks: bool
     the smallest request holds. `for_tasks`: it also holds for a template that is made for one task.
     """
 
+    assert set(needs) <= set(get_args(Fact)), f"the facts are {get_args(Fact)}"
+
     def register(function: Law) -> Law:
         LAWS.append(Entry(function, check_id, about, needs, for_tasks))
         return function
@@ -44,7 +46,7 @@ def law(check_id: str, *needs: Fact, about: Topic | None = None, for_tasks: bool
 def broken_laws(model: Model, run: Run, first: Cases | None = None) -> Iterator[Fault]:
     """Those of the running check. It skips at the end if one of them needs a fact that is unknown."""
     entries = [entry for entry in LAWS if entry.check_id == run.check_id]
-    first = first or model.chat.cases
+    first, run.has_applied_laws = first or model.chat.cases, True
     own = faults_of(_counterexamples(entries, first, run))
     yield from own
     known = {fault.kind for fault in own}
@@ -57,6 +59,12 @@ def broken_laws(model: Model, run: Run, first: Cases | None = None) -> Iterator[
     if not first.format.task:
         for entry in entries:
             first.format.require(*entry.needs)
+
+
+def remaining_laws(model: Model, run: Run) -> Iterable[Fault]:
+    """So a law can be added to a check that had none."""
+    is_due = not run.has_applied_laws and any(entry.check_id == run.check_id for entry in LAWS)
+    return broken_laws(model, run) if is_due else ()
 
 
 def _counterexamples(entries: list[Entry], cases: Cases, run: Run) -> Iterator[list[Counterexample]]:

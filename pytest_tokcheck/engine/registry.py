@@ -12,6 +12,7 @@ from pathlib import Path
 
 from pytest_tokcheck.config.options import SUITES
 from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.engine.laws import LAWS
 from pytest_tokcheck.engine.needs import Cost, Need
 from pytest_tokcheck.engine.run import Run
 from pytest_tokcheck.faults import KINDS, Fault, Kind
@@ -77,6 +78,8 @@ def all_checks() -> dict[str, Check]:
         _import_from_checkout()
     for module in pkgutil.walk_packages(importlib.import_module(_PACKAGE).__path__, f"{_PACKAGE}."):
         importlib.import_module(module.name)
+    unknown = {entry.check_id for entry in LAWS} - _checks.keys()
+    assert not unknown, f"a law names a check that does not exist: {unknown}"
     ordered = sorted(_checks.values(), key=lambda c: (SUITES.index(c.suite), c.id not in _FIRST, c.id))
     return {entry.id: entry for entry in ordered}
 

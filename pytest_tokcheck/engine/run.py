@@ -25,6 +25,7 @@ class Run:
         self.options = options
         self.front = front
         self._cases = 0
+        self.has_applied_laws = False
         self.matched: list[tuple[Path, str]] = []  # the snapshots that the check found unchanged
 
     @property

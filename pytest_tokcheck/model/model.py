@@ -120,3 +120,4 @@ def _inspect(model: Model) -> None:
         inspect_folder(model.files.folder)
         model.files.templates  # noqa: B018 (before the loader, whose error would not name the file)
         model.tokenizer.require_vocabulary()
+        model.chat.renderers  # noqa: B018 (Each may read a file of its own.)

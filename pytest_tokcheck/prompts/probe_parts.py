@@ -200,4 +200,9 @@ class PartProbe(TurnProbe):
         """Whether all turns open with one tag, and close with another."""
         ends = self.reply_ends - self.blocks.keys()
         is_sure = any(end in self.user_end or is_spelt_as_closer(end) or end in self.added.ids for end in ends)
+        system = self.text((e.system(e.INSTRUCTION), *e.ONE_TURN))
+        header, _, rest = system.partition(e.QUESTION)[0].partition(e.INSTRUCTION)
+        # With an opener of its own and no end, the system turn shows that this format closes only replies.
+        if rest and self.turn_opener not in header and not any(end in rest + self.user_end for end in ends):
+            return False
         return bool(self.turn_opener) and self.turn_opener not in self.reply_ends and is_sure

@@ -20,6 +20,7 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from pytest_tokcheck.core.errors import Broken, Refused, Runaway, first_line
+from pytest_tokcheck.core.lazy import lazy
 from pytest_tokcheck.template.limits import LimitedEnvironment, OverLimit
 
 FROZEN_TIME = datetime(2025, 1, 15, 12, 0, 0)
@@ -45,6 +46,7 @@ class Program:
 
     def __init__(self, source: str) -> None:
         self.taken: set[int] = set()  # indexes into `branches`, of the last rendering
+        self._source = source
         self._now = FROZEN_TIME
         self._mark_blocks = False
         self.environment = environment = self._make_environment()
@@ -80,12 +82,20 @@ class Program:
 
     def line_that_writes(self, context: Mapping[str, Any], position: int) -> int | None:
         """For a position in the output. What a macro writes counts for the line that calls it."""
-        chunks: Any = self._template.root_render_func(self._template.new_context(dict(context)))
+        chunks: Any = self._traceable.root_render_func(self._traceable.new_context(dict(context)))
         for chunk in chunks:
             position -= len(chunk)
             if position < 0:
-                return self._line_of(chunks.gi_frame.f_lineno)
+                return self._traceable.get_corresponding_lineno(chunks.gi_frame.f_lineno)
         return None
+
+    @lazy
+    def _traceable(self) -> jinja2.Template:
+        """Jinja keeps no line for output that is constant, so here none is."""
+        tree = _Instrumenter().visit(self.environment.parse(self._source))
+        for output in list(tree.find_all(nodes.Output)):
+            output.nodes = [_sized(node) for node in output.nodes]
+        return self.environment.from_string(tree.set_environment(self.environment))
 
     def written_until_refusal(self, context: Mapping[str, Any]) -> str:
         """For a context that `render` refuses."""
@@ -192,7 +202,7 @@ class _Instrumenter(NodeTransformer):
         return node
 
     def visit_Concat(self, node: nodes.Expr) -> nodes.Node:
-        return nodes.Filter(self.generic_visit(node), "tokcheck_sized", [], [], None, None, lineno=node.lineno)
+        return _sized(self.generic_visit(node))
 
     visit_List = visit_Dict = visit_Concat
 
@@ -213,6 +223,10 @@ class _Instrumenter(NodeTransformer):
     def _mark(self, body: list[nodes.Node], line: int) -> nodes.Filter:
         self.branches.append(Branch(line, "".join(text for node in body for text in _literals(node))))
         return nodes.Filter(nodes.Const(len(self.branches) - 1), "tokcheck_branch", [], [], None, None, lineno=line)
+
+
+def _sized(node: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(node, "tokcheck_sized", [], [], None, None, lineno=node.lineno)
 
 
 def _literals(node: nodes.Node) -> Iterator[str]:

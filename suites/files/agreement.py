@@ -70,7 +70,12 @@ def _misnumbered(model: Model, table: DeclaredIds, used: set[int]) -> Iterator[F
         harmful = [] if table.spare else [(n, t) for n, t in wrong if n in used or vocabulary.get(t) in used]
         token_id, token = (harmful or wrong)[0]
         loads_at = vocabulary.get(token)
+        # tokens.vocabulary reports the gaps that a conversion leaves for reserved pieces.
+        only_gaps = all(
+            type(n) is int and n < view.size and view.token(n) is None and t not in vocabulary for n, t in wrong
+        )
         yield (SPARE_IDS if table.spare else USED_IDS if harmful else UNUSED_IDS)(
+            level="note" if table.spare and only_gaps else "fail",
             file_name=table.file,
             table=table.where,
             view=view.name,
@@ -125,6 +130,8 @@ def _in_one_view(model: Model, used: set[int]) -> Iterator[Fault]:
             normalizer = raw.backend.normalizer
             if flags == ["normalized"] and (not normalizer or normalizer.normalize_str(token.text) == token.text):
                 continue
+            if flags == ["special"] and not token.special and token.id in model.stops.end_of_turn_ids:
+                continue  # tokens.special-flags says what that does to a reply.
             edits = flag_edits(model, [token.text], {"normalized": False}) if flags == ["normalized"] else ()
             if flags:
                 yield FLAGS_DIFFER(

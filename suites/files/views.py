@@ -12,6 +12,7 @@ from pytest_tokcheck.core.results import Edit
 from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, check
 from pytest_tokcheck.files.config import TOKENIZER_CONFIG
 from pytest_tokcheck.inputs import texts
+from pytest_tokcheck.observing.token_flags import flag_edits
 from pytest_tokcheck.tokenizing.round_trip import is_harmed
 from pytest_tokcheck.tokenizing.views import LOADED, RAW, LoadedView, View, contrast_ids
 
@@ -62,7 +63,11 @@ def views(model: Model, run: Run) -> Iterator[Fault]:
     )
     file_loses = any(is_harmed(raw, each) and not is_harmed(loaded, each) for each in texts.ORDINARY)
     edits = () if file_loses else _class_change(model, lambda view: _answer(view, text) == (file_ids, file_text))
-    yield (LOSES_TEXT if harmed else DIFFER_OFTEN if any(map(differs, texts.ORDINARY)) else DIFFER)(
+    everyday = list(filter(differs, texts.ORDINARY))
+    # A tokenizer that is lossy by design keeps no whitespace at the end of a text anyway.
+    is_trailing = not raw.covers_bytes and bool(everyday) and not any(differs(each.rstrip()) for each in everyday)
+    yield (LOSES_TEXT if harmed else DIFFER_OFTEN if everyday else DIFFER)(
+        level="note" if not harmed and (is_trailing or (file_loses and not everyday)) else "fail",
         version=transformers_version(),
         text=excerpt(text, width=40),
         input=excerpt(text),
@@ -84,7 +89,10 @@ def _advice(edits: tuple[Edit, ...], *, harmed: bool, file_loses: bool) -> str:
         return f"keep the class, because {RAW} alone loses text: see tokens.round-trip"
     change = "load it with PreTrainedTokenizerFast.from_pretrained, which keeps the file as it is"
     if edits:
-        change = ", and ".join([str(edits[0]), *(f'"{edit.path[0]}": {quote(edit.value)}' for edit in edits[1:])])
+        roles = [f'"{edit.path[0]}": {quote(edit.value)}' for edit in edits[1:] if len(edit.path) == 1]
+        change = ", and ".join([str(edits[0]), *roles])
+    if flags := [edit for edit in edits if len(edit.path) > 1]:
+        change += f'; and in {RAW}, set "special": false for the {len(flags)} tokens that replies would then lose'
     return change if harmed else f"if the model was trained with the file's ids, as with transformers 4, {change}"
 
 
@@ -128,5 +136,13 @@ def _class_change(model: Model, is_mended: Callable[[View], bool]) -> tuple[Edit
                 changed = LoadedView(load_tokenizer(str(copy), None, trust_remote_code=False, skip_config=skip))
             except Exception:
                 continue
-            return edits if is_mended(changed) else ()
+            shown = _shown_only_by(model, model.tokenizer.loaded, changed)
+            return (*edits, *flag_edits(model, shown, {"special": False})) if is_mended(changed) else ()
     return ()
+
+
+def _shown_only_by(model: Model, now: View, changed: View) -> list[str]:
+    """The tokens of a reply's text that the changed tokenizer would hide."""
+    hidden = [token for token in changed.added.values() if token.special]
+    hidden = [token for token in hidden if token.id not in (*model.chat.control_ids, *model.stops.ids)]
+    return [token.text for token in hidden if now.decode([token.id], hide_special=True).strip()]

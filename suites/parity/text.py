@@ -59,7 +59,8 @@ def ids(model: Model, run: Run) -> Iterator[Fault]:
     """Each other implementation gives thousands of texts the same ids.
 
     Differences are grouped by cause, each with its shortest text. With three or more implementations, the finding says
-    which stands alone. Ordinary text fails; rare text, and the folder's own files, warn. A leading space is a note.
+    which stands alone. Ordinary text fails; rare text, and the folder's own files, warn. A leading space is a note,
+    as is a difference of the folder's own files on under 1% of the rare texts.
 
     Example: KerasHub splits runs of line breaks differently from SmolLM2's tokenizer.json.
 
@@ -84,7 +85,8 @@ def ids(model: Model, run: Run) -> Iterator[Fault]:
         if not peer.own:  # Beside a failure, the rare texts mostly show the same fault again.
             groups = {cause: group for cause, group in groups.items() if group[1]} or groups
         for cause, (text, is_ordinary) in groups.items():
-            level: Level = "note" if cause == _LEADING_SPACE else "warn"
+            is_negligible = peer.own and len(wrong) * 100 < len(cases)
+            level: Level = "note" if cause == _LEADING_SPACE or is_negligible else "warn"
             if is_ordinary:
                 level = "warn" if peer.own else "fail"
             if level == "fail" or cause not in reported:

@@ -26,7 +26,8 @@ def sources(model: Model, run: Run) -> Iterator[Fault]:
     """Each file that names an end-of-turn token names the end-of-turn token.
 
     `generate()` reads generation_config.json, but other runtimes and trainers read only config.json or only the
-    tokenizer. It is a note when one of those two lacks the end-of-turn token, and a warning when both do. A model
+    tokenizer. It is a note when one of those two lacks the end-of-turn token, and a warning when both do and
+    a trainer, or a runtime in use, would miss it. A model
     without a template must stop on its tokenizer's EOS.
 
     Example: Gemma's turns end in `<end_of_turn>`, and its tokenizer's EOS is `<eos>`, which TRL appends to a text.
@@ -75,6 +76,8 @@ def sources(model: Model, run: Run) -> Iterator[Fault]:
         yield (ONLY_ONE_SOURCE if len(lacking) == 2 else ONE_LACKS_IT)(
             token=view.name_of(end_of_turn),
             others=" and ".join(lacking),
+            # A trainer that appends a stop id does no harm, and then only exports lose the token.
+            runtimes=("llamacpp", "ollama", "tgi") if eos in stops.ids else (),
             cause=" ".join(f"{reader} read only {what.partition(' is ')[0]}." for what, reader in lacking.items()),
             fix=(
                 str(edits[0])

@@ -81,7 +81,7 @@ def _alternate(case: Case) -> Iterator[Fault]:
         is_closed = opened is None or case.frame[: tag.start()].rstrip().endswith(form.part_ends)
         if tag[0] == form.turn_opener and not is_closed:
             turn = "a user's turn" if case.frame.startswith(form.user_opener, opened) else "a turn"
-            yield _fault(TURN_OPEN, form.reply_end or form.last_reply_end, tag.start(), turn)
+            yield _fault(TURN_OPEN, form.reply_end or form.last_reply_end, tag.start() - 1, turn)
             return
         if tag[0] != form.turn_opener and opened is None:
             yield _fault(UNOPENED, tag[0], tag.start())

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pytest_tokcheck.conversations.shapes import Shape
 from pytest_tokcheck.core.display import contrast, quote
 from pytest_tokcheck.core.errors import Refused
+from pytest_tokcheck.core.results import Level
 from pytest_tokcheck.engine.kit import Case, Fault, Kind, Kinds, law
 from pytest_tokcheck.prompts.chat_format import ChatFormat
 from pytest_tokcheck.prompts.counterexamples import Law
@@ -33,7 +34,7 @@ CRASHES = RAISING.fail(
     "crashes",
     "{renderer} crashes.",
     "{error}.",
-    "test the value before you use it, or refuse the chat with raise_exception",
+    "make that line take such a request",
     effect="crashes",
 )
 REFUSES = RAISING.note(
@@ -51,8 +52,20 @@ def renders_or_refuses(case: Case) -> Iterator[Fault]:
         return
     if isinstance(error, Refused):
         yield REFUSES(error=quote(error.message[:160]), actual=error.message[:160], place=f"line {error.line}")
-    else:
-        yield CRASHES(error=error.message.rstrip("."), actual=error.message, place=f"line {error.line}")
+        return
+    said, level = error.message.rstrip("."), _level_of_a_crash(case)
+    if case.has("null-content") and "'content'" in said:
+        said += ", because transformers 5 removes a field that is null"
+    yield CRASHES(error=said, level=level, actual=error.message, place=f"line {error.line}")
+
+
+def _level_of_a_crash(case: Case) -> Level:
+    """A call that is dropped beside an empty string has that finding, or none if the template knows no calls."""
+    spelling = case.dimensions.get("beside")
+    if not (spelling and spelling.is_spelling) or (twin := case.without(spelling)).error:
+        return "fail"
+    arguments = [value for value in twin.values if value.kind == "argument"]
+    return "note" if arguments and all(map(twin.is_lost, arguments)) else "fail"
 
 
 WRITING = Kinds("template.content", *_OF_PARTS)
@@ -64,14 +77,14 @@ NONE = WRITING.fail(
     "none",
     "The prompt holds None.",
     _AS_IT_IS,
-    "test the value before you write it, as in (message.content or '')",
+    "test the value before you write it, as in (value or '')",
     effect="garbles",
 )
 PYTHON_VALUE = WRITING.fail(
     "python-value",
     "The prompt holds a Python value.",
     _AS_IT_IS,
-    "write the text itself, or use tojson",
+    "unless the model was trained with this text, write the text itself, or use tojson",
     effect="garbles",
 )
 DIFFERS = WRITING.warn(

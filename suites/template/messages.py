@@ -15,6 +15,9 @@ from pytest_tokcheck.prompts.rendering import Rendering
 from .general import differs_without
 from .values import changed, changing, dropped, dropping, repeated, repeating
 
+_OR_REFUSE = "write that text into the prompt, or refuse the chat with raise_exception"
+_BEFORE_THE_CALL = "write the text before the call, if the model was trained with such replies"
+
 MESSAGES = Kinds("template.messages")
 DROPPED = dropping(MESSAGES, "{role}", "{message}")
 INSTRUCTIONS_DROPPED = {
@@ -76,6 +79,7 @@ def each_is_written_once(case: Case) -> Iterator[Fault]:
                 role=role,
                 message=named,
                 level="warn" if by_design else "fail",
+                fix=_BEFORE_THE_CALL if message.get("tool_calls") else _OR_REFUSE,
             )
         yield from repeated(REPEATED, case, value, role=role, message=named)
 

@@ -50,7 +50,7 @@ def _null_as_it_is(cases: Cases, field: str) -> Iterator[Fault]:
             continue
         if raw.text.split() != plain.text.split():
             expected, actual = (
-                ("as without it", str(raw.error))
+                ("it renders", str(raw.error))
                 if raw.error
                 else contrast(*map(without_sentinels, (plain.text, raw.text)))
             )

@@ -10,6 +10,7 @@ from pytest_tokcheck.core.display import common_length, contrast
 from pytest_tokcheck.core.errors import Refused, Skip
 from pytest_tokcheck.engine.kit import Case, Fault, Kinds, Model, Need, Run, broken_laws, check, law
 from pytest_tokcheck.prompts.chat_format import ChatFormat
+from pytest_tokcheck.template.jinja import Template
 
 from .turns import lacks_header, tail_of
 
@@ -169,6 +170,8 @@ def continues_the_prompt(case: Case) -> Iterator[Fault]:
     if not (case.is_single and gap and case.spec.turns.endswith("UA") and case.dimensions.keys() <= {"tools"}):
         return
     continued = case.varied(continues=True)
+    if continued.text == case.text and not isinstance(form.renderer, Template):
+        return  # Code need not know of continue_final_message.
     if case.has_parts_as_python or isinstance(continued.error, Refused):
         return  # template.content reports a Python value.
     # The format's own tags may stand between: an empty reasoning block, or the name of a channel.

@@ -11,7 +11,7 @@ from pytest_tokcheck.engine.kit import Case, Fault, Kinds, Model, Need, Run, bro
 from .values import changed, changing, dropped, dropping, repeated, repeating
 
 THINKING = Kinds("template.thinking")
-DROPPED = dropping(THINKING, "reasoning", "the reasoning of the current turn", "warn")
+DROPPED = dropping(THINKING, "reasoning", "the reasoning of the current turn", "warn", family="reasoning")
 REPEATED = repeating(THINKING, "reasoning", "a reply's reasoning", "warn")
 CHANGED = changing(THINKING, "reasoning", "a reply's reasoning", "warn")
 _MISTAKEN, _ONCE = (
@@ -95,6 +95,8 @@ def _block(case: Case, part: str, start: int, end: int, thought: int | None) -> 
         "at": tags[-1].start() if tags else start,
         "expected": "one opening tag, then one closing tag",
     }
+    if case.has("inline-reasoning") and False in case.chat.arguments.values():
+        evidence["level"] = "note"  # The request turns reasoning off, and holds some.
     if written not in allowed:
         counts = f"{count(written.count(opener), 'opening tag')} and {count(written.count(closer), 'closing tag')}"
         yield UNBALANCED(

@@ -163,6 +163,8 @@ def role_tokens(model: Model, run: Run) -> Iterator[Fault]:
         unwritten |= {_loose(token): token for token in written if _loose(token) == _loose(role_token)}
         close = difflib.get_close_matches(_loose(role_token), unwritten, n=1, cutoff=0.88)
         close = [name for name in close if ("/" in name) == ("/" in _loose(role_token)) and not re.search(r"\d", name)]
+        if role_token not in plain:  # A vocabulary may keep the tokens of a format that this model does not have.
+            close = [name for name in close if any(name[0] == each[0] for each in (role_token, *written))]
         kin = [
             token
             for token in written

@@ -62,7 +62,7 @@ NO_TOOLS = TOOLS.warn(
 BRACES = TOOLS.warn(
     "doubled-braces",
     "The prompt shows JSON with doubled braces.",
-    "only a Python format string needs them doubled. The model copies the example, and its JSON is invalid.",
+    "only a Python format string needs them doubled. A model that copies the example writes invalid JSON.",
     "write single braces, unless the model was trained with this text",
 )
 

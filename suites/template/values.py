@@ -33,7 +33,7 @@ _CHANGES: dict[str, tuple[str, Level]] = {
 
 def dropping(kinds: Kinds, name: str, what: str, level: Level = "fail", **more: str) -> Kind:
     cause = "it is left out without an error, so the model never sees it."
-    fix = "write that text into the prompt, or refuse the chat with raise_exception"
+    fix = "write that text into the prompt"
     return kinds.declare(level, f"{name}-dropped", f"{{renderer}} drops {what}.", cause, fix, effect="drops", **more)
 
 

@@ -10,6 +10,7 @@ from pytest_tokcheck.inputs.words import SENTENCES
 from pytest_tokcheck.tokenizing.round_trip import classify, is_harmed, round_trip_of
 from pytest_tokcheck.tokenizing.views import RAW, AddedToken, View, byte_level_spelling
 
+_ONLY_THE_FILE = " AutoTokenizer hides this here. transformers 4, TGI and other readers of the file do not."
 _MOST_WORDS = 300  # added ones that are looked for in the vocabulary
 
 
@@ -68,6 +69,7 @@ def _corrupted_words(model: Model, view: View, plain: dict[int, AddedToken]) -> 
                 if view.byte_level
                 else "The rest of the word is then encoded as a new text, which gains a space."
             )
+            + ("" if view is model.tokenizer.view else _ONLY_THE_FILE)
         ),
         fix=(
             f"in {RAW} and tokenizer_config.json, "

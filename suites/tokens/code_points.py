@@ -49,7 +49,8 @@ def code_points(model: Model, run: Run) -> Iterator[Fault]:
     """Every character survives encoding and decoding, in both views.
 
     `standard` tries every assigned code point outside the private planes, and `nightly` all 1.1 million. A tokenizer
-    that was not built to spell any text, such as BERT's or T5's, is skipped.
+    that was not built to spell any text, such as BERT's or T5's, is skipped. The loss of control characters that no
+    text holds is a note.
 
     Example: SmolLM2 has no token for six control characters, and drops them without a trace.
 
@@ -71,6 +72,8 @@ def code_points(model: Model, run: Run) -> Iterator[Fault]:
             by_cause.setdefault(blame(view, cases[0]), []).extend(cases)
         for part, cases in by_cause.items():
             yield LOST(
+                level="note" if all(_is_unused_control(case[1]) for case in cases) else "warn",
+                same_as=("tokens.added/garbled",) if part.startswith("the added token") else (),
                 step=re.split("[(,]", part)[0].removeprefix("the ").partition(" token ")[0],
                 some_are=count(len(cases), "character", "is", "are"),
                 characters=ranges((ord(case[1]) for case in cases), "U+{:04X}"),
@@ -79,9 +82,14 @@ def code_points(model: Model, run: Run) -> Iterator[Fault]:
                 actual=quote(view.decode(view.encode(cases[0]))),
                 labels=("", "text", "decoded"),
                 cause=f"In {view.name}, {part} changes it. The model never sees these characters.",
-                fix="if they matter in your input, replace them before encoding, or restore that part of the tokenizer",
+                fix="replace them before encoding; or, if the tokenizer once kept them, restore it",
                 file=RAW if model.tokenizer.raw else "",
             )
+
+
+def _is_unused_control(char: str) -> bool:
+    """Neither text nor a terminal's output holds it."""
+    return unicodedata.category(char) == "Cc" and char not in "\t\n\r\x1b"
 
 
 def _is_unknown(view: View, case: str) -> bool:

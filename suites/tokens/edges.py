@@ -147,6 +147,7 @@ def missing_bos(model: Model, run: Run) -> Iterator[Fault]:
             if ids and start[0] not in ids[:3]:
                 yield NOT_IN_CHATS(
                     token=view.name_of(start[0]),
+                    same_as=("tokens.missing-bos/flag-disagrees",),
                     chat=chat,
                     expected=view.show_near(start + ids, width=4),
                     actual=view.show_near(ids, width=4),

@@ -61,7 +61,8 @@ def special_flags(model: Model, run: Run) -> Iterator[Fault]:
         for text in run.each(texts.ORDINARY):
             if hidden := [view.piece(n) for n in view.encode(text) if _is_hidden(view, n) and view.piece(n) in text]:
                 kind = MARKUP_HIDDEN if hidden[0].startswith("<") else TEXT_HIDDEN
-                yield _flag(model, view, kind, listing(map(quote, hidden)), hidden, text, special=False)
+                hidden = list(dict.fromkeys((*hidden, *_hidden_by_the_file_alone(model, view))))
+                yield _flag(model, view, kind, listing(map(quote, hidden), 4), hidden, text, special=False)
         inside = [view.piece(n) for n in _inside_replies(model) if _is_hidden(view, n)]
         # Parsers look for XML-like tags in the text. Other special tokens are meant to be read as ids.
         tags = [text for text in inside if re.fullmatch(r"</?\w+>", text)]
@@ -80,6 +81,12 @@ def special_flags(model: Model, run: Run) -> Iterator[Fault]:
             cause="They are hidden along with the end-of-turn token.",
             fix="to parse them, decode with skip_special_tokens=False",
         )
+
+
+def _hidden_by_the_file_alone(model: Model, view: View) -> list[str]:
+    of_the_format = (*model.chat.control_ids, *model.stops.ids)
+    hidden = [token for token in view.added.values() if token.special and token.id not in of_the_format]
+    return [token.text for token in hidden if not _is_hidden(model.tokenizer.view, token.id)]
 
 
 def _only_the_file_shows(model: Model, token_id: int) -> bool:
