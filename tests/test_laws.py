@@ -256,7 +256,7 @@ def test_each_fixed_bug_of_the_corpus_is_named_before_and_not_after(corpus, tmp_
         results = run_checks(
             corpus / "fixes" / f"{name}.{side}.jinja", "[ts][et][mo]p*", home=tmp_path, profile="quick"
         )
-        return keys(results, ("fail", "warn", "note"))
+        return {key for result in results.values() for each in result.findings for key in (each.key, *each.covers)}
 
     index = json.loads((corpus / "fixes" / "index.json").read_text())
     assert NAMED_BY.keys() == {entry["name"] for entry in index if "needs" not in entry}

@@ -27,7 +27,8 @@ def repo(make):
 
 @pytest.fixture
 def broken(repo):
-    return repo.edit("generation_config.json", eos_token_id=0)
+    (repo.path / "generation_config.json").write_text('{"eos_token_id": 0}')
+    return repo
 
 
 def test_without_a_model_nothing_changes_and_nothing_heavy_is_imported(tmp_path):

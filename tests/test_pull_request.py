@@ -41,7 +41,7 @@ def test_a_template_edit(repo, tmp_path):
     assert text.count('writes "cheerful" in place of "helpful"') == 1
     assert "<ins><b>`cheerful`</b></ins>" in head
     assert "1 change" in text
-    assert "Both sides have 2 warnings" in text
+    assert "Both sides have 1 warning" in text
     added, removed, name = git(repo.path, "diff", "--numstat", "HEAD^1", "snapshots").split()
     assert (name, int(added) + int(removed) <= 12) == ("snapshots/model/chats.snap", True)
 
@@ -74,7 +74,8 @@ def test_new_and_fixed_findings_in_each_format(make, tmp_path):
              for more in ({}, {"reasoning_content": "Hm."})]  # fmt: skip
     (tmp_path / "log.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
     reports = [f"--report=report.{kind}" for kind in ("json", "md", "html")]
-    run = run_command(tmp_path, "diff", "old", "new", "--chat", "log.jsonl", "--profile=quick", *reports)
+    options = ("--profile=quick", "--runtime=transformers-4")
+    run = run_command(tmp_path, "diff", "old", "new", "--chat", "log.jsonl", *options, *reports)
     (compared,) = run.report()["comparisons"]
     assert (run.status, run.report()["verdict"]) == (1, "changed"), run.output
     assert ["drops text of the chat" in change["title"] for change in compared["changes"]] == [True, False]

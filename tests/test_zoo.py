@@ -85,11 +85,10 @@ def test_every_check_passes_on_a_healthy_model(make, tmp_path):
     assert {check: result.reason for check, result in results.items() if result.outcome != "pass"} == {}
 
 
-def test_the_other_healthy_twin_has_only_its_real_fault(make):
+def test_the_other_healthy_twin_passes(make):
     results = run_checks(make("smollm"))
-    assert [check for check, result in results.items() if result.outcome not in ("pass", "skip")] == [
-        "tokens.code-points"
-    ]
+    assert [check for check, result in results.items() if result.outcome not in ("pass", "skip")] == []
+    assert [finding.level for finding in results["tokens.code-points"].findings] == ["note"]
 
 
 def test_every_check_has_its_doc_entry():

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     metavar="FILE",
     help="Compare your own requests too: an OpenAI request body, or a JSON Lines log of them.",
 )
-@flags("report", "profile", "trust-remote-code")
+@flags("report", "profile", "runtime", "trust-remote-code")
 def diff(old: str, new: str, chat: Path | None, **given: Any) -> int:
     """Say what changed in behaviour, which findings are new or fixed, and whether that is safe to merge.
 
