@@ -26,7 +26,7 @@ LAYERS = (
     "tokenizing",
     "model",
     "observing",
-    "training peers endpoints parsers",
+    "consumers training peers endpoints parsers",
     "snapshots",
     "engine",
     "suites reports",

@@ -3,9 +3,11 @@
 import copy
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 
@@ -94,3 +96,83 @@ def collator_of(trainer: Any) -> Any:
     """A copy of the trainer's collator, which is given only the columns that it would get in training."""
     twin = copy.copy(trainer)  # The method stores the model's signature on the trainer.
     return twin._get_collator_with_removed_columns(copy.deepcopy(trainer.data_collator), description=None)
+
+
+def dispatch_mode(handle: Callable[[Any, Any, Any], Any]) -> Any:
+    """A context in which each operation of torch goes through `handle(operation, args, kwargs)`."""
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Mode(TorchDispatchMode):  # type: ignore[misc]
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # That would import the compiler, which takes a second.
+
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if torch.is_inference_mode_enabled():  # Operations such as linear() then come whole.
+                with self:
+                    if (result := func.decompose(*args, **kwargs or {})) is not NotImplemented:
+                        return result
+            return handle(func, args, kwargs or {})
+
+    return Mode()
+
+
+def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+    from torch.utils._pytree import tree_map
+
+    return tree_map(change, tree)
+
+
+def without_initial_weights() -> Any:
+    try:
+        from transformers.initialization import no_init_weights
+    except ImportError:  # transformers 4
+        from transformers.modeling_utils import no_init_weights
+    return no_init_weights()
+
+
+def built_from_config(model_class: Any, config: Any) -> Any:
+    """The Auto classes' from_config() for any class."""
+    import torch
+
+    return model_class._from_config(config, dtype=torch.float32)
+
+
+def classes_by_task() -> dict[str, dict[str, Any]]:
+    """The names of the classes that each Auto class picks, by model_type."""
+    from transformers.models.auto import modeling_auto
+
+    tables = {name: table for name, table in vars(modeling_auto).items() if name.endswith("_MAPPING_NAMES")}
+    return {name.removesuffix("_MAPPING_NAMES"): table for name, table in tables.items() if name.startswith("MODEL")}
+
+
+def processor_classes(config: Any) -> list[Any]:
+    """Those of the model's image processor or feature extractor that can run here."""
+    from transformers.models.auto.feature_extraction_auto import FEATURE_EXTRACTOR_MAPPING
+    from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING
+
+    found = IMAGE_PROCESSOR_MAPPING.get(type(config), None) or FEATURE_EXTRACTOR_MAPPING.get(type(config), None)
+    classes = found.values() if isinstance(found, dict) else found if isinstance(found, tuple) else [found]
+    return [each for each in classes if each and not getattr(each, "is_dummy", False)]
+
+
+@contextmanager
+def without_video_processor() -> Iterator[None]:
+    """A processor loads its part for videos even for images, and that part needs torchvision."""
+    from unittest.mock import patch
+
+    from transformers import processing_utils
+    from transformers.utils import is_torchvision_available
+
+    parts, mixin = getattr(processing_utils, "MODALITY_TO_AUTOPROCESSOR_MAPPING", None), processing_utils.ProcessorMixin
+    if is_torchvision_available() or parts is None:
+        yield
+        return
+    check, part_for = mixin.check_argument_for_proper_class, type(parts).__getitem__
+    absent = SimpleNamespace(from_pretrained=lambda *_, **__: None)
+    with (
+        patch.object(type(parts), "__getitem__", lambda me, key: absent if "video" in key else part_for(me, key)),
+        patch.object(mixin, "check_argument_for_proper_class", lambda me, name, part: part and check(me, name, part)),
+    ):
+        yield

@@ -35,7 +35,7 @@ def _working(device: str) -> Iterator[None]:
         raise Skip(f"{device} ran out of memory: free some, or choose another --tokcheck-device") from None
 
 
-def _own_random_state(device: str) -> Any:
+def own_random_state(device: str) -> Any:
     """Loading draws random numbers. Without a list of devices, torch would start every GPU to save its state."""
     import torch
 
@@ -100,7 +100,7 @@ def load(
 ) -> "TorchModel":
     """A model that takes images loads whole: its text-only class has other module names than an adapter may use."""
     device = placement.device
-    with _working(device), _own_random_state(device):
+    with _working(device), own_random_state(device):
         import transformers
 
         options: dict[str, Any] = {"dtype": choose_dtype(device, saved_as), "trust_remote_code": trust_remote_code}

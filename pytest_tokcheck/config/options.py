@@ -21,6 +21,7 @@ Suite = Literal[
     "stream",
     "stop",
     "parse",
+    "dryrun",
     "generate",
     "snapshot",
     "base",
@@ -168,7 +169,8 @@ class Options:
     generate: str = _setting(
         "auto",
         Literal["auto", "always", "never"],
-        "Whether to load the weights: always, if they fit in memory. Default: auto, if they are small too.",
+        "Whether to load the weights: always, if they fit in memory. Default: auto, if they are small too. With never, "
+        "there is no dry run either.",
     )
     device: str = _setting(
         "auto",

@@ -8,7 +8,7 @@ from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.errors import Inapplicable, Skip, Unasked, Unusable
 from pytest_tokcheck.model.model import Model
-from pytest_tokcheck.model.weights import has_weights
+from pytest_tokcheck.model.weights import TURNED_OFF, has_weights
 
 
 class Need(Enum):
@@ -18,6 +18,7 @@ class Need(Enum):
     DATA = auto()
     ENDPOINT = auto()
     BASE = auto()
+    DRY_RUN = auto()  # leave to run the model's consumers
     GENERATIVE = auto()  # a model that writes text, and no encoder
     TEMPLATE = auto()  # in Jinja
     RENDERER = auto()  # that, or code that builds prompts
@@ -43,7 +44,7 @@ class Cost(IntEnum):
 
 # A check with none of these judges only the model's own small files.
 OUTSIDE_THE_FILES = frozenset(
-    (Need.DATA, Need.ENDPOINT, Need.BASE, Need.TENSORS, Need.WEIGHTS, Need.OTHER_FORMS, Need.SNAPSHOTS)
+    (Need.DATA, Need.ENDPOINT, Need.BASE, Need.TENSORS, Need.WEIGHTS, Need.OTHER_FORMS, Need.SNAPSHOTS, Need.DRY_RUN)
 )
 
 
@@ -79,6 +80,7 @@ _REQUIREMENTS: dict[Need, Callable[[Model], object]] = {
     Need.DATA: lambda m: _given(_has_rows(m), "fine-tuning rows", "--tokcheck-data FILE"),
     Need.ENDPOINT: lambda m: _given(m.options.endpoint, "a running server", "--tokcheck-endpoint KIND=TARGET"),
     Need.BASE: lambda m: m.base,
+    Need.DRY_RUN: lambda m: _skip_unless(m.options.generate != "never", TURNED_OFF),
     Need.GENERATIVE: _require_generation,
     Need.TEMPLATE: lambda m: m.chat.template,
     Need.RENDERER: lambda m: m.chat.renderer,

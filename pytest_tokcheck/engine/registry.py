@@ -24,7 +24,7 @@ OnSkip = Callable[[Model, Skip], Fault | None]
 _PACKAGE = "pytest_tokcheck.suites"
 # In their suites, these name the cause of what the others would only see the effect of.
 _FIRST: tuple[str, ...] = ("files.load", "template.renders", "generate.tied-head", "parity.vocabulary")
-_FIRST += ("endpoint.answers", "endpoint.chat-prompt", "endpoint.raw-prompt")
+_FIRST += ("dryrun.class", "endpoint.answers", "endpoint.chat-prompt", "endpoint.raw-prompt")
 
 
 @dataclass(frozen=True)

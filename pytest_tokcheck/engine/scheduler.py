@@ -32,21 +32,29 @@ _RENDERED = {Need.CONVERSATIONS, Need.CASES}
 
 
 def _place(check: Check) -> tuple[bool, bool, int, int]:
-    """The worker at the far end imports torch, and then renders the conversations."""
+    """The worker at the far end imports torch."""
     group = next((n for n, need in enumerate(_SHARED) if need in check.needs), len(_SHARED))
     group += bool(check.needs & _RENDERED)
     return not check.loads, Need.TORCH in check.needs, group, -check.cost
 
 
+def _is_a_dry_run(check: Check) -> bool:
+    """transformers must see torch for it."""
+    return check.needs >= {Need.DRY_RUN, Need.TORCH}
+
+
 class _Board:
     """One model's checks, as the front and the threads that feed the workers see them."""
 
-    def __init__(self, source: Source, repo: HubRepo | None, checks: list[Check], *, front_works: bool) -> None:
+    def __init__(
+        self, source: Source, repo: HubRepo | None, checks: list[Check], *, front_works: bool, has_dry_run: bool
+    ) -> None:
         self.source = source
         self._repo = repo
         self._places = {check.id: n for n, check in enumerate(checks)}
         self._waiting = list(self._places)
         self._rendering = {check.id for check in checks if check.needs & _RENDERED}
+        self._dry_runs = {check.id for check in checks if _is_a_dry_run(check) and has_dry_run}
         self._renderer: int | None = None  # the start of the worker that has rendered the conversations
         self._front_works = front_works
         self._running: set[str] = set()
@@ -65,7 +73,7 @@ class _Board:
     def _feed(self, worker: Worker, start: int, dismiss: bool) -> None:
         check_id = None
         try:
-            while (check_id := self._take(start)) and (answer := worker.run(self.source, self._repo, check_id)):
+            while (check_id := self._take(worker, start)) and (answer := worker.run(self.source, self._repo, check_id)):
                 with self._changed:
                     self._answers[check_id] = answer
                     self._running.remove(check_id)
@@ -78,9 +86,10 @@ class _Board:
                 self._at_work -= 1
                 self._changed.notify_all()
 
-    def _take(self, start: int) -> str | None:
+    def _take(self, worker: Worker, start: int) -> str | None:
         with self._changed:
             free = [each for each in self._waiting if each not in self._rendering or self._renderer in (None, start)]
+            free = [each for each in free if worker.with_torch or each not in self._dry_runs]
             if not free:
                 return None
             self._running.add(check_id := min(free, key=lambda each: abs(self._places[each] - start)))
@@ -154,11 +163,13 @@ class Scheduler:
             return
         # A front that works has imported torch already.
         ordered = [c for c in shared if Need.TORCH not in c.needs] if front_works else sorted(shared, key=_place)
-        self._board = _Board(source, model.files.repo, ordered, front_works=front_works)
+        has_dry_run = self._examiner.options.generate != "never" and any(map(_is_a_dry_run, ordered))
+        self._board = _Board(source, model.files.repo, ordered, front_works=front_works, has_dry_run=has_dry_run)
         starts = _starts(ordered, model)[front_works : _cores() if len(shared) >= _WORTH_IT else 1]
         with suppress(OSError):
             while len(self._workers) < len(starts):
-                self._workers.append(Worker(self._examiner.options))
+                is_at_far_end = len(self._workers) == min(1, len(starts) - 1)
+                self._workers.append(Worker(self._examiner.options, with_torch=has_dry_run and is_at_far_end))
         for worker, start in zip(self._workers, starts, strict=False):
             self._board.employ(worker, start, dismiss=not self._planned)
 

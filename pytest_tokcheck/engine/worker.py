@@ -31,10 +31,11 @@ _ENVIRONMENT |= {"MALLOC_TOP_PAD_": "33554432", "MALLOC_TRIM_THRESHOLD_": "26843
 
 
 class Worker:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, *, with_torch: bool) -> None:
+        self.with_torch = with_torch
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, options), daemon=True)
+        self._process = context.Process(target=_serve, args=(theirs, options, with_torch), daemon=True)
         with theirs, _apart_from_the_user():
             self._process.start()
 
@@ -88,18 +89,23 @@ def _end_with_the_front() -> None:
     os._exit(1)
 
 
-def _serve(connection: Connection, options: Options) -> None:
+def _hide_torch_from_transformers() -> None:
+    """A check can still import it."""
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    with quiet():
+        from transformers import AutoTokenizer  # noqa: F401
+    del sys.modules["torch"]
+
+
+def _serve(connection: Connection, options: Options, with_torch: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The front decides what an interrupt means.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # The user's process may ignore it.
     threading.Thread(target=_end_with_the_front, daemon=True).start()
     for stream in (1, 2):  # What a library prints is not part of the run's output.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     gc.set_threshold(1_000_000)
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    with quiet():
-        from transformers import AutoTokenizer  # noqa: F401
-    # transformers now believes that there is no torch. A check that needs it can still import it.
-    del sys.modules["torch"]
+    if not with_torch:
+        _hide_torch_from_transformers()
     examiner, loaded = Examiner(options), None
     with suppress(EOFError):  # The front has gone.
         while True:

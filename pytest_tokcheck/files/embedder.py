@@ -64,6 +64,9 @@ class Embedder:
         routes = _routes(given)
         modules = next((route for route in routes if given.root / route[0].path == model_folder.root), routes[0])
         self.pads = not modules[0].type.endswith(".StaticEmbedding")
+        self.later_paths = [module.path for module in modules[1:] if _is_plain(module.path)]
+        is_known = (each.type.startswith("sentence_transformers.") for each in _modules(given))
+        self.has_own_code = not all(is_known) or not all(not each.path or _is_plain(each.path) for each in modules)
         paths = [f"{module.path}/config.json" for module in modules if module.type.endswith("Pooling")]
         self.pooling_file = next(iter(paths), "")
         self.lacks_pooling_file = self.pooling_file.count("/") == 1 and self.pooling_file not in given

@@ -101,6 +101,7 @@ class StoredTensors(Tensors):
     def __init__(self, folder: Folder, *, adapter: bool = False) -> None:
         self._folder = folder
         self._headers: dict[str, dict[str, Tensor]] = {}
+        self.format: object = None  # the library that saved them, once a file is opened
         files = folder.matching(ADAPTER_FILE) if adapter else folder.matching("model.safetensors")
         index = {} if files or adapter else folder.json("model.safetensors.index.json").get("weight_map")
         if index and isinstance(index, dict) and set(index.values()) & folder.names:
@@ -115,6 +116,10 @@ class StoredTensors(Tensors):
     def names(self) -> list[str]:
         return list(self._files)
 
+    @property
+    def one_of_each_file(self) -> list[str]:
+        return list({file: name for name, file in self._files.items()}.values())
+
     def get(self, name: str) -> Tensor | None:
         return self._header(self._files[name]).get(name) if name in self._files else None
 
@@ -126,7 +131,7 @@ class StoredTensors(Tensors):
 
     def _header(self, file: str) -> dict[str, Tensor]:
         if file not in self._headers:
-            self._headers[file] = _read_header(self._folder, file)
+            self._headers[file], self.format = _read_header(self._folder, file)
         return self._headers[file]
 
 
@@ -136,7 +141,7 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[int, int]
 
 
-def _read_header(folder: Folder, file: str) -> dict[str, Tensor]:
+def _read_header(folder: Folder, file: str) -> tuple[dict[str, Tensor], object]:
     if file not in folder:
         raise DamagedWeights(file, "is named in the index, and is missing")
     if not folder.repo:
@@ -145,17 +150,18 @@ def _read_header(folder: Folder, file: str) -> dict[str, Tensor]:
     length = int.from_bytes(_read(folder, file, 0, 8), "little")
     try:
         header = msgspec.json.decode(_read(folder, file, 8, length) if length <= _MAX_HEADER_BYTES else b"", type=dict)
-        header.pop("__metadata__", None)
+        about = header.pop("__metadata__", None)
         entries = msgspec.convert(header, dict[str, _Entry])
     except (msgspec.MsgspecError, ValueError, RecursionError):
         raise DamagedWeights(file, "has no safetensors header") from None
     end = 8 + length + max((entry.data_offsets[1] for entry in entries.values()), default=0)
     if not folder.repo and (size := (folder.root / file).stat().st_size) < end:
         raise DamagedWeights(file, f"is cut short: {size:,} of {end:,} bytes")
-    return {
+    tensors: dict[str, Tensor] = {
         name: _Stored(file, name, entry.shape, entry.dtype, folder, 8 + length + entry.data_offsets[0])
         for name, entry in entries.items()
     }
+    return tensors, about.get("format") if isinstance(about, dict) else None
 
 
 def require_real_file(folder: Folder, file: str) -> None:

@@ -15,6 +15,7 @@ from pytest_tokcheck.tokenizing.tokenizer import BARE_TEMPLATE, Tokenizer
 
 GIB = 2**30
 MAX_UNASKED_ON_CPU = 2 * GIB  # of files. More would take minutes.
+TURNED_OFF = "generation is turned off: pass --tokcheck-generate auto"
 _INSIST = "pass --tokcheck-generate always"
 
 
@@ -85,7 +86,7 @@ class Weights:
         """Raises Skip if the weights are not to be loaded."""
         self.require_present()
         if self._options.generate == "never":
-            raise Skip("generation is turned off: pass --tokcheck-generate auto")
+            raise Skip(TURNED_OFF)
         return self._place()
 
     def _place(self) -> devices.Placement:

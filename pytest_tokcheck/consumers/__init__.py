@@ -1,0 +1,1 @@
+"""What really reads a model folder, run without the weights: its class, processor, PEFT and sentence-transformers."""

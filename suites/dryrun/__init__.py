@@ -1,0 +1,1 @@
+"""Hand the folder to what will really read it, without the weights."""
