@@ -19,6 +19,7 @@ from pytest_tokcheck.snapshots.chats import ALL_IDS, CHATS, CODE
 from pytest_tokcheck.snapshots.digests import ENCODING, VOCABULARY
 from pytest_tokcheck.snapshots.document import RECORD_AGAIN, Section, dump, parse
 from pytest_tokcheck.snapshots.endpoint import endpoint_topic
+from pytest_tokcheck.snapshots.media import MEDIA
 from pytest_tokcheck.snapshots.special import SPECIAL
 from pytest_tokcheck.snapshots.texts import STOPS, STREAMS, TEXTS
 from pytest_tokcheck.snapshots.topic import BadInput, Topic, changed_in_views
@@ -31,7 +32,7 @@ _WHOSE_IDS = "whose ids these are"
 
 
 SNAPSHOTS = Kinds("snapshot.*")
-_TOPICS = ("texts", "chats", "streams", "stops", "special", "vocabulary", "encoding", "generation", "endpoint")
+_TOPICS = ("texts", "chats", "streams", "stops", "special", "vocabulary", "encoding", "media", "generation", "endpoint")
 CHANGED = SNAPSHOTS.fail("changed-{section}", "{subject} changed, in {some} of {all}.")
 TEMPLATE_GONE = Kinds("snapshot.chats").fail("template-gone", "The chat template has gone.")
 UNCOMPARED = SNAPSHOTS.fail(
@@ -46,12 +47,12 @@ UNRECORDED = SNAPSHOTS.warn("inputs-unrecorded", "{inputs} of your settings went
 
 
 def _uncompared(topic: str, model: Model, skip: Skip) -> Fault | None:
-    """What was recorded is compared, or the run fails. Weights are wanted only by a strict run that may load them."""
+    """What was recorded is compared, or the run fails. Only a strict run that may use torch wants what needs it."""
     options = model.options
     path = options.snapshot_folder(model.source) / f"{topic}.snap"
     if model.source.objects or options.snapshot_update or not path.exists():
         return None
-    if topic == "generation" and (options.generate == "never" or not options.strict):
+    if topic in ("generation", "media") and (options.generate == "never" or not options.strict):
         return None
     file = path.relative_to(options.home).as_posix()
     return UNCOMPARED(
@@ -153,6 +154,25 @@ def encoding(model: Model, run: Run) -> Iterator[Fault]:
     Fix: undo the change, or record it with `--snapshot-update`.
     """
     return _compare(ENCODING, model, run)
+
+
+@check(
+    "snapshot.media", Need.SNAPSHOTS, Need.DRY_RUN, Need.TOKENIZER, Need.TORCH, on_skip=partial(_uncompared, "media")
+)
+def media(model: Model, run: Run) -> Iterator[Fault]:
+    """The processor gives images and audio the numbers of tokens that were recorded.
+
+    A strict run passes with a baseline that lacks this file.
+
+    Example: `max_pixels` is lowered, so each image gets a quarter of its tokens.
+
+    Fix: undo the change, or record it with `--snapshot-update`.
+    """
+    folder = run.options.snapshot_folder(model.source)
+    if not run.options.snapshot_update and not (folder / "media.snap").exists():
+        MEDIA.applies(model)
+        raise Skip("no baseline: record one with --snapshot-update")
+    return _compare(MEDIA, model, run)
 
 
 @check("snapshot.generation", Need.SNAPSHOTS, Need.GENERATIVE, Need.WEIGHTS, on_skip=partial(_uncompared, "generation"))

@@ -1,12 +1,16 @@
 """A GGUF file on the Hub, of any size. Only its header is fetched."""
 
+import os
 import re
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from pytest_tokcheck.backends.gguf_header import Header, parse_header, read_header
 from pytest_tokcheck.backends.hub import MAX_UNASKED_DOWNLOAD, HubRepo
 from pytest_tokcheck.core.errors import NotFound, Skip
+from pytest_tokcheck.core.scratch import scratch_folder
 from pytest_tokcheck.core.storage import write_atomically
 
 _SIZE = struct.Struct("<Q")
@@ -47,6 +51,20 @@ def _by_ranges(repo: HubRepo, name: str) -> tuple[Path, Header]:
     write_atomically(vocabulary, _without_tensors(start))
     write_atomically(kept, _SIZE.pack(size) + start)
     return vocabulary, header
+
+
+@contextmanager
+def as_whole_file(path: Path) -> Iterator[Path]:
+    """For a file of which only the header was fetched, one of its real size that takes no room."""
+    kept = path.with_name(f"{path.name}.header")
+    if not kept.is_file():
+        yield path
+        return
+    stored = kept.read_bytes()
+    with scratch_folder() as scratch:
+        (scratch / path.name).write_bytes(stored[_SIZE.size :])
+        os.truncate(scratch / path.name, _SIZE.unpack_from(stored)[0])
+        yield scratch / path.name
 
 
 def _without_tensors(start: bytes) -> bytes:

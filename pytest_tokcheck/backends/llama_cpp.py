@@ -1,4 +1,4 @@
-"""Ids from llama.cpp, through its `llama-tokenize`."""
+"""Ids from llama.cpp, and what its loader says of a file."""
 
 import json
 import re
@@ -10,10 +10,29 @@ from pathlib import Path
 from pytest_tokcheck.core.errors import Skip, first_line
 
 PROGRAM = "llama-tokenize"
+LOADER = "llama-fit-params"
 
 
 def is_installed() -> bool:
     return shutil.which(PROGRAM) is not None
+
+
+def can_load() -> bool:
+    return shutil.which(LOADER) is not None
+
+
+def loading_error(path: Path) -> str | None:
+    """That program loads a model without reading or allocating its tensors."""
+    command = [LOADER, "--model", str(path), "--ctx-size", "256", "--verbose"]
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=120, check=False)
+    except (subprocess.SubprocessError, OSError) as error:
+        raise Skip(f"{LOADER} does not run ({first_line(error)})") from None
+    log = done.stderr.decode(errors="replace")
+    said = re.search(r"error loading model[^:\n]*: (.+)|(GGML_ASSERT.+)|gguf_init_from_file\w*: (.+)", log)
+    if done.returncode and not said:
+        raise Skip(f"{LOADER} ends with the status {done.returncode}, and does not say why")
+    return " ".join(said[said.lastindex or 0].split())[:300] if said and done.returncode else None
 
 
 class LlamaCpp:

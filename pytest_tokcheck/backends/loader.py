@@ -88,3 +88,11 @@ def default_stop_ids(folder: Path) -> list[int] | None:
         except Exception:
             return None
     return [] if ids is None else list(ids) if isinstance(ids, list | tuple) else [ids]
+
+
+def generation_settings() -> frozenset[str]:
+    """The names that generation_config.json may hold."""
+    with quiet():
+        from transformers import GenerationConfig
+
+        return frozenset(GenerationConfig().to_dict())

@@ -95,10 +95,11 @@ class Options:
         metavar="M",
         resolve=values.base,
     )
-    against: tuple[Path | str, ...] = _setting(  # a string is a KerasHub preset
+    against: tuple[Path | values.Python | str, ...] = _setting(  # a string is a KerasHub preset
         (),
         _Text,
-        "Another form of the model: a .gguf, a SentencePiece file, tekken.json, keras:PRESET or a folder.",
+        "Another form of the model: a .gguf, a SentencePiece file, tekken.json, keras:PRESET or a folder. "
+        "python:PATH is the same folder, as the libraries of that interpreter load it.",
         metavar="PATH",
         resolve=values.other_form,
         repeatable=True,

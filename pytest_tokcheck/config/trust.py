@@ -54,7 +54,7 @@ def what_it_risks(name: str, value: Any, home: Path) -> str | None:
 
 def _risk_of_path(name: str, label: str, home: Path) -> str | None:
     path = Path(os.path.realpath(locate(label, home)))
-    if name == "against" and label.startswith("keras:"):
+    if name == "against" and label.startswith(("keras:", "python:")):
         return "runs code"
     if not path.is_relative_to(home.resolve()):
         return f"{'writes' if name == 'report' else 'reads'} a file outside its folder"

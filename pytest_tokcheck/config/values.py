@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,7 +60,14 @@ def report_file(value: str, place: Place) -> Path:
     return path
 
 
-def other_form(value: str, place: Place) -> Path | str:
+@dataclass(frozen=True)
+class Python:
+    path: Path
+
+
+def other_form(value: str, place: Place) -> Path | Python | str:
+    if value.startswith("python:"):
+        return _python(value.removeprefix("python:"), place)
     preset = value.removeprefix("keras:")
     path = locate(preset, place.folder)
     if preset != value:
@@ -67,6 +75,15 @@ def other_form(value: str, place: Place) -> Path | str:
     if not path.exists():
         raise UsageError(f"{place.name}: there is not a file or folder {path}.")
     return path
+
+
+def _python(label: str, place: Place) -> Python:
+    """An interpreter, its environment's folder, or its name on PATH."""
+    path = locate(label, place.folder)
+    candidates = (path, path / "bin" / "python", path / "Scripts" / "python.exe", label if "/" not in label else "")
+    if found := next(filter(None, (shutil.which(each) for each in candidates if each)), None):
+        return Python(Path(found))
+    raise UsageError(f"{place.name}: there is no Python at {path}. Give an interpreter, such as .venv/bin/python.")
 
 
 def endpoint(value: str, place: Place) -> tuple[str, str]:

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytest_tokcheck.backends.sentencepiece import is_tiktoken
+from pytest_tokcheck.config.values import Python
 from pytest_tokcheck.core.errors import Skip, Unusable, first_line
 from pytest_tokcheck.files.folder import MISTRAL_FILES, Folder, inspect_file
 from pytest_tokcheck.files.modelfile import modelfile_in
 from pytest_tokcheck.model.model import Model
 from pytest_tokcheck.peers.folder import OtherFolder, open_tokenizer_file
 from pytest_tokcheck.peers.gguf import Gguf
+from pytest_tokcheck.peers.interpreter import Interpreter
 from pytest_tokcheck.peers.keras import Keras
 from pytest_tokcheck.peers.mistral import MistralCommon
 from pytest_tokcheck.peers.peer import Peer
@@ -78,7 +80,9 @@ def _candidates(model: Model) -> Iterator[_Candidate]:
         if folder.root / name not in given:
             yield _Candidate(name, True, partial(_open_new_gguf, folder, name, seen))
     for target in model.options.against:
-        if isinstance(target, str):
+        if isinstance(target, Python):
+            yield _Candidate(f"python:{target.path}", True, partial(Interpreter, target.path, model))
+        elif isinstance(target, str):
             yield _Candidate(f"keras:{target}", True, partial(Keras, target))
         elif target.is_dir():
             yield _Candidate(target.name, True, partial(OtherFolder, target, model))

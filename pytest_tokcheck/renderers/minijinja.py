@@ -9,10 +9,9 @@ from typing import Any, NoReturn
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.errors import Broken, Refused, RenderError
 from pytest_tokcheck.core.lazy import lazy
-from pytest_tokcheck.prompts.dialect import Dialect
-from pytest_tokcheck.prompts.renderer import Renderer, Source
+from pytest_tokcheck.prompts.renderer import Renderer
 from pytest_tokcheck.renderers import Given
-from pytest_tokcheck.template.jinja import Template
+from pytest_tokcheck.template.engines import OtherEngine
 from pytest_tokcheck.template.sandbox import FROZEN_TIME
 
 _FUEL = 50_000_000  # instructions
@@ -23,37 +22,11 @@ def find(given: Given) -> Iterator[Renderer]:
         yield Minijinja(given.template)
 
 
-class Minijinja(Renderer):
+class Minijinja(OtherEngine):
     """TGI has Python's string methods, and unlike transformers sets neither trim_blocks nor lstrip_blocks."""
 
     name = "minijinja"
     runtimes = ("tgi",)
-    worst = "warn"
-
-    def __init__(self, template: Template) -> None:
-        self._template = template
-        self.file, self.tokens, self.arguments = template.file, template.tokens, template.arguments
-
-    def __str__(self) -> str:
-        return str(self._template)
-
-    @property
-    def subject(self) -> str:
-        return "Under minijinja, the template"
-
-    @lazy
-    def source(self) -> Source:
-        return self._template.source
-
-    @lazy
-    def dialect(self) -> Dialect:
-        return self._template.dialect
-
-    def line_in_file(self, chat: Chat, line: int | None) -> int | None:
-        return self._template.line_in_file(chat, line)
-
-    def quote_line(self, chat: Chat, line: int | None) -> str:
-        return self._template.quote_line(chat, line)
 
     def render_as_is(self, chat: Chat, *, now: datetime | None = None) -> str:
         if chat.continues:

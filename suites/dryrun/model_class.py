@@ -18,9 +18,9 @@ from pytest_tokcheck.consumers.model_class import (
 )
 from pytest_tokcheck.core.display import quote
 from pytest_tokcheck.core.errors import Inapplicable, Skip, first_line
+from pytest_tokcheck.core.results import Level
 from pytest_tokcheck.engine.kit import Fault, Kind, Kinds, Model, Need, Run, check
 from pytest_tokcheck.files.config import GENERATION, TOKENIZER_CONFIG
-from pytest_tokcheck.core.results import Level
 
 _BAD_ID = ("files.config-ids/{config}-{name}", "files.config-ids/{config}-{name}-stops", "files.embeddings/used-id")
 _NO_STOP = tuple(f"stop.turn-end/{key}" for key in ("{reply}-runs-on", "reply-runs-on", "no-stop-id"))

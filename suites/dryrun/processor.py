@@ -133,7 +133,7 @@ def _unsound(own: Processor, request: Request, outcome: Outcome, *, is_first: bo
             same_as=_MEDIA_IDS * (not outcome.placeholders),
             **more,
         )
-    if not change:
+    if not change and own.has_files:
         said = first_line(outcome.error) if outcome.error else ""
         raise Skip(f"the dry run raises, and no change to the files shows that they are at fault: {said}")
     who = own.model_class.name if outcome.tokens else "The processor"

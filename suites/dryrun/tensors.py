@@ -13,8 +13,8 @@ from pytest_tokcheck.consumers.model_class import CONFIG, ModelClass, class_name
 from pytest_tokcheck.consumers.peft_adapter import ADAPTER_CONFIG, adapter_misfit, base_classes
 from pytest_tokcheck.core.display import count, listing, quote
 from pytest_tokcheck.core.errors import Inapplicable, Skip, first_line
-from pytest_tokcheck.engine.kit import Fault, Kind, Kinds, Model, Need, Run, check
 from pytest_tokcheck.core.results import Level
+from pytest_tokcheck.engine.kit import Fault, Kind, Kinds, Model, Need, Run, check
 
 # Older versions stored these buffers, and servers read these scales.
 _HARMLESS = re.compile(r"(attn|attention)\.(masked_)?bias$|inv_freq$|position_ids$|[._](k|v|kv|q|prob)_scale$")
@@ -102,7 +102,10 @@ def _misfit(model: Model, own: ModelClass, found: Misfit, stored: Stored) -> Fau
         more |= {"cause": change.blame(own.configs).replace("the same run passes", "all tensors fit"), "fix": fix}
         more["same_as"] = ("generate.shapes/vocab-size",) * ("vocab_size" in change.path)
     if found.mismatched:
-        default: dict[str, Any] = {"cause": "The config and the weights are not of one model.", "fix": "save both again, together"}
+        default: dict[str, Any] = {
+            "cause": "The config and the weights are not of one model.",
+            "fix": "save both again, together",
+        }
         return _mismatch(MISMATCHED, found, CONFIG, **default | more)
     if found.missing:
         default = {"cause": _why_missing(found), "fix": _how_to_save(found)}

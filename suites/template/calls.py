@@ -4,12 +4,14 @@ import ast
 import json
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import groupby
 
-from pytest_tokcheck.conversations.values import Value, without_sentinels
+from pytest_tokcheck.conversations.values import SENTINEL, Value, without_sentinels
 from pytest_tokcheck.core.display import quote
+from pytest_tokcheck.core.results import Level
 from pytest_tokcheck.engine.kit import Case, Fault, Kinds, Model, Need, Run, broken_laws, check, law
 
 from .general import own_texts
@@ -98,6 +100,13 @@ ENCODED_TWICE = CALLS.fail(
     "apply tojson once, and not to a string",
     effect="garbles",
 )
+ROUNDED = CALLS.warn(
+    "number-rounded",
+    "{renderer} rounds a number in a tool call's arguments.",
+    "it writes {rounded} for {number}, so the model reads another value than it wrote.",
+    "have the tool take such numbers as strings, and report it to the makers of the engine",
+    effect="garbles",
+)
 PYTHON_LITERAL = CALLS.note(
     "python-literal",
     "An argument is written as Python's {word}, and not as {right}.",
@@ -164,6 +173,12 @@ def _loss(case: Case, values: list[Value], lost: list[Value]) -> Fault:
     call_id = str(case.chat.messages[name.message]["tool_calls"][name.item].get("id"))
     if lost == [name] and call_id in case.text[start:end]:
         return NAME_IN_ID(place="any")
+    if re.fullmatch(r"\d+\.\d+", lost[0].text) and (rounded := f"{float(lost[0].text):g}") in case.text[start:end]:
+        # An engine does it to every template, so a model's owner can do nothing about it.
+        level: Level = "note" if case.format.renderer.runtimes else "warn"
+        return ROUNDED(
+            rounded=rounded, number=lost[0].text, level=level, at=case.text.index(rounded, start), place="any"
+        )
     none_arrives = all(value in lost for value in arguments)
     # Its name may stand there for its result, or for another call.
     is_alone = len(case.chat.messages) == name.message + 1 and not name.item
@@ -221,6 +236,30 @@ def results_name_their_tool(case: Case) -> Iterator[Fault]:
         if right and written and right not in written and (gap.role == "assistant" or not names_come_last):
             at = gap.start + gap.text.index(written[0])
             yield MISLABELLED(name=without_sentinels(written[0]), at=at, expected=quote(right), place="any")
+
+
+UNATTRIBUTED = CALLS.warn(
+    "result-unattributed",
+    "A tool result is credited to {word}, and not to its tool.",
+    "it reads the result's name, which OpenAI's clients do not send, and ignores its tool_call_id.",
+    MISLABELLED.fix,
+    effect="garbles",
+)
+
+
+@law("template.tool-calls", "results")
+def results_are_known_by_their_id(case: Case) -> Iterator[Fault]:
+    """Where a result with a name gets that name, one with only its call's id gets it too, or nothing."""
+    shape = case.dimensions.get("spelling of calls")
+    if not (shape and shape.name == "unnamed-result" and case.is_single and case.is_faithful):
+        return
+    named = {gap.number: gap for gap in case.without(shape).gaps}
+    for gap in (gap for gap in case.gaps if gap.next_role == "tool" and gap.number in named):
+        call_id = case.chat.messages[gap.number + 1].get("tool_call_id")
+        ours, theirs = (Counter(re.findall(r"\w+", each.text)) for each in (gap, named[gap.number]))
+        stand_ins = [word for word in ours - theirs if word not in (call_id, "None", "null")]
+        if stand_ins and any(SENTINEL.search(word) for word in theirs - ours):
+            yield UNATTRIBUTED(word=quote(stand_ins[0]), at=gap.start + gap.text.rindex(stand_ins[0]), place="any")
 
 
 EMPTY_LABEL = CALLS.warn(

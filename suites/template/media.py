@@ -66,6 +66,8 @@ def each_gets_its_placeholder(case: Case) -> Iterator[Fault]:
         medium, placeholder = kind.removeprefix("input_").removesuffix("_url"), case.format.placeholders.get(kind)
         sent = sum(_how_many(case.format, each, placeholder) for each in types) if placeholder else types.count(kind)
         written = case.frame.count(placeholder) - case.format.plain_prompt.count(placeholder) if placeholder else 0
+        if not placeholder and medium != kind and medium in case.format.placeholders:
+            continue  # Processors and servers give such a part the type that the template knows.
         if written != sent:
             yield (DROPPED if written < sent else REPEATED)(
                 medium=medium,
