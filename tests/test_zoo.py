@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from pytest_tokcheck.conversations.requests import read_request_file
 from pytest_tokcheck.engine.registry import all_checks
 from support.running import problems, run_check, run_checks, text_of
 from support.standins import Engine, serve
-from zoo import all_faults, with_code
+from zoo import all_faults, consumers, with_code
 from zoo.data import CHAT, rendered, replies_only, write_rows
 from zoo.endpoints import AGENT
 from zoo.files import as_embedder
@@ -81,8 +82,25 @@ def test_every_check_passes_on_a_healthy_model(make, tmp_path):
     results |= run_checks(described.edit("tokenizer_config.json", response_template=RESPONSE_TEMPLATE), "parse.resp*")
     for check in ("files.pooling", "files.embedder-limits"):
         results |= run_checks(as_embedder(make("bert", "embedder"), "cls_token"), check)
+    results |= _consumers_of_healthy_models(make)
     assert not problems(results, ("fail", "warn", "error"))
+    if not shutil.which("llama-server"):
+        del results["parity.llama-cpp"]
     assert {check: result.reason for check, result in results.items() if result.outcome != "pass"} == {}
+
+
+def _consumers_of_healthy_models(make):
+    sighted = consumers.as_llava(make("mistral", "llava"))
+    run_checks(sighted, "snapshot.media", snapshot_update=True)
+    results = run_checks(sighted, ["dryrun.processor", "snapshot.media"])
+    results |= run_checks(consumers.as_lora(make("smollm", "lora")), "dryrun.adapter")
+    results |= run_checks(consumers.as_classifier(make("smollm", "classifier")), ["files.labels", "dryrun.batch"])
+    embedder = as_embedder(make("bert", "pooled")).edit("1_Pooling/config.json", word_embedding_dimension=768)
+    results |= run_checks(embedder, "dryrun.embedder")
+    exported = consumers.with_card(consumers.with_gguf(make("smollm", "exported")))
+    exported.write("genai_config.json", {"model": {"context_length": 4096}, "search": {"max_length": 4096}})
+    checks = ["dryrun.gguf", "files.exports", "template.card", "parity.llama-cpp", "parity.configs"]
+    return results | run_checks(exported, checks, against=[f"python:{sys.executable}"])
 
 
 def test_the_other_healthy_twin_passes(make):

@@ -19,10 +19,10 @@ _STAMPS = (
 )
 
 
-def _flat(section: dict[str, Any], start: str = "") -> dict[str, Any]:
+def _flat(section: dict[str, Any], is_version_4: bool, start: str = "") -> dict[str, Any]:
     """With the rotary settings and the type under the names that transformers 5 gives them."""
     section = dict(section)
-    if "rope_parameters" not in section and "rope_theta" in section:
+    if is_version_4 and "rope_theta" in section and "rope_parameters" not in start:
         scaling = dict(section.pop("rope_scaling", None) or {})
         old_name = scaling.pop("type", "default")
         rope = {"rope_type": old_name, **scaling, "rope_theta": section.pop("rope_theta")}
@@ -35,7 +35,7 @@ def _flat(section: dict[str, Any], start: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in section.items():
         if isinstance(value, dict) and "label" not in key:
-            flat.update(_flat(value, f"{start}{key}."))
+            flat.update(_flat(value, is_version_4, f"{start}{key}."))
         elif key not in _STAMPS:
             flat[start + key] = value
     return flat
@@ -43,16 +43,15 @@ def _flat(section: dict[str, Any], start: str = "") -> dict[str, Any]:
 
 def settings(folder: str) -> dict[str, Any]:
     """For each config file, its values as they are resolved, or the error that loading it raises."""
-    from transformers import AutoConfig, GenerationConfig
+    from transformers import AutoConfig, GenerationConfig, __version__
 
     found: dict[str, Any] = {}
     for name, loader in (("config.json", AutoConfig), ("generation_config.json", GenerationConfig)):
         if os.path.exists(os.path.join(folder, name)):  # noqa: PTH110, PTH118
             options = {"trust_remote_code": False} if loader is AutoConfig else {}
             try:
-                found[name] = _flat(
-                    json.loads(loader.from_pretrained(folder, **options).to_json_string(use_diff=False))
-                )
+                values = json.loads(loader.from_pretrained(folder, **options).to_json_string(use_diff=False))
+                found[name] = _flat(values, __version__.startswith("4."))
             except Exception as error:
                 found[name] = f"{type(error).__name__}: {error}"
     return found

@@ -62,11 +62,15 @@ def values_in(section: Mapping[str, Any], path: tuple[str, ...] = ()) -> Iterato
 
 
 def removals(configs: Configs, *files: str, said: object = "") -> list[Change]:
-    """First those of the keys that an error names."""
     changes = [Change(file, path) for file in files for path, _ in values_in(configs.get(file, {}))]
     changes = [each for each in changes if each.path[-1] not in ("model_type", "architectures")]
     changes = [each for each in changes if not each.path[-1].endswith("_config") and "label" not in str(each.path[:-1])]
-    return sorted(changes, key=lambda each: each.path[-1] not in str(said))
+    return by_mention(changes, said)
+
+
+def by_mention(changes: list[Change], said: object) -> list[Change]:
+    """In the order in which an error names their keys, and then the others."""
+    return sorted(changes, key=lambda each: len(str(said).partition(each.path[-1])[0]))
 
 
 def error_of(trial: Callable[..., object], *arguments: Any) -> Exception | None:

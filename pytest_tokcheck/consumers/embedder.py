@@ -7,20 +7,20 @@ from pytest_tokcheck.backends.extras import need
 from pytest_tokcheck.backends.loader import quiet
 from pytest_tokcheck.consumers.batches import PAIR, TEXTS
 from pytest_tokcheck.consumers.controls import Configs, values_in
-from pytest_tokcheck.consumers.model_class import model_class_of, running, write_configs
+from pytest_tokcheck.consumers.model_class import EMBEDDER_SETTINGS, model_class_of, running, write_configs
 from pytest_tokcheck.core.errors import Inapplicable, Skip
 from pytest_tokcheck.files.folder import Folder
 from pytest_tokcheck.model.model import Model
 
-SETTINGS = "config_sentence_transformers.json"
 _CLASSES = ("SentenceTransformer", "CrossEncoder", "SparseEncoder")
+LONGEST = 2100  # tokens
 _MOST_BYTES = 2**27  # of a further module's weights, to be downloaded unasked
 
 
 class SentenceModel:
     def __init__(self, model: Model) -> None:
         self._folder = folder = model.files.given
-        embedder, settings = model.files.embedder, folder.json(SETTINGS)
+        embedder, settings = model.files.embedder, folder.json(EMBEDDER_SETTINGS)
         is_reranker = model.files.card.get("pipeline_tag") == "text-ranking" and model.kind == "encoder"
         if not (embedder or settings or is_reranker):
             raise Inapplicable("the model is no embedder or reranker of sentence-transformers")
@@ -31,7 +31,7 @@ class SentenceModel:
         self.model_class.native  # noqa: B018
         self.kind = settings.get("model_type") or ("SentenceTransformer" if embedder else "CrossEncoder")
         self._parts = {path: _part(folder, path) for path in (embedder.later_paths if embedder else ())}
-        own = {name: folder.json(name) for name in folder.matching(SETTINGS, "sentence_*_config.json")}
+        own = {name: folder.json(name) for name in folder.matching(EMBEDDER_SETTINGS, "sentence_*_config.json")}
         own |= {f"{path}/config.json": part.json("config.json") for path, part in self._parts.items() if part.names}
         self.files = list(own)
         self.configs: Configs = {**self.model_class.configs, **own}
@@ -74,6 +74,12 @@ class SentenceModel:
     def stated_width(loaded: Any) -> int | None:
         width: int | None = getattr(loaded, "get_embedding_dimension", loaded.get_sentence_embedding_dimension)()
         return width
+
+    def take_long_text(self, loaded: Any) -> None:
+        """Longer than the model's limit, if that is within reach."""
+        if self.kind == "SentenceTransformer" and (loaded.max_seq_length or 0) <= LONGEST:
+            with running(loaded):
+                loaded.encode(["word " * LONGEST], show_progress_bar=False)
 
     def vectors(self, loaded: Any) -> tuple[Any, Any]:
         """Of the first text alone, and of all in one batch."""

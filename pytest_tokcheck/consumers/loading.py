@@ -39,9 +39,10 @@ class Misfit:
     @property
     def renaming(self) -> tuple[str, str] | None:
         """An ignored tensor, and the missing one that it most looks like, if they differ in a wrapper's name."""
-        for wanted in self.missing[:3] if self.ignored else ():
+        for wanted in (*self.missing[:3], *self.missing[-1:]) if self.ignored else ():
             stored = max(self.ignored, key=lambda name: _likeness(name.split("."), wanted.split(".")))
-            if _likeness(stored.split("."), wanted.split("."))[0] >= max(len(wanted.split(".")) - 3, 2):
+            lacking = set(wanted.split(".")) - set(stored.split("."))
+            if len(lacking) <= wanted.count(".") // 4:
                 return stored, wanted
         return None
 

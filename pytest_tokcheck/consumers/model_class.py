@@ -16,6 +16,7 @@ from pytest_tokcheck.files.config import GENERATION, TOKENIZER_CONFIG
 from pytest_tokcheck.model.model import Model
 
 CONFIG = "config.json"
+EMBEDDER_SETTINGS = "config_sentence_transformers.json"
 _T = TypeVar("_T")
 _TASKS = {
     "causal": ("MODEL_FOR_IMAGE_TEXT_TO_TEXT", "MODEL_FOR_CAUSAL_LM"),
@@ -85,6 +86,9 @@ class ModelClass:
         self.configs: Configs = {name: model.config.read(name) for name in names if model.config.has(name)}
         listed = self.configs[CONFIG].get("architectures")
         self.declared = listed[0] if isinstance(listed, list) and listed else None
+        # sentence-transformers loads the model without a head, whatever it was saved with.
+        kind = model.files.given.json(EMBEDDER_SETTINGS).get("model_type")
+        self.is_bare = bool(model.files.embedder) and kind in (None, "SentenceTransformer")
         self.has_own_code = "auto_map" in self.configs[CONFIG]
         if self.has_own_code and not class_named(self.declared):
             raise Skip("the model's class is its own code, which a dry run does not run")
@@ -104,6 +108,8 @@ class ModelClass:
     def pick(self, config: Any) -> Any:
         """The class that the Auto class of the model's task picks."""
         named = class_named(self.declared)
+        if self.is_bare and "EncoderModel" not in str(self.declared) and (bare := class_for(config, "MODEL")):
+            return bare
         if named and named.config_class is type(config):
             return named
         tasks = [task for task, table in classes_by_task().items() if named and self.declared in table.values()]

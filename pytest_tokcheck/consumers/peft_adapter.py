@@ -62,6 +62,10 @@ def adapter_misfit(model_class: Any, configs: Configs, stored: Stored) -> Misfit
         try:
             with quiet(), hollow.building():
                 PeftModel.from_pretrained(native, scratch, torch_device="cpu")
+        except KeyError as error:  # for a module that is to be saved whole
+            if not str(error.args[0]).endswith((".weight", ".bias")):
+                raise
+            return Misfit([str(error.args[0])], [], {})
         except RuntimeError as error:
             if not (found := _SIZE_MISMATCH.findall(str(error))):
                 raise
@@ -101,4 +105,3 @@ def likely_changes(found: Misfit, stored: Stored) -> Iterator[Change]:
     yield Change(ADAPTER_CONFIG, ("use_dora",), any("magnitude" in name for name in stored.shapes))
     whole = (name.split(".") for name in stored.shapes if "lora_" not in name and ".base_layer." not in name)
     yield Change(ADAPTER_CONFIG, ("modules_to_save",), sorted({parts[-2] for parts in whole if parts[1:]}) or None)
-    yield from (Change(ADAPTER_CONFIG, ("task_type",), task) for task in _TASKS if not found.renaming)

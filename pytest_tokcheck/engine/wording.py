@@ -79,7 +79,7 @@ def _remedy(fault: Fault, check: Check, model: Model) -> _Remedy:
         return plain
     stop_edit = next((edit for edit in edits if edit.path[-1] == "eos_token_id"), None)
     if gguf := model.files.gguf:
-        return _in_a_gguf(plain, gguf.name, stop_edit, model)
+        return _in_a_gguf(plain, gguf.name, stop_edit, model, is_of_template=check.suite != "dryrun")
     if stop_edit and (code := model.config.own_stops):
         fix = f"find out which stop ids {code} passes, and give other runtimes the same; it may be: {plain.fix}"
         return _Remedy(fix, plain.file, remark=f"But {code} may pass stop ids of its own.", is_in_doubt=True)
@@ -102,12 +102,12 @@ def _for_an_adapter(edit: Edit) -> _Remedy:
     return _Remedy(fix, "adapter_config.json", remark=remark)
 
 
-def _in_a_gguf(plain: _Remedy, name: str, stop_edit: Edit | None, model: Model) -> _Remedy:
+def _in_a_gguf(plain: _Remedy, name: str, stop_edit: Edit | None, model: Model, *, is_of_template: bool) -> _Remedy:
     if stop_edit and isinstance(stop_edit.value, list) and (new := set(stop_edit.value) - set(model.stops.ids)):
         return _Remedy(f"run: gguf-new-metadata {name} mended.gguf --special-token-by-id eot {min(new)}", name)
     if plain.file in _CONFIGS:
         return _Remedy(f"mend the folder that it was made from ({plain.fix}), and convert it again", name)
-    if plain.file == name:
+    if plain.file == name and is_of_template:
         return _Remedy(f"{plain.fix}; gguf-new-metadata --chat-template-file stores a template", name)
     return _Remedy(plain.fix, plain.file)
 

@@ -1,8 +1,11 @@
 """What the config files and the model card say. Nothing here loads a library."""
 
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
 from typing import Any, Literal
 
 from pytest_tokcheck.backends.private import modeling_source
@@ -187,3 +190,9 @@ def read_card(folder: Folder) -> dict[str, Any]:
         return dict(frontmatter.parse(folder.text("README.md"))[0]) if "README.md" in folder else {}
     except (Unusable, yaml.YAMLError, ValueError, RecursionError):
         return {}
+
+
+@cache
+def rotary_defaults() -> dict[str, int]:
+    """The rope_theta of each model_type that has one in transformers 4.57. A test holds it to that version."""
+    return dict(json.loads(files(__package__).joinpath("rope_in_transformers_4.json").read_text()))

@@ -18,6 +18,7 @@ _EMBEDDINGS = re.compile(
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out|output_layer)\.(\w+\.)*weight$|^(output|head)\.weight$")
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _NUMPY_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_INDEX = "model.safetensors.index.json"
 ADAPTER_FILE = "adapter_model.safetensors"
 
 
@@ -101,13 +102,15 @@ class StoredTensors(Tensors):
     def __init__(self, folder: Folder, *, adapter: bool = False) -> None:
         self._folder = folder
         self._headers: dict[str, dict[str, Tensor]] = {}
+        self._has_stale_index = False
         self.format: object = None  # the library that saved them, once a file is opened
         files = folder.matching(ADAPTER_FILE) if adapter else folder.matching("model.safetensors")
-        index = {} if files or adapter else folder.json("model.safetensors.index.json").get("weight_map")
+        index = {} if files or adapter else folder.json(_INDEX).get("weight_map")
         if index and isinstance(index, dict) and set(index.values()) & folder.names:
             self._files = {name: str(file) for name, file in index.items()}
         elif files := files or ([] if adapter else folder.matching("model-*.safetensors")):
             self._files = {name: file for file in files for name in self._header(file)}
+            self._has_stale_index = bool(index)
         else:
             others = folder.matching("*.bin", "*.pt", "*.pth", "*.gguf", "*.safetensors")
             raise Skip(f"the folder has no {'safetensors ' * bool(others)}weights")
@@ -125,6 +128,8 @@ class StoredTensors(Tensors):
 
     def check_local_files(self) -> list[str]:
         files = sorted(set(self._files.values()))
+        if self._has_stale_index:
+            raise DamagedWeights(_INDEX, f"is of another save: it names none of the shards, such as {files[0]}")
         for file in files if not self._folder.repo else ():
             self._header(file)
         return files

@@ -19,6 +19,10 @@ PADDING_COUNTS = EMBEDDER.warn(
     "A text gets another {result} in a padded batch than alone.",
     same_as=("files.embedder-limits/left-padding", "dryrun.batch/padding-changes-output"),
 )
+TOO_LONG = EMBEDDER.fail(
+    "long-text", "sentence-transformers raises on a long text.", same_as=("files.embedder-limits/beyond-positions",)
+)
+_LIMITS = "sentence_bert_config.json"
 ONE_VECTOR = EMBEDDER.fail("one-vector", "Every text gets the same vector.")
 OTHER_WIDTH = EMBEDDER.warn("dimension", "The model says that its vectors have {stated} values, and they have {real}.")
 
@@ -27,7 +31,7 @@ OTHER_WIDTH = EMBEDDER.warn("dimension", "The model says that its vectors have {
 def embedder(model: Model, run: Run) -> Iterator[Fault]:
     """sentence-transformers loads an embedder or a reranker, and a text's vector is the same alone and in a batch.
 
-    Two texts must get two vectors, of the size that the model states.
+    Two texts must get two vectors, of the size that the model states. A long text must be cut to fit.
 
     Example: a decoder is given CLS pooling, so each text's vector is that of BOS.
 
@@ -48,6 +52,13 @@ def embedder(model: Model, run: Run) -> Iterator[Fault]:
         yield _raises(own, "encode a text", error, vectors)
         return
     loaded, alone, batch = seen
+    if error := error_of(own.take_long_text, loaded):
+        limits = [Change(_LIMITS, ("max_seq_length",), loaded.max_seq_length - less) for less in (2, 1)]
+        limits.append(Change(_LIMITS, ("max_seq_length",), 512))
+        evidence = {"actual": first_line(error), "labels": ("", "", "error")}
+        yield _controlled(
+            TOO_LONG, own, limits, lambda configs: not error_of(own.take_long_text, own.load(configs)), **evidence
+        )
 
     def is_steady(configs: Configs) -> bool:
         alone, batch = vectors(configs)

@@ -1,5 +1,6 @@
 """A GGUF file's tensors against its metadata, and llama.cpp's own loader."""
 
+import math
 import re
 from collections.abc import Iterator
 
@@ -9,6 +10,7 @@ from pytest_tokcheck.backends.gguf_header import EMBEDDINGS
 from pytest_tokcheck.backends.gguf_remote import as_whole_file
 from pytest_tokcheck.core.errors import Inapplicable, Skip
 from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, check
+from pytest_tokcheck.files.config import rotary_defaults
 
 _KNOWN = ("files.load/refused", "files.embeddings/used-id")
 GGUF = Kinds("dryrun.gguf")
@@ -25,6 +27,20 @@ REFUSED = GGUF.fail(
     "correct what the message names in the folder that the file was made from, and convert it again",
     same_as=_KNOWN,
 )
+NO_ROTARY_BASE = GGUF.warn(
+    "rope-base-missing",
+    "{name} has no {key}, so llama.cpp takes 10,000.",
+    "A model with a context of {context} tokens mostly has a larger base, and writes noise in long texts without it.",
+    "convert the model again with a current llama.cpp, from a config.json that states rope_theta",
+)
+OTHER_ROTARY_BASE = GGUF.warn(
+    "rope-base-differs",
+    "{name} has a rotary base of {theirs:,.0f}, and {field} is {ours:,.0f}.",
+    "The file was converted from another config, or its converter did not find the setting.",
+    "convert the model again from this config",
+)
+_DEFAULT_BASE = 10_000
+_SHORT_CONTEXT = 8192
 
 
 @check("dryrun.gguf", Need.DRY_RUN, Need.TENSORS)
@@ -43,6 +59,7 @@ def gguf(model: Model, run: Run) -> Iterator[Fault]:
     if not files:
         raise Inapplicable("the model has no GGUF file with tensors")
     for file in run.each(files):
+        yield from _rotary_base(model, file)
         if faults := list(_misshapen(file)):
             yield faults[0]
         elif llama_cpp.can_load() and not (folder.repo and file.metadata.get("split.count", 0) > 1):
@@ -52,6 +69,23 @@ def gguf(model: Model, run: Run) -> Iterator[Fault]:
                 raise Skip(f"this llama.cpp may be too old for {file.name}: {said}")
             if said:
                 yield REFUSED(name=file.name, said=said, file=file.name)
+
+
+def _rotary_base(model: Model, file: GgufFile) -> Iterator[Fault]:
+    key = f"{file.architecture}.rope.freq_base"
+    base, context = file.metadata.get(key), file.metadata.get(f"{file.architecture}.context_length")
+    stated = model.config.fields("config.json", "rope_theta") if not model.files.gguf else []
+    if stated and isinstance(ours := stated[0].value, int | float) and isinstance(base, float | None):
+        if not math.isclose(ours, theirs := base or _DEFAULT_BASE, rel_tol=1e-3):
+            yield OTHER_ROTARY_BASE(name=file.name, theirs=theirs, field=stated[0], ours=ours, file=file.name)
+    elif base is None and type(context) is int and context > _SHORT_CONTEXT and _rotates(file):
+        yield NO_ROTARY_BASE(name=file.name, key=key, context=f"{context:,}", file=file.name)
+
+
+def _rotates(file: GgufFile) -> bool:
+    """Not if it stretches a short context by scaling, which keeps the base."""
+    is_scaled = any(".rope.scal" in key for key in file.metadata)
+    return file.architecture in rotary_defaults() and not is_scaled
 
 
 def _misshapen(file: GgufFile) -> Iterator[Fault]:

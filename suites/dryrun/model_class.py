@@ -6,7 +6,7 @@ from typing import Any
 from pytest_tokcheck.backends.loader import transformers_version
 from pytest_tokcheck.backends.private import classes_by_task
 from pytest_tokcheck.consumers import batches
-from pytest_tokcheck.consumers.controls import Change, Configs, control, error_of, removals
+from pytest_tokcheck.consumers.controls import Change, Configs, by_mention, control, error_of, removals
 from pytest_tokcheck.consumers.model_class import (
     CONFIG,
     ModelClass,
@@ -34,6 +34,12 @@ UNKNOWN_CLASS = CLASS.warn(
     "config.json names the class {declared}, which is not the one that transformers loads.",
     "Servers and converters choose their code by that name, and transformers by model_type.",
 )
+ABSENT_HEAD = CLASS.warn(
+    "alignment-heads",
+    "alignment_heads names the head {head}, and the decoder has {layers} layers of {heads} heads.",
+    "They are those of a larger model, so asking for the times of words raises IndexError.",
+    f"in {GENERATION}, give alignment_heads of this decoder, such as all heads of its last layer",
+)
 
 
 @check("dryrun.class", Need.DRY_RUN, Need.TORCH)
@@ -58,7 +64,11 @@ def model_class(model: Model, run: Run) -> Iterator[Fault]:
             return
     if own.error:
         yield _unbuilt(model, own, own.error)
-    elif own.declared != own.name and (named or _is_a_spelling_of(own.declared, own.name)) and _differs(own, named):
+        return
+    yield from _absent_heads(own)
+    if own.is_bare:
+        return
+    if own.declared != own.name and (named or _is_a_spelling_of(own.declared, own.name)) and _differs(own, named):
         change = Change(CONFIG, ("architectures",), [own.name], is_the_fix=not named)
         fix = f"{change}; or, if the weights are those of {own.declared}, correct model_type" if named else str(change)
         yield UNKNOWN_CLASS(
@@ -70,6 +80,14 @@ def model_class(model: Model, run: Run) -> Iterator[Fault]:
             file=CONFIG,
             edits=change.edits,
         )
+
+
+def _absent_heads(own: ModelClass) -> Iterator[Fault]:
+    config, heads = own.native.config, own.configs.get(GENERATION, {}).get("alignment_heads")
+    sizes = [getattr(config, name, 0) for name in ("decoder_layers", "decoder_attention_heads")]
+    for head in heads if isinstance(heads, list) and all(sizes) else ():
+        if isinstance(head, list) and any(type(n) is int and n >= most for n, most in zip(head, sizes, strict=False)):
+            yield ABSENT_HEAD(head=head, layers=sizes[0], heads=sizes[1], file=GENERATION)
 
 
 def _is_a_spelling_of(declared: object, name: str) -> bool:
@@ -172,7 +190,7 @@ def batch(model: Model, run: Run) -> Iterator[Fault]:
             alone = own.attempt(taking(batches.TEXTS[0]))
             kind, error = (RAISES, alone) if isinstance(alone, Exception) else (RAISES_IN_A_BATCH, error)
             changes = [*_input_changes(model, own), *removals(own.configs, GENERATION, CONFIG, said=error)]
-            changes.sort(key=lambda change: change.path[-1] not in str(error))
+            changes = by_mention(changes, error)
             trial = own.trial(lambda native, configs, texts=texts: [taking(*texts)(native, configs)])  # type: ignore[misc]
             if not (change := control(own.configs, changes, trial)):
                 raise _uncontrolled(error)

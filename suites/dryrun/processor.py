@@ -116,10 +116,12 @@ def _unsound(own: Processor, request: Request, outcome: Outcome, *, is_first: bo
     if not outcome.is_placed:
         return UNPLACED(medium=request.medium, actual=excerpt(outcome.prompt), labels=("", "", "prompt"))
     is_counted = outcome.is_miscounted
-    if not (is_first or is_counted):
-        return None
-    changes = [*_likely_changes(own, outcome), *removals(own.configs, PROCESSOR, PREPROCESSOR, said=outcome.error)]
+    changes = list(_likely_changes(own, outcome))
+    if is_first or is_counted:
+        changes += removals(own.configs, PROCESSOR, PREPROCESSOR, said=outcome.error)
     change = control(own.configs, changes[:24] if own.has_files else (), lambda configs: own.passes(configs, request))
+    if not (change or is_first or is_counted):
+        return None
     more: dict[str, Any] = {"medium": request.medium, "what": request.title, "file": PREPROCESSOR}
     more["cause"], more["fix"] = "The processor's files do not fit the model's config.", _COPY
     if change:
@@ -176,6 +178,8 @@ def _against_the_tokenizer(model: Model, loaded: Any) -> Iterator[Fault]:
         theirs = loaded.tokenizer.apply_chat_template(chat, **options)["input_ids"]
     except Exception:  # Some take no chat without media, and template.renders reports a crash.
         return
-    if ours != theirs and not model.chat.renderer.reads_clock:
+    prefix = model.tokenizer.view.wrapping[0]  # A processor adds the BOS that its template leaves out.
+    is_only_bos = ours == prefix + theirs and theirs[: len(prefix)] != prefix
+    if ours != theirs and not is_only_bos and not model.chat.renderer.reads_clock:
         expected, actual = contrast_ids(model.tokenizer.view, theirs, model.tokenizer.view, ours)
         yield OTHER_IDS(expected=expected, actual=actual, labels=("", "tokenizer", "processor"))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from pytest_tokcheck.backends.extras import need
@@ -15,6 +16,7 @@ from pytest_tokcheck.core.display import count, listing, quote
 from pytest_tokcheck.core.errors import Inapplicable, Skip, first_line
 from pytest_tokcheck.core.results import Level
 from pytest_tokcheck.engine.kit import Fault, Kind, Kinds, Model, Need, Run, check
+from pytest_tokcheck.files.tensors import StoredTensors
 
 # Older versions stored these buffers, and servers read these scales.
 _HARMLESS = re.compile(r"(attn|attention)\.(masked_)?bias$|inv_freq$|position_ids$|[._](k|v|kv|q|prob)_scale$")
@@ -142,7 +144,7 @@ def _names(found: Misfit) -> dict[str, Any]:
     }
 
 
-def _mismatch(kind: Kind, found: Misfit, file: str, **more: Any) -> Fault:
+def _mismatch(kind: Kind, found: Misfit, whose: str, **more: Any) -> Fault:
     name, (ours, theirs) = next(iter(found.mismatched.items()))
     if 0 in ours or len(ours) < len(theirs):
         more["cause"] = "The tensors are empty or flat: they were saved as shards, under DeepSpeed ZeRO-3 or FSDP."
@@ -153,7 +155,7 @@ def _mismatch(kind: Kind, found: Misfit, file: str, **more: Any) -> Fault:
         input=name,
         expected=str(list(theirs)),
         actual=str(list(ours)),
-        labels=("tensor", file, "stored"),
+        labels=("tensor", whose, "stored"),
         **more,
     )
 
@@ -187,6 +189,8 @@ ADAPTER = Kinds("dryrun.adapter")
 UNAPPLIED = ADAPTER.fail("unapplied", "PEFT loads {some} of the adapter's {all}, and raises no error.")
 INCOMPLETE = ADAPTER.fail("incomplete", "PEFT finds no tensor for {some} of the adapter.")
 MISSHAPEN = ADAPTER.fail("shapes", "PEFT raises: {some} another shape than the base and adapter_config.json give.")
+_SAVE_ALL = "save the adapter again, with each module that is trained whole in modules_to_save"
+INERT = ADAPTER.fail("no-effect", "The adapter changes nothing.")
 REFUSED = ADAPTER.fail("refused", "PEFT cannot put the adapter on its base.")
 
 
@@ -195,6 +199,7 @@ def adapter(model: Model, run: Run) -> Iterator[Fault]:
     """PEFT puts each of an adapter's tensors into the base's class.
 
     PEFT raises no error for a tensor whose name matches no module, so the base answers as if it had not been trained.
+    The same goes for a LoRA that is scaled to zero, or was saved untrained.
 
     Example: the adapter was trained on the bare decoder, so each of its names lacks one `model.`.
 
@@ -221,6 +226,7 @@ def adapter(model: Model, run: Run) -> Iterator[Fault]:
     tried = []
     for outcome in outcomes(configs):
         if not outcome:
+            yield from _inert(model, configs[ADAPTER_CONFIG])
             return
         tried.append(outcome)
     if base.has_own_code:
@@ -233,6 +239,22 @@ def adapter(model: Model, run: Run) -> Iterator[Fault]:
     if change := control(configs, changes, fits):
         more |= {"cause": change.blame(configs), "fix": str(change)}
     yield _unfit_adapter(found, stored, more)
+
+
+def _inert(model: Model, settings: dict[str, Any]) -> Iterator[Fault]:
+    """LoRA adds lora_alpha / r * B @ A to a weight, and B starts at zero."""
+    if settings.get("lora_alpha") == 0 and not settings.get("alpha_pattern"):
+        fix = f"in {ADAPTER_CONFIG}, set lora_alpha to the value of the training"
+        yield INERT(cause="lora_alpha is 0, and scales every update to nothing.", fix=fix, file=ADAPTER_CONFIG)
+        return
+    with suppress(Skip):
+        tensors = StoredTensors(model.files.folder, adapter=True)
+        ups = [tensor for name in tensors.names if ".lora_B." in name and (tensor := tensors.get(name))]
+        is_all = len(ups) * 2 == len(tensors.names) and all(len(each.shape) == 2 for each in ups)
+        if ups and is_all and not any(each.rows(range(each.shape[0])).any() for each in ups):
+            cause = "Each lora_B is zero, as it is before training."
+            fix = "save the model that was trained, and check that its LoRA parameters got gradients"
+            yield INERT(cause=cause, fix=fix, file=ups[0].file)
 
 
 def _unfit_adapter(found: Misfit | Exception, stored: Stored, more: dict[str, Any]) -> Fault:
@@ -249,7 +271,7 @@ def _unfit_adapter(found: Misfit | Exception, stored: Stored, more: dict[str, An
         cause = f"The names of its tensors match no module: their prefixes {_extra_part(*renaming)}."
         default = {"cause": cause, "fix": "rename the tensors, or save the adapter again from the unwrapped model"}
     elif not found.ignored:
-        default = {"cause": "The file does not hold them, so they stay untrained.", "fix": "save the adapter again"}
+        default = {"cause": "The file does not hold them, so they stay untrained.", "fix": _SAVE_ALL}
     if not found.ignored:
         return INCOMPLETE(some=count(len(found.missing), "parameter"), **_names(found), **default | more)
     loaded = len(stored.shapes) - len(found.ignored)

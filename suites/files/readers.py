@@ -1,9 +1,7 @@
 """Settings as their readers see them: transformers of either version, the servers, ONNX Runtime GenAI and MLX."""
 
 import difflib
-import json
 from collections.abc import Iterator
-from importlib.resources import files
 from typing import Any
 
 from pytest_tokcheck.backends.loader import generation_settings
@@ -11,7 +9,7 @@ from pytest_tokcheck.core.display import listing, quote
 from pytest_tokcheck.core.errors import Inapplicable
 from pytest_tokcheck.core.results import Edit
 from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, check
-from pytest_tokcheck.files.config import GENAI, GENERATION, Field
+from pytest_tokcheck.files.config import GENAI, GENERATION, Field, rotary_defaults
 from pytest_tokcheck.files.tensors import StoredTensors
 
 CONFIG = "config.json"
@@ -32,6 +30,13 @@ TWO_VALUES = NAMES.warn(
     "in config.json, give {old} and rope_parameters the same values",
 )
 UNREAD = NAMES.warn("unread-{name}", "Nothing reads {name} in generation_config.json.")
+NOT_SAMPLING = NAMES.warn(
+    "sampling-off",
+    "generation_config.json sets {names}, and does not turn do_sample on.",
+    "transformers decodes greedily and ignores them, while servers sample. Some versions refuse to save such a model.",
+    f'in {GENERATION}, set "do_sample": true; or, for greedy decoding, remove them',
+)
+_SAMPLING = {"temperature": 1, "top_p": 1, "top_k": 50, "min_p": None, "typical_p": 1}
 
 
 @check("files.setting-names")
@@ -60,11 +65,13 @@ def setting_names(model: Model, run: Run) -> Iterator[Fault]:
             cause = f"transformers and the servers know it as {meant}, and ignore a name that they do not know."
             fix = f'in {GENERATION}, rename "{name}" to "{meant}"'
             yield UNREAD(name=name, cause=cause, fix=fix, file=GENERATION)
+    sampling = [name for name, neutral in _SAMPLING.items() if stated.get(name) not in (None, neutral)]
+    if sampling and not stated.get("do_sample") and not model.config.own_generation:
+        yield NOT_SAMPLING(names=listing(sampling), file=GENERATION)
 
 
 def _rope(field: Field, section: dict[str, Any]) -> Iterator[Fault]:
-    defaults = json.loads(files("pytest_tokcheck.files").joinpath("rope_in_transformers_4.json").read_text())
-    if (default := defaults.get(str(section.get("model_type")))) is None:
+    if (default := rotary_defaults().get(str(section.get("model_type")))) is None:
         return
     rope = field.value.get("full_attention") or field.value
     if not isinstance(rope, dict):
@@ -100,6 +107,7 @@ def _factor(scaling: Any) -> Any:
     return scaling and (scaling.get("factor"), scaling.get("mrope_section"))
 
 
+_GENAI_NUMBERS = ("bos_token_id", "pad_token_id", "sep_token_id", "vocab_size", "context_length")
 _GENAI_SHAPE = {
     "num_hidden_layers": ("num_hidden_layers", "n_layer"),
     "num_key_value_heads": ("num_key_value_heads",),
@@ -154,6 +162,10 @@ def _genai(model: Model, config: dict[str, Any]) -> Iterator[Fault]:
 
     own, search = _section(config, "model"), _section(config, "search")
     decoder = _section(own, "decoder")
+    for name in (name for name in _GENAI_NUMBERS if type(own.get(name, 0)) not in (int, float)):
+        right = own[name][0] if isinstance(own[name], list) and own[name] else "a number"
+        cause = "ONNX Runtime GenAI cannot parse the file."
+        yield differs(("model", name), own[name], right, "must be one number", cause=cause)
     for name, keys in _GENAI_SHAPE.items():
         # Hybrid models count only their layers with attention.
         is_hybrid = name == "num_hidden_layers" and model.config.fields(CONFIG, "layer_types")

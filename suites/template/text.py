@@ -124,6 +124,14 @@ MISSPELT = MARKERS.fail("misspelt-{text}", "The template writes {text}, which is
 NO_TOKEN = MARKERS.warn("no-token-{text}", "The template writes {text}, which is not a token{unlike}.")
 
 
+ORDINARY_IN_GGUF = Kinds("template.markers").fail(
+    "typed-as-text",
+    "{text} is an ordinary token of the GGUF, so the prompt spells it out.",
+    "llama.cpp finds only the tokens whose type is CONTROL or USER_DEFINED whole in a text.",
+    "list it as a special token in the added_tokens_decoder of the source folder, and convert the model again",
+)
+
+
 @check("template.markers", Need.CONVERSATIONS, Need.TOKENS)
 def role_tokens(model: Model, run: Run) -> Iterator[Fault]:
     """Each special-looking string that the template writes, in any chat, is a token of this vocabulary.
@@ -151,6 +159,8 @@ def role_tokens(model: Model, run: Run) -> Iterator[Fault]:
             match[0] for match in re.finditer(rf"{SPECIAL_TOKEN_SHAPE.pattern}|<\|[^<>\n]{{1,40}}>|\[[\\/]?\w+\]", text)
         )
     ):
+        if role_token in plain and _is_typed_as_text(model, role_token):
+            yield ORDINARY_IN_GGUF(text=role_token, actual=view.show_near(view.encode(role_token)))
         if (
             any(token in role_token for token in written)
             or view.id_of(role_token) is not None
@@ -195,6 +205,13 @@ def role_tokens(model: Model, run: Run) -> Iterator[Fault]:
                 ),
                 file=template.file,
             )
+
+
+def _is_typed_as_text(model: Model, token: str) -> bool:
+    """tokens.markers says this of a folder."""
+    view = model.tokenizer.view
+    token_id = view.id_of(token) if model.files.gguf else None
+    return token_id is not None and token_id not in view.added and token_id not in view.encode(token)
 
 
 def _loose(role_token: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from pytest_tokcheck.core.display import count, listing, quote, ranges
 from pytest_tokcheck.core.errors import Inapplicable, first_line
@@ -14,6 +15,12 @@ BEYOND_LIMIT = VOCABULARY.fail("id-beyond-limit", "{view} has the id {id}, and t
 EVERYDAY_SHARED = VOCABULARY.fail("everyday-id-shared", "In {view}, {some_have} two tokens: {ids}.")
 SHARED = VOCABULARY.warn("id-shared", EVERYDAY_SHARED.summary)
 GAPS = VOCABULARY.warn("gaps", "Inside the vocabulary, {some_have} no token: {ids}.")
+NORMALIZED_AWAY = VOCABULARY.warn(
+    "normalized-away",
+    "In {view}, the normalizer changes {share:.0%} of the vocabulary's own words, so no text can reach them.",
+    "The vocabulary was built without that step. For BERT, do_lower_case is on unless a config turns it off.",
+    'in tokenizer_config.json, set "do_lower_case": false; and remove the step from the normalizer of tokenizer.json',
+)
 UNDECODABLE = VOCABULARY.warn("decoding-raises", "Decoding raises for an id from {first} to {last}.")
 
 
@@ -32,7 +39,7 @@ def vocabulary(model: Model, run: Run) -> Iterator[Fault]:
         if finding := _beyond_the_limit(view):
             yield finding
             return
-        yield from filter(None, (_shared_ids(view), _gaps(view)))
+        yield from filter(None, (_shared_ids(view), _gaps(view), _normalized_away(view)))
     yield from _undecodable(model)
 
 
@@ -48,6 +55,18 @@ def _beyond_the_limit(view: View) -> Fault | None:
         fix="restore the vocabulary from the original tokenizer",
         file=RAW,
     )
+
+
+def _normalized_away(view: View) -> Fault | None:
+    if not (normalizer := view.backend and view.backend.normalizer):
+        return None
+    pieces = (view.piece(n).removeprefix("##").strip() for n in range(0, view.size, view.size // 1000 + 1))
+    words = [piece for piece in pieces if piece.isascii() and piece.isalpha()]
+    changed = [word for word in words if word not in normalizer.normalize_str(word)]
+    if len(changed) <= max(len(words) // 10, 20):
+        return None
+    shown: dict[str, Any] = {"input": quote(changed[-1]), "actual": view.show(view.encode(changed[-1]))}
+    return NORMALIZED_AWAY(view=view.name, share=len(changed) / len(words), **shown)
 
 
 def _shared_ids(view: View) -> Fault | None:
