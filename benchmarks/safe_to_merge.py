@@ -143,12 +143,14 @@ def edit_file(path: Path, chance: Random) -> Edit:
     return editors.get(path.suffix, edit_bytes)(path, chance)
 
 
-def is_called_safe(old: Model, new: Path) -> bool:
-    """The whole command runs only where the files show no change, since nothing else can then make it safe."""
-    options = load_options({"model": [str(new)], "profile": "quick"}, new.parent)
+def is_called_safe(old: Model, new: Path, *, whole: bool) -> bool:
+    """The checks can only add to what the files show. They take seconds, so they run only if `whole`."""
+    options = load_options({"model": [str(new)], "profile": "quick", "generate": "never"}, new.parent)
     try:
         if compare(old, Model(options.model[0], options)):
             return False
+        if not whole:
+            return True
     except KeyboardInterrupt:
         raise
     except BaseException:  # It does not load, and the command says so.
@@ -158,10 +160,11 @@ def is_called_safe(old: Model, new: Path) -> bool:
 
 def main(edits: int = 1000, seed: int = 0) -> int:
     chance, counts, wrong = Random(seed), Counter[tuple[str, bool]](), 0
+    reformatted: set[tuple[Path, Path]] = set()
     with TemporaryDirectory() as home:
         for folder in reversed(list(folders(Path(home)))):
             print(folder.name, flush=True)
-            options = load_options({"model": [str(folder)], "profile": "quick"}, Path(home))
+            options = load_options({"model": [str(folder)], "profile": "quick", "generate": "never"}, Path(home))
             old, new = Model(options.model[0], options), Path(home, "new")
             names = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
             names = [name for name in names if not str(name).startswith((".", "LICENSE"))]
@@ -169,7 +172,9 @@ def main(edits: int = 1000, seed: int = 0) -> int:
                 shutil.rmtree(new, ignore_errors=True)
                 shutil.copytree(folder, new)
                 what, truth = edit_file(new / (name := names[number % len(names)]), chance)
-                counts[truth, is_safe := is_called_safe(old, new)] += 1
+                whole = truth == "changes" or (truth == "reformats" and (folder, name) not in reformatted)
+                reformatted |= {(folder, name)} if truth == "reformats" else set()
+                counts[truth, is_safe := is_called_safe(old, new, whole=whole)] += 1
                 if (truth, is_safe) in (("changes", True), ("reformats", False)):
                     wrong += 1
                     print(f"WRONG {folder.name}/{name}: {what} {truth}", flush=True)

@@ -58,6 +58,7 @@ class Interpreter(Peer):
             raise Unusable(self.name, f"cannot load the tokenizer ({error})", fix) from None
         self.tokens, self.hidden = dict(facts["tokens"]), frozenset(facts["hidden"])
         self.prefix, self.suffix = facts["prefix"], facts["suffix"]
+        self.stop_ids = list(model.stops.ids)  # parity.configs compares how each version reads them.
         self.has_chats, self._has_template = model.chat.has_template, facts["has_template"]
 
     def ask(self, name: str, *arguments: Any) -> Any:

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from pytest_tokcheck.core.display import quote
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Skip, is_a_failure
 from pytest_tokcheck.core.secrets import without_secrets
 from pytest_tokcheck.files.config import GENERATION, TEXT_SECTIONS, TOKENIZER_CONFIG
 from pytest_tokcheck.files.modelfile import modelfile_in
@@ -47,7 +47,12 @@ def _added(view: View) -> list[str]:
 def _wrapping(view: View) -> list[str]:
     lines = [f"one text {view.show(view.encode('a', special=True))}"]
     if view.backend and not isinstance(view, GgufView):
-        pair = view.backend.encode("a", "b")
+        try:
+            pair = view.backend.encode("a", "b")
+        except BaseException as error:  # The library panics if the template for pairs names an unknown token.
+            if not is_a_failure(error):
+                raise
+            return [*lines, "a pair raises"]
         lines.append(f"a pair {view.show(pair.ids)}")
         # Only an encoder reads the type ids, and only an encoder's class sets them alike in every version.
         lines += [f"its type ids {pair.type_ids}"] if view.algorithm == "WordPiece" else []

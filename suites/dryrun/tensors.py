@@ -22,6 +22,11 @@ from pytest_tokcheck.files.tensors import StoredTensors
 _HARMLESS = re.compile(r"(attn|attention)\.(masked_)?bias$|inv_freq$|position_ids$|[._](k|v|kv|q|prob)_scale$")
 _TABLES = re.compile(r"embed|lm_head|wte")
 
+_SEEN_IN_THE_TABLES = {
+    "vocab_size": ("generate.shapes/vocab-size",),
+    "tie_word_embeddings": ("generate.tied-head/head-missing",),
+}
+
 TENSORS = Kinds("dryrun.tensors")
 MISSING = TENSORS.fail("missing", "{loader} finds no tensor for {some}, and fills {them} with random numbers.")
 MISMATCHED = TENSORS.fail("shapes", "{loader} raises: {some} another shape than config.json gives.")
@@ -102,7 +107,7 @@ def _misfit(model: Model, own: ModelClass, found: Misfit, stored: Stored) -> Fau
     if change:
         fix = f"{change}; or, if the config is right, save the weights that belong to it"
         more |= {"cause": change.blame(own.configs).replace("the same run passes", "all tensors fit"), "fix": fix}
-        more["same_as"] = ("generate.shapes/vocab-size",) * ("vocab_size" in change.path)
+        more["same_as"] = _SEEN_IN_THE_TABLES.get(change.path[-1], ())
     if found.mismatched:
         default: dict[str, Any] = {
             "cause": "The config and the weights are not of one model.",
@@ -265,7 +270,7 @@ def _unfit_adapter(found: Misfit | Exception, stored: Stored, more: dict[str, An
             raise Skip(f"PEFT raises, and no change to the files shows that they are at fault: {first_line(found)}")
         return REFUSED(actual=first_line(found), labels=("", "", "error"), **other_base | more)
     if found.mismatched:
-        return _mismatch(MISSHAPEN, found, "base", **other_base | more)
+        return _mismatch(MISSHAPEN, found, "base", same_as=("generate.adapter/misfit",), **other_base | more)
     default = other_base
     if renaming := found.renaming:
         cause = f"The names of its tensors match no module: their prefixes {_extra_part(*renaming)}."

@@ -36,12 +36,17 @@ NOT_SAMPLING = NAMES.warn(
     "transformers decodes greedily and ignores them, while servers sample. Some versions refuse to save such a model.",
     f'in {GENERATION}, set "do_sample": true; or, for greedy decoding, remove them',
 )
+NO_CACHE = NAMES.warn(
+    "cache-off",
+    "{field} is false, so generate() computes the whole text again for each token.",
+    "Trainers turn it off for gradient checkpointing, and it was saved that way.",
+)
 _SAMPLING = {"temperature": 1, "top_p": 1, "top_k": 50, "min_p": None, "typical_p": 1}
 
 
 @check("files.setting-names")
 def setting_names(model: Model, run: Run) -> Iterator[Fault]:
-    """No setting stands only under a name that its readers do not know.
+    """No setting stands only under a name that its readers do not know, or is left as only training wants it.
 
     The rotary settings are checked for the model types that transformers 4.57 has, and against its defaults.
 
@@ -65,6 +70,9 @@ def setting_names(model: Model, run: Run) -> Iterator[Fault]:
             cause = f"transformers and the servers know it as {meant}, and ignore a name that they do not know."
             fix = f'in {GENERATION}, rename "{name}" to "{meant}"'
             yield UNREAD(name=name, cause=cause, fix=fix, file=GENERATION)
+    cache = model.config.fields(GENERATION if model.config.has(GENERATION) else CONFIG, "use_cache")
+    if cache and cache[0].value is False and model.kind == "causal" and not model.source.objects:
+        yield NO_CACHE(field=cache[0], fix=cache[0].set(True))
     sampling = [name for name, neutral in _SAMPLING.items() if stated.get(name) not in (None, neutral)]
     if sampling and not stated.get("do_sample") and not model.config.own_generation:
         yield NOT_SAMPLING(names=listing(sampling), file=GENERATION)

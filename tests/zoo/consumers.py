@@ -257,3 +257,8 @@ def filter_that_llama_cpp_lacks(model):
     if not shutil.which("llama-server"):
         pytest.skip("needs llama-server")
     model.change_template("message.role + ", "message.role | center(1) + ")
+
+
+@fault("files.setting-names", "warn", "use_cache in generation_config.json is false")
+def cache_left_off_by_the_trainer(model):
+    model.edit("generation_config.json", use_cache=False)
