@@ -2,7 +2,7 @@
 
     python benchmarks/dry_run.py
 
-Each size runs in a process of its own, with SmolLM2's tokenizer, and with weight files that have headers and no content.
+Each size runs in a process of its own, with SmolLM2's tokenizer, and with weights that are only a header.
 """
 
 import json

@@ -91,11 +91,12 @@ def run_checks(
     options: Options, select: str | None, front: Front, on_result: Callable[[Source, Result], None] = lambda *_: None
 ) -> Report:
     """Writes the reports that the options name, also when it is interrupted."""
+    from pytest_tokcheck.endpoints.discovery import with_what_the_server_tells
     from pytest_tokcheck.engine.runner import Runner
     from pytest_tokcheck.files.model_files import with_all_parts
     from pytest_tokcheck.reports.tally import Tally, origin_of
 
-    options = with_all_parts(options)
+    options = with_all_parts(with_what_the_server_tells(options))
     tally, stopped = Tally(options), None
     with closing(Runner(options)) as runner:
         runner.validate()

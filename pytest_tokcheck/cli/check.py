@@ -33,7 +33,7 @@ def check(models: tuple[str, ...], select: str | None, verbose: bool, **given: A
 
     options = load_options(as_flags(models, given), Path.cwd(), spelling="--{}")
     if not options.model:
-        raise UsageError("name a model, such as: tokcheck check .")
+        raise UsageError("name a model, such as: tokcheck check . Or name a server with --endpoint URL.")
     report = run_checks(options, select, Terminal(), say_failure)
     say_marked(summary(report, verbose=verbose), STYLES)
     return int(report.failed)

@@ -79,6 +79,10 @@ class Terminal(Front):
     def progress(self, message: str) -> None:
         click.echo(message, err=True)
 
+    def tick(self, message: str) -> None:
+        if sys.stderr.isatty():
+            click.echo(f"\r\x1b[K{message}", err=True, nl=False)
+
     def redraw(self, bar: str, *, last: bool) -> bool:
         if not sys.stderr.isatty():
             return super().redraw(bar, last=last)

@@ -1,6 +1,5 @@
 """Every setting, described once. The flags, the keywords of `check`, validation and the reference follow from it."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -13,6 +12,7 @@ from pytest_tokcheck.config.data import Data, TrainerConfig, data_at, trainer_co
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.config.values import ENDPOINT_KINDS, Place
 from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.conversations.clients import CLIENTS
 
 Suite = Literal[
     "files",
@@ -112,12 +112,20 @@ class Options:
         metavar="NAME",
         repeatable=True,
     )
+    client: tuple[Path | str, ...] = _setting(
+        (),
+        _Text,
+        f"An agent client that must work: a log of its requests, or one of {', '.join(CLIENTS)}.",
+        metavar="NAME|FILE",
+        resolve=values.client,
+        repeatable=True,
+    )
     code: Path | None = _file("A Python file with your own render_chat, encode_chat, stream_decode or the like.")
     endpoint: tuple[str, str] | None = _setting(  # its kind and its target
         None,
         _Text,
-        f"A running server. Kinds: {', '.join(ENDPOINT_KINDS)}.",
-        metavar="KIND=TARGET",
+        f"A running server. Without a kind, the server is asked. Kinds: {', '.join(ENDPOINT_KINDS)}.",
+        metavar="[KIND=]TARGET",
         resolve=values.endpoint,
         secret=True,
     )
@@ -256,7 +264,7 @@ class Options:
     @property
     def endpoint_label(self) -> str:
         """Without the password or the query, which can hold a key."""
-        return re.sub(r"(?<=//)[^/]*@|[?#].*", "", "=".join(self.endpoint or ()))
+        return values.without_keys("=".join(self.endpoint or ()).removeprefix(f"{values.ANY_KIND}="))
 
     def snapshot_folder(self, source: Source) -> Path:
         return self.home / "snapshots" / source.name

@@ -12,9 +12,9 @@ from typing import Any
 import msgspec
 
 from pytest_tokcheck.config.options import FLAGS, SETTINGS, Options, Setting
-from pytest_tokcheck.config.sources import locate, name_of, name_sources, parse_source
+from pytest_tokcheck.config.sources import Served, Source, locate, name_of, name_sources, parse_source
 from pytest_tokcheck.config.trust import comes_with_a_model, is_trusted, refuse_untrusted, what_it_risks
-from pytest_tokcheck.config.values import Place
+from pytest_tokcheck.config.values import Place, without_keys
 from pytest_tokcheck.conversations.requests import BadRequest
 from pytest_tokcheck.core.display import suggestion
 from pytest_tokcheck.core.errors import UsageError
@@ -40,7 +40,7 @@ def load_options(
     obeyed = {name: value for name, value in settings.items() if name not in (*flagged, *unused)}
     if "endpoint" not in obeyed | flagged:
         obeyed.pop("endpoint-headers", None)
-    has_a_model = "model" in obeyed | flagged or "trainer" in flagged
+    has_a_model = "model" in obeyed | flagged or not flagged.keys().isdisjoint(("trainer", "endpoint"))
     if file and has_a_model and not _may_act(file, flagged, start):
         refuse_untrusted(file, obeyed, spelling)
     given = {name: (value, Place(home, f'{file}: "{name}"')) for name, value in obeyed.items()}
@@ -50,10 +50,12 @@ def load_options(
         if not config.fields.get("model_name_or_path"):
             raise UsageError(f"{config.path} has no model_name_or_path, so name the model yourself.")
         given["model"] = config.fields["model_name_or_path"], Place(start, f"{config.path}: model_name_or_path")
-    if "model" not in given:
+    if "model" not in given and "endpoint" not in flagged:
         return Options(home)
     values = {name.replace("-", "_"): _value(SETTINGS[name], *entry) for name, entry in given.items()}
     names = values.get("names", {})
+    if "model" not in values:
+        values["model"] = [Source(without_keys(values["endpoint"][1]), "endpoint", served=Served())]
     values["model"] = name_sources(values["model"], names, home)
     if "endpoint" in values:
         if len(values["model"]) > 1:

@@ -25,6 +25,14 @@ class Objects:
 
 
 @dataclass(frozen=True)
+class Served:
+    """All that is known of a model that only a server has."""
+
+    template: str = ""
+    tokens: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True)
 class Source:
     """Where a model is."""
 
@@ -35,6 +43,7 @@ class Source:
     revision: str | None = None
     inside: str = ""  # a subfolder of the Hub repo, or a GGUF file in it
     part: str = ""  # a further GGUF file or tokenizer of the folder, whose first is checked under the folder's name
+    served: Served | None = None
     objects: Objects | None = field(default=None, compare=False)  # `path` then holds what saving them writes
 
     @property

@@ -19,7 +19,7 @@ _ALWAYS = {
     "endpoint": "sends requests",
     "endpoint-headers": "reads the environment",
 }
-_PATHS = ("template", "against", "data", "report")
+_PATHS = ("template", "against", "data", "report", "client")
 _OF_A_MODEL = ("config.json", "adapter_config.json", "tokenizer*", "modules.json", "chat_template.*", "*.gguf")
 
 

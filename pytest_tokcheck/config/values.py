@@ -11,11 +11,15 @@ from typing import Any
 
 from pytest_tokcheck.config.sources import Source, locate, parse_source
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.conversations.requests import BadRequest, read_request, well_formed
+from pytest_tokcheck.conversations.clients import CLIENTS
+from pytest_tokcheck.conversations.requests import BadRequest, read_request, read_request_file, well_formed
 from pytest_tokcheck.core.errors import UsageError
 
+ANY_KIND = "any"  # The server is asked.
 ENDPOINT_KINDS = (
     "openai",
+    "anthropic",
+    "responses",
     "llamacpp",
     "ollama",
     "tgi",
@@ -88,15 +92,33 @@ def _python(label: str, place: Place) -> Python:
 
 def endpoint(value: str, place: Place) -> tuple[str, str]:
     """The value is not repeated in an error, since a URL can hold a key."""
-    kind, _, target = value.partition("=")
-    if kind not in ENDPOINT_KINDS or not target:
-        raise UsageError(f"{place.name} must be KIND=TARGET, with one of these kinds: {', '.join(ENDPOINT_KINDS)}.")
+    is_a_url = value.startswith(("http://", "https://"))
+    kind, _, target = (ANY_KIND, "", value) if is_a_url else value.partition("=")
+    if not is_a_url and (kind not in ENDPOINT_KINDS or not target):
+        raise UsageError(
+            f"{place.name} must be a URL, or KIND=TARGET, with one of these kinds: {', '.join(ENDPOINT_KINDS)}."
+        )
     if kind.startswith("sagemaker-"):
         if not re.fullmatch(r"[A-Za-z0-9-]+(/[A-Za-z0-9-]+)?", target):
             raise UsageError(f"{place.name}: after {kind}= comes an endpoint's name, not a URL.")
     elif not re.fullmatch(r"https?://([^\s/]*@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?([/?][!-~]*)?", target):
-        raise UsageError(f"{place.name}: after {kind}= comes a URL, such as http://localhost:8000.")
+        raise UsageError(
+            f"{place.name}: {'it must be' if is_a_url else f'after {kind}= comes'} a URL, such as http://localhost:8000."
+        )
     return kind, target
+
+
+def without_keys(url: str) -> str:
+    return re.sub(r"(?<=//)[^/]*@|[?#].*", "", url)
+
+
+def client(value: str, place: Place) -> Path | str:
+    if value in CLIENTS:
+        return value
+    if not (path := locate(value, place.folder)).is_file():
+        raise UsageError(f"{place.name}: {value} is no file, and none of these clients: {', '.join(CLIENTS)}.")
+    read_request_file(path)
+    return path
 
 
 def chats(value: list[Any], _: Place) -> tuple[Chat, ...]:

@@ -4,13 +4,16 @@ import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from pytest_tokcheck.conversations import anthropic, responses
 from pytest_tokcheck.conversations.chat import Chat, Message
 from pytest_tokcheck.conversations.values import functions_of
 from pytest_tokcheck.core.errors import UsageError
 from pytest_tokcheck.core.storage import read_user_file
 
+Api = Literal["chat", "messages", "responses"]
+PATHS: dict[Api, str] = {"chat": "/v1/chat/completions", "messages": "/v1/messages", "responses": "/v1/responses"}
 ROUTE_FIELD = "tokcheck_route"  # in the request of a finding that needs a route of its own
 
 
@@ -32,13 +35,31 @@ def _read_messages(entries: Any, content_is_optional: bool) -> list[Message]:
     return entries
 
 
+def api_of(body: Mapping[str, Any]) -> Api:
+    return "responses" if responses.is_request(body) else "messages" if anthropic.is_request(body) else "chat"
+
+
+def in_chat_form(body: Mapping[str, Any], unread: list[str]) -> Mapping[str, Any]:
+    if (api := api_of(body)) == "chat":
+        return body
+    try:
+        return (responses if api == "responses" else anthropic).read(body, unread)  # type: ignore[no-any-return]
+    except (LookupError, TypeError, AttributeError) as error:
+        problem = f"a part of it has no {error}" if isinstance(error, KeyError) else "a part of it has a wrong type"
+        raise BadRequest(f"it is a request for {PATHS[api]}, and {problem}") from None
+
+
+def unread_in(body: Mapping[str, Any]) -> list[str]:
+    """What a request holds that no chat template is given."""
+    unread: list[str] = []
+    in_chat_form(body, unread)
+    return list(dict.fromkeys(unread))
+
+
 def read_request(body: Mapping[str, Any], *, content_is_optional: bool = False) -> Chat:
-    """An OpenAI request body, with vLLM's fields. Unless it says otherwise, a last reply closes the chat."""
+    """A body of any of the three APIs, with vLLM's fields. Unless it says otherwise, a last reply closes the chat."""
+    body = in_chat_form(body, [])
     messages = _read_messages(body.get("messages"), content_is_optional)
-    blocks = [part for message in messages if isinstance(message.get("content"), list) for part in message["content"]]
-    kinds = [block.get("type") for block in blocks if isinstance(block, dict)]
-    if body.get("system") or "tool_use" in kinds or "tool_result" in kinds:
-        raise BadRequest("it is a request of Anthropic's API, and only OpenAI's chat requests are read")
     tools, arguments = body.get("tools"), body.get("chat_template_kwargs") or {}
     if not isinstance(tools, list | None) or not isinstance(arguments, dict):
         raise BadRequest('"tools" must be a list, and "chat_template_kwargs" an object')
@@ -97,7 +118,8 @@ def _body_in(value: Any) -> Mapping[str, Any]:
         return {"messages": value}
     if not isinstance(value, dict) or "role" in value:
         return {}
-    return next((each for each in (value, *value.values()) if isinstance(each, dict) and "messages" in each), value)
+    inner = (each for each in (value, *value.values()) if isinstance(each, dict))
+    return next((each for each in inner if "messages" in each or responses.is_request(each)), value)
 
 
 def _json_values(text: str, path: Path) -> list[Any]:

@@ -36,8 +36,8 @@ def values_of(chat: Chat, think_tag: re.Pattern[str] = THINK_TAG) -> list[Value]
     for number, message in enumerate(chat.messages):
         content = message.get("content")
         if len(message) > 2 or "content" not in message:
-            _add(found, "reasoning", next(filter(None, map(message.get, REASONING_FIELDS)), None), number)
-        for text in _texts(content):
+            _add(found, "reasoning", reasoning_of(message), number)
+        for text in texts_in(content):
             *thoughts, said = think_tag.split(text) if message["role"] == "assistant" else (text,)
             for thought in thoughts:
                 _add(found, "reasoning", thought, number)
@@ -70,7 +70,11 @@ def parsed_arguments(arguments: Any) -> Any:
     return arguments
 
 
-def _texts(content: Any) -> list[str]:
+def reasoning_of(message: Mapping[str, Any]) -> str:
+    return next(filter(None, map(message.get, REASONING_FIELDS)), "")
+
+
+def texts_in(content: Any) -> list[str]:
     if isinstance(content, list):
         return [part["text"] for part in content if isinstance(part, dict) and isinstance(part.get("text"), str)]
     return [content] if isinstance(content, str) else []

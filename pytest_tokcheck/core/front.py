@@ -23,6 +23,9 @@ class Front:
             self._bar_shown = fraction < 1
             self._due = now + (0.2 if self.redraw(bar, last=fraction >= 1) else 10)
 
+    def tick(self, message: str) -> None:
+        """On a terminal, show a line that the next one replaces. An empty one clears it."""
+
     def redraw(self, bar: str, *, last: bool) -> bool:
         """Returns whether the bar took the place of the one before."""
         self.progress(bar)

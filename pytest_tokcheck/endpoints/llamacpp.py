@@ -31,6 +31,8 @@ class LlamaCpp(OpenAI):
         )
 
     def inspect(self, request: Request) -> Completion:
+        if request.api:
+            return super().inspect(request)
         completion, text = self.complete(request), request.prompt
         if request.messages is not None:
             text = (self.transport.optional("/apply-template", request.chat_body) or {}).get("prompt", "")

@@ -2,24 +2,31 @@
 
 from typing import Any
 
-from pytest_tokcheck.endpoints.openai import ADVICE
-from pytest_tokcheck.endpoints.protocol import Breakdown, Completion, Endpoint, Request, ServerError, cut_stream
+from pytest_tokcheck.endpoints.openai import ADVICE, OpenAI
+from pytest_tokcheck.endpoints.protocol import (
+    Completion,
+    Endpoint,
+    Request,
+    cut_stream,
+    several_models,
+)
 
 
 class Ollama(Endpoint):
     advice = ADVICE["ollama"]
+    apis = OpenAI.apis
     takes_parts = False
 
     def start(self) -> None:
         served = [model["name"] for model in self.transport.send("/api/tags").values[0]["models"]]
         self.model_name = self.choose_model([name.removesuffix(":latest") for name in served])
         if self.model_name is None:
-            raise ServerError(
-                Breakdown.HAS_SEVERAL_MODELS,
-                'name one as "endpoint-model" in the settings',
-                ", ".join(served),
-                figure=len(served),
-            )
+            raise several_models(served)
+
+    def for_apis(self) -> Endpoint:
+        compatible = OpenAI(self.transport, self.model_name, self._source)
+        compatible.vendor = "ollama"
+        return compatible
 
     def complete(self, request: Request) -> Completion:
         options: dict[str, Any] = {"num_predict": request.limit, "temperature": 0}

@@ -2,9 +2,19 @@
 
 import json
 import re
+from dataclasses import replace
 from typing import Any
 
-from pytest_tokcheck.endpoints.protocol import Advice, Completion, Endpoint, Request, ServerError, cut_stream
+from pytest_tokcheck.conversations.requests import PATHS, Api
+from pytest_tokcheck.endpoints.apis import body_of, completion_of
+from pytest_tokcheck.endpoints.protocol import (
+    Advice,
+    Completion,
+    Endpoint,
+    Request,
+    ServerError,
+    several_models,
+)
 
 _WHICH = "`tokcheck formats` names the one that fits"
 ADVICE = {
@@ -27,9 +37,9 @@ ADVICE = {
         "raise --ctx-size",
     ),
     "ollama": Advice(
-        "write the model's own chat template as the Modelfile's TEMPLATE",
-        "give the Modelfile a TEMPLATE that writes .Tools and .ToolCalls, or a RENDERER and a PARSER",
-        "give the Modelfile a TEMPLATE that writes .Thinking, or a PARSER",
+        "write the model's chat format as the Modelfile's TEMPLATE, in Go's syntax: Ollama takes no Jinja there",
+        "give the Modelfile a TEMPLATE that writes .Tools, and each of .ToolCalls inside {{ if .ToolCalls }}",
+        "give the Modelfile a TEMPLATE that writes .Thinking between the model's tags, inside {{ range .Messages }}",
         "raise PARAMETER num_ctx in the Modelfile, or OLLAMA_CONTEXT_LENGTH",
     ),
 }
@@ -41,6 +51,7 @@ def grammar_for(text: str) -> str:
 
 
 class OpenAI(Endpoint):
+    apis: tuple[Api, ...] = ("chat", "messages", "responses")
     raw_advice = "use the chat route, or send the prompt as a list of ids"
 
     def start(self) -> None:
@@ -48,8 +59,12 @@ class OpenAI(Endpoint):
         listed = self.transport.optional("/v1/models")
         models = (listed.get("data") or []) if isinstance(listed, dict) else []
         self.model_name = self.choose_model([model["id"] for model in models])
-        if self.model_name is None and self.transport.has_routes:
+        if self.model_name is None and self._source.served and len(models) > 1:
+            raise several_models([model["id"] for model in models])
+        if self.model_name is None and self.transport.has_routes and not self._source.served:
             self.model_name = self._source.repo or str(self._source.path)
+        if not self.transport.has_routes:
+            self.apis = self.apis[:1]
         self.vendor = str(models[0].get("owned_by")) if models else ""
         self.can_force = self.vendor in ("vllm", "sglang", "llamacpp")
         # Ollama names a model's namespace as its owner.
@@ -70,48 +85,65 @@ class OpenAI(Endpoint):
             return False
 
     def route_for(self, request: Request) -> str:
-        return "/v1/completions" if request.messages is None else "/v1/chat/completions"
+        return "/v1/completions" if request.messages is None else PATHS[request.api or self.apis[0]]
 
     def complete(self, request: Request) -> Completion:
         events = self.transport.send(self.route_for(request), self._body(request), stream=request.stream).values
-        completion, reason = Completion(), None
-        for event in events:
-            choice = (event["choices"] or [{}])[0]
-            holder = choice.get("delta") or choice.get("message") or {}
-            completion.chunks.append(holder.get("content") or choice.get("text") or "")
-            completion.deltas += [holder] * bool(holder)
-            reason = choice.get("finish_reason") or reason
-            completion.prompt_ids = (
-                event.get("prompt_token_ids") or choice.get("prompt_token_ids") or completion.prompt_ids
-            )
-            completion.prompt_count = (event.get("usage") or {}).get("prompt_tokens") or completion.prompt_count
-            if choice.get("token_ids"):
-                completion.ids = [*(completion.ids or ()), *choice["token_ids"]]
-        if request.stream and reason is None:
-            raise cut_stream()
-        completion.at_limit = None if reason is None else reason == "length"
-        completion.claims_calls = reason == "tool_calls"
-        return completion
+        return completion_of(request.api or self.apis[0], events, stream=request.stream)
 
     def inspect(self, request: Request) -> Completion:
-        if self.generates:
-            return self.complete(request)
-        rendered = self.transport.send(f"{self.route_for(request)}/render", self._body(request)).values[0]
-        return Completion(prompt_ids=(rendered[0] if isinstance(rendered, list) else rendered)["token_ids"])
+        if not self.generates:
+            rendered = self.transport.send(f"{self.route_for(request)}/render", self._body(request)).values[0]
+            return Completion(prompt_ids=(rendered[0] if isinstance(rendered, list) else rendered)["token_ids"])
+        # OpenAI's own responses API wants at least 16.
+        is_strict = (request.api or self.apis[0]) == "responses" and self.vendor not in ADVICE
+        completion = self.complete(replace(request, limit=16) if is_strict else request)
+        if request.api == "chat":
+            completion.prompt_text = completion.prompt_text or self._rendered(request)
+        return completion
+
+    def _rendered(self, request: Request) -> str | None:
+        if self.vendor == "llamacpp":
+            text = (self.transport.optional("/apply-template", self._body(request)) or {}).get("prompt")
+        elif self.vendor == "ollama":
+            answer = self.transport.optional(PATHS["chat"], self._body(request) | {"_debug_render_only": True})
+            text = ((answer or {}).get("_debug_info") or {}).get("rendered_template")
+        else:
+            return None
+        return text if isinstance(text, str) else None
 
     def _body(self, request: Request) -> dict[str, Any]:
-        body: dict[str, Any] = {"prompt": request.prompt} if request.messages is None else request.chat_body
-        body |= {"max_tokens": request.limit, "temperature": 0, "stream": request.stream}
-        body |= {"model": self.model_name} if self.model_name else {}
-        body |= {"stop": [request.stop]} if request.stop else {}
-        return body | self._vendor_fields(request)
+        api = request.api or self.apis[0]
+        body = body_of(api, request) | ({"model": self.model_name} if self.model_name else {})
+        if api == "chat":
+            return body | self._vendor_fields(request)
+        shows_prompt = api == "responses" and self.vendor == "vllm" and not request.stream
+        return body | ({"enable_response_messages": True} if shows_prompt else {})
 
     def _vendor_fields(self, request: Request) -> dict[str, Any]:
         force = request.force
         if self.vendor == "vllm":
-            return {"return_token_ids": True, **({"structured_outputs": {"choice": [force]}} if force else {})}
+            shown = {"return_token_ids": True} | ({"return_prompt_text": True} if request.api else {})
+            return {**shown, **({"structured_outputs": {"choice": [force]}} if force else {})}
         if self.vendor == "sglang":
             ids = "return_token_ids" if request.messages is None else "return_prompt_token_ids"
             shown = {} if request.stream and request.messages is not None else {ids: True}  # It refuses that.
             return {**shown, **({"regex": re.escape(force).replace("\\ ", " ")} if force else {})}
         return {"grammar": grammar_for(force)} if force and self.vendor == "llamacpp" else {}
+
+
+class _OneApi(OpenAI):
+    has_raw = False
+
+    def start(self) -> None:
+        super().start()
+        self.can_force = self.may_only_render = False
+
+
+class Anthropic(_OneApi):
+    apis = ("messages",)
+
+
+class Responses(_OneApi):
+    apis = ("responses",)
+    takes_stops = False

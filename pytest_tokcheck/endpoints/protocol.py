@@ -2,17 +2,18 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.conversations.requests import Api
 from pytest_tokcheck.prompts.dialect import with_string_arguments
 from pytest_tokcheck.replies.message import Parsed
 
-MAX_REQUESTS = 100  # in one run, retries included
+MAX_REQUESTS = 500  # in one run, retries included
 MAX_REPLY_BYTES = 8 * 2**20
 ATTEMPTS = 3
 # How servers state the prompt's length when they refuse it: TGI, vLLM and SGLang in their versions, llama.cpp.
@@ -62,6 +63,12 @@ class Rejected(ServerError):
         self.status = status
 
     @property
+    def said(self) -> str:
+        """The message of its error, without the JSON around it."""
+        found = re.search(r'"(?:message|error|detail)": ?"((?:[^"\\]|\\.)*)', self.detail)
+        return " ".join((found[1] if found else self.detail).replace("\\n", " ").replace('\\"', '"').split())[:300]
+
+    @property
     def stated_count(self) -> int | None:
         match = _STATED_COUNT.search(self.detail)
         return int(next(filter(None, match.groups()))) if match else None
@@ -80,6 +87,11 @@ class InvalidBytes(Rejected):
         self.fix = "make it hold back a character until its last byte has come"
 
 
+def several_models(served: Sequence[str]) -> ServerError:
+    fix = 'name one as "endpoint-model" in the settings'
+    return ServerError(Breakdown.HAS_SEVERAL_MODELS, fix, ", ".join(served), figure=len(served))
+
+
 def cut_stream(detail: str = "") -> ServerError:
     fix = "see the logs and time-outs of the server, and of any proxy before it"
     return ServerError(Breakdown.CUTS_ITS_STREAM_BEFORE_THE_END, fix, detail[:400])
@@ -94,7 +106,10 @@ class Request:
     stream: bool = False
     stop: str | None = None
     force: str | None = None  # the reply, where the server can be made to give one
-    no_calls: bool = False  # The tools are only to be written into the prompt.
+    choice: str | None = None  # a tool_choice, or a tool's name
+    effort: str | None = None  # of reasoning
+    api: Api | None = None  # None for the endpoint's own
+    more: str = "{}"  # further fields of the body, as JSON
 
     @property
     def messages(self) -> list[dict[str, Any]] | None:
@@ -106,7 +121,7 @@ class Request:
         assert isinstance(self.prompt, Chat)
         body: dict[str, Any] = {"messages": list(map(with_string_arguments, self.prompt.messages))}
         body |= {"tools": list(self.prompt.tools)} if self.prompt.tools else {}
-        body |= {"tool_choice": "none"} if self.no_calls else {}
+        body |= {"tool_choice": "none"} if self.choice == "none" else {}
         return body | ({"chat_template_kwargs": dict(self.prompt.arguments)} if self.prompt.arguments else {})
 
 
@@ -119,6 +134,12 @@ class Completion:
     at_limit: bool | None = None
     prompt_ids: list[int] | None = None
     prompt_count: int | None = None
+    prompt_text: str | None = None
+    cached: int | None = None  # of the prompt's tokens
+    count: int | None = None  # of the reply's
+    id: str | None = None
+    items: list[Any] = field(default_factory=list)  # of a reply on /v1/responses
+    reason: str | None = None  # for its end, in the server's word
     claims_calls: bool = False  # by its finish reason
     deltas: list[Mapping[str, Any]] = field(default_factory=list)  # of a chat route, with reasoning and calls
 
@@ -145,6 +166,7 @@ class Transport(ABC):
     url = ""  # without credentials
     has_routes = True  # SageMaker has one way in
     _sent = 0
+    on_request: Callable[[int], None] | None = None
 
     @abstractmethod
     def send(self, path: str, body: Mapping[str, Any] | None = None, *, stream: bool = False) -> Response:
@@ -159,6 +181,8 @@ class Transport(ABC):
 
     def count_request(self) -> None:
         self._sent += 1
+        if self.on_request:
+            self.on_request(self._sent)
         if self._sent > MAX_REQUESTS:
             raise ServerError(
                 Breakdown.NEEDS_MORE_THAN_THE_LIMIT_OF_100_REQUESTS,
@@ -186,6 +210,7 @@ class Advice:
 
 class Endpoint(ABC):
     advice = Advice()
+    apis: tuple[Api, ...] = ()  # of agents, that it may have
     generates = True
     may_only_render = False  # as `vllm launch render` does
     takes_arguments = False  # of the template
@@ -214,6 +239,10 @@ class Endpoint(ABC):
     def inspect(self, request: Request) -> Completion:
         """Whatever shows the prompt best. A real generation comes first: a tokenize route can have other defaults."""
         return self.complete(request)
+
+    def for_apis(self) -> "Endpoint":
+        """What answers a request that names an API."""
+        return self
 
     def choose_model(self, served: Sequence[str]) -> str | None:
         """The setting; else the only one; else the one that is named as the local model is."""

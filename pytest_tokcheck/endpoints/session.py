@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+from typing import Any
 from weakref import finalize
 
 from pytest_tokcheck.conversations.chat import Chat
@@ -23,10 +25,13 @@ class Server:
     def __init__(self, model: Model) -> None:
         self.endpoint = connect(model.options, model.source)
         finalize(model, self.endpoint.transport.close)
-        self._view = model.tokenizer.view
+        self._tokenizer = model.tokenizer
+        self.routes: list[Any] | None = None
         self._arguments = model.options.template_arguments
         self._template = model.chat.renderer if model.chat.exists else None
+        self._may_chat = bool(self._template or model.source.served)
         self._answers: dict[tuple[str, Request, int], Completion] = {}
+        self._refusals: dict[tuple[str, Request, int], Rejected] = {}
         self.breakdown: ServerError | None = None
         self.greeted = self.reported = False
         self.template_error: str | None = None  # why its chat route does not work
@@ -77,7 +82,7 @@ class Server:
     def prompts(self, question: str) -> list[str | Chat]:
         """The question for each route that the server has, the chat route first."""
         chat: list[str | Chat] = (
-            [asking(question)] if self.endpoint.has_chat and (self._template or not self.endpoint.has_raw) else []
+            [asking(question)] if self.endpoint.has_chat and (self._may_chat or not self.endpoint.has_raw) else []
         )
         return chat + [self.raw_prompt(question)] * self.endpoint.has_raw
 
@@ -89,7 +94,10 @@ class Server:
         completion = self._once("complete", request, repeat)
         if isinstance(request.prompt, str) and request.limit > 1:
             # Some servers send the prompt back first.
-            echoes = (request.prompt, self._view.decode(self._view.encode(request.prompt), hide_special=True))
+            echoes = [request.prompt]
+            with suppress(Skip):
+                view = self._tokenizer.view
+                echoes.append(view.decode(view.encode(request.prompt), hide_special=True))
             if echo := next((echo for echo in echoes if completion.text.startswith(echo) and len(echo) > 12), None):
                 rest = completion.chunks[1:] if completion.chunks[0] == echo else [completion.text.removeprefix(echo)]
                 return replace(completion, chunks=rest)
@@ -98,11 +106,19 @@ class Server:
     def inspect(self, prompt: str | Chat, *, no_calls: bool = False) -> Completion:
         """The prompt's ids or count, if need be from a refusal that states it."""
         try:
-            return self._once("inspect", Request(prompt, 1, no_calls=no_calls), 0)
+            return self._once("inspect", Request(prompt, 1, choice="none" if no_calls else None), 0)
         except Rejected as refusal:
             if refusal.stated_count is None:
                 raise
             return Completion(prompt_count=refusal.stated_count)
+
+    def inspect_request(self, request: Request) -> Completion:
+        """With the prompt as text, if the server gives that or its ids."""
+        seen = self._once("inspect", request, 0)
+        if seen.prompt_ids and not seen.prompt_text:
+            with suppress(Skip):
+                seen.prompt_text = self._tokenizer.views[-1].decode(seen.prompt_ids)
+        return seen
 
     def has_chat_route(self) -> bool:
         """An older TGI or DJL takes no messages, which is no fault."""
@@ -114,21 +130,33 @@ class Server:
                 self.template_error = refusal.detail if "template" in refusal.detail.lower() else None
         return self.endpoint.has_chat
 
+    def completed(self, request: Request) -> Request:
+        """With the template's arguments of the settings, for a server that takes any."""
+        if not isinstance(chat := request.prompt, Chat):
+            return request
+        arguments = {**self._arguments, **chat.arguments} if self.endpoint.takes_arguments else {}
+        return replace(request, prompt=replace(chat, arguments=arguments))
+
     def _once(self, method: str, request: Request, repeat: int) -> Completion:
-        if isinstance(chat := request.prompt, Chat):
-            arguments = {**self._arguments, **chat.arguments} if self.endpoint.takes_arguments else {}
-            request = replace(request, prompt=replace(chat, arguments=arguments))
+        request = self.completed(request)
 
         def call() -> None:
-            completion = getattr(self.endpoint, method)(request)
+            completion = getattr(self.endpoint.for_apis() if request.api else self.endpoint, method)(request)
             completion.parsed  # noqa: B018 (raises for what is no message)
             numbers = (*(completion.ids or ()), *(completion.prompt_ids or ()), completion.prompt_count or 0)
+            numbers += (completion.count or 0, completion.cached or 0)
             if not all(type(number) is int for number in numbers) or completion.text is None:
                 raise TypeError("an id or a count is no number")
             self._answers[method, request, repeat] = self._without_keys(completion)
 
+        if refusal := self._refusals.get((method, request, repeat)):
+            raise refusal.with_traceback(None)
         if (method, request, repeat) not in self._answers:
-            self._guarded(call)
+            try:
+                self._guarded(call)
+            except Rejected as refusal:
+                self._refusals[method, request, repeat] = refusal
+                raise
         return self._answers[method, request, repeat]
 
     def _without_keys(self, completion: Completion) -> Completion:

@@ -17,6 +17,7 @@ class Need(Enum):
     USER_CODE = auto()
     DATA = auto()
     ENDPOINT = auto()
+    CLIENTS = auto()  # nothing, but a client that is named must get an answer
     BASE = auto()
     DRY_RUN = auto()  # leave to run the model's consumers
     GENERATIVE = auto()  # a model that writes text, and no encoder

@@ -25,6 +25,8 @@ _PACKAGE = "pytest_tokcheck.suites"
 # In their suites, these name the cause of what the others would only see the effect of.
 _FIRST: tuple[str, ...] = ("files.load", "template.renders", "generate.tied-head", "parity.vocabulary")
 _FIRST += ("dryrun.class", "endpoint.answers", "endpoint.chat-prompt", "endpoint.raw-prompt")
+# And these sum up what the others of their suites have named.
+_LAST = ("endpoint.routes", "endpoint.route-replies", "endpoint.clients")
 
 
 @dataclass(frozen=True)
@@ -80,8 +82,12 @@ def all_checks() -> dict[str, Check]:
         importlib.import_module(module.name)
     unknown = {entry.check_id for entry in LAWS} - _checks.keys()
     assert not unknown, f"a law names a check that does not exist: {unknown}"
-    ordered = sorted(_checks.values(), key=lambda c: (SUITES.index(c.suite), c.id not in _FIRST, c.id))
+    ordered = sorted(_checks.values(), key=lambda c: (SUITES.index(c.suite), _place_in_suite(c.id), c.id))
     return {entry.id: entry for entry in ordered}
+
+
+def _place_in_suite(check_id: str) -> int:
+    return -1 if check_id in _FIRST else _LAST.index(check_id) + 1 if check_id in _LAST else 0
 
 
 def declared_keys() -> set[str]:

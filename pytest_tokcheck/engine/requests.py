@@ -40,6 +40,8 @@ def _requests(options: Options) -> Iterator[tuple[Need, str, str]]:
         yield Need.DATA, "data", "a trainer" if options.trainer else "a data set"
     if options.endpoint:
         yield Need.ENDPOINT, "endpoint", "an endpoint"
+    if options.client:
+        yield Need.CLIENTS, "client", "an agent client"
     if options.code:
         yield Need.USER_CODE, "code", options.code.name
     if options.against:

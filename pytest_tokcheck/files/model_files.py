@@ -29,10 +29,13 @@ class Files:
         self.source = source
         self.options = options
         self.is_bare_template = source.path is not None and source.path.suffix == ".jinja" and source.path.is_file()
+        self.is_bare_template |= source.served is not None
         self._repo = repo
 
     @lazy
     def given(self) -> Folder:
+        if self.source.served:
+            return Folder(Path(), ())
         return open_folder(self.source, with_code=self.options.trust_remote_code, repo=self._repo)
 
     @lazy
@@ -103,6 +106,8 @@ class Files:
         """Every copy of the chat template; the first is the one under test."""
         if file := self.options.template or (self.source.path if self.is_bare_template else None):
             return [TemplateFile(file.name, {"default": read_text(file, file.name)})]
+        if served := self.source.served:
+            return [TemplateFile("served.jinja", {"default": served.template})] * bool(served.template)
         if gguf := self.gguf:
             return [TemplateFile(gguf.name, gguf.templates)] if gguf.templates else []
         return templates_in(self.folder) or templates_in(self.tokenizer_folder)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.core.errors import Skip
+from pytest_tokcheck.core.errors import Skip, Unasked
 from pytest_tokcheck.core.lazy import lazy
 from pytest_tokcheck.files.media import media_taken
 from pytest_tokcheck.files.model_files import Files
@@ -41,6 +41,8 @@ class ModelChat:
 
     @lazy
     def template(self) -> Template:
+        if not self.has_template and self._files.source.served:
+            raise Unasked("the server does not give its template", "--tokcheck-model M")
         if not self.has_template:
             raise Skip("the model has no chat template: to try one, pass --tokcheck-template FILE")
         files = self._files

@@ -77,7 +77,7 @@ class Model:
     def kind(self) -> Kind:
         if (declared := self.config.declared_kind) != "unknown":
             return declared
-        if self.files.templates:
+        if self.files.templates or self.source.served:
             return "causal"
         is_encoder = self.tokenizer.view.algorithm == "WordPiece" or "cls_token" in self.tokenizer.special_tokens
         return "encoder" if is_encoder else "unknown"

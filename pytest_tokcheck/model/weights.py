@@ -11,7 +11,7 @@ from pytest_tokcheck.core.lazy import lazy
 from pytest_tokcheck.files.folder import Folder
 from pytest_tokcheck.files.model_files import Files
 from pytest_tokcheck.files.tensors import StoredTensors, Tensors, require_real_file
-from pytest_tokcheck.tokenizing.tokenizer import BARE_TEMPLATE, Tokenizer
+from pytest_tokcheck.tokenizing.tokenizer import Tokenizer
 
 GIB = 2**30
 MAX_UNASKED_ON_CPU = 2 * GIB  # of files. More would take minutes.
@@ -50,7 +50,7 @@ class Weights:
     def require_present(self) -> None:
         files = self._files
         if files.is_bare_template:
-            raise Skip(BARE_TEMPLATE)
+            self._tokenizer.load()  # says what is missing
         if not _weight_files(self._full) or "config.json" not in self._full:
             if files.gguf:
                 raise Skip("a GGUF's weights are checked through a server: pass --tokcheck-endpoint llamacpp=URL")

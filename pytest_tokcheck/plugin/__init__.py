@@ -31,7 +31,7 @@ from pytest_tokcheck.reports.retire import NOT_FINISHED, retire_reports
 
 __all__ = ["_tokcheck_model_under_test", "tokcheck_model", "tokcheck_snapshot", "tokcheck_tokenizer"]
 
-_REQUESTS = ("data", "endpoint", "code", "against", "template", "require")
+_REQUESTS = ("data", "endpoint", "code", "against", "client", "template", "require")
 _UNCOLLECTED = pytest.StashKey[list[Path]]()
 
 

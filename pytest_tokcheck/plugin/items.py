@@ -75,6 +75,14 @@ class _PytestFront(Front):
     def progress(self, message: str) -> None:
         self.redraw(message, last=True)
 
+    def tick(self, message: str) -> None:
+        config = self._item.config
+        terminal, capture = (config.pluginmanager.get_plugin(name) for name in ("terminalreporter", "capturemanager"))
+        with capture.global_and_fixture_disabled() if capture else nullcontext():
+            if terminal and sys.stdout.isatty() and not hasattr(config, "workerinput"):
+                # Behind pytest's own line, to whose end the cursor goes back.
+                print(f"\x1b7\x1b[K\x1b[?7l {message}\x1b[?7h\x1b8", end="", flush=True)
+
     def redraw(self, bar: str, *, last: bool) -> bool:
         config = self._item.config
         terminal, capture = (config.pluginmanager.get_plugin(name) for name in ("terminalreporter", "capturemanager"))

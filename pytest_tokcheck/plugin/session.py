@@ -14,6 +14,7 @@ from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.core.display import printable
 from pytest_tokcheck.core.errors import Skip, Unusable, UsageError
 from pytest_tokcheck.core.results import Finding, Result
+from pytest_tokcheck.endpoints.discovery import with_what_the_server_tells
 from pytest_tokcheck.engine.runner import Runner
 from pytest_tokcheck.files.model_files import Files, with_all_parts
 from pytest_tokcheck.plugin.fixtures import TOKENIZER_STATE
@@ -35,7 +36,7 @@ _STOPPED = {
 
 class TokcheckSession:
     def __init__(self, config: pytest.Config, options: Options, named: list[list[str]]) -> None:
-        self.options = options = with_all_parts(options)
+        self.options = options = with_all_parts(with_what_the_server_tells(options))
         self.runner = Runner(options)
         self.runner.validate()
         config.pluginmanager.register(Selection(config, self.runner, named))

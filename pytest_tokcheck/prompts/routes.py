@@ -56,6 +56,18 @@ def with_server_arguments(chat: Chat, route: Route) -> Chat:
     return replace(chat, arguments={"enable_thinking": effort != "none", **chat.arguments})
 
 
+def with_parsed_arguments(chat: Chat) -> Chat:
+    """As every server hands them to a template."""
+
+    def parsed(message: Message) -> Message:
+        calls = message.get("tool_calls")
+        return (
+            {**message, "tool_calls": list(map(_with_parsed_arguments, calls))} if isinstance(calls, list) else message
+        )
+
+    return replace(chat, messages=list(map(parsed, chat.messages)))
+
+
 def _for_transformers(message: Message) -> Message:
     message = dict(without_nulls(message))
     if len(message) > 2 or "content" not in message:

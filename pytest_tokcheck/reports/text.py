@@ -88,6 +88,7 @@ def sections(report: RunResults, *, verbose: bool = False) -> Iterator[tuple[str
         "warnings": _warnings(report, verbose),
         "accepted": "\n".join(_acceptances(report)),
         "to accept a failure, put its line under [accept] in the settings": "\n".join(_failures_to_accept(report)),
+        "agent clients": "\n".join(_clients(report)),
         f"how to use this model{more}": "\n".join(notes),
         "not checked": "\n".join(skips(report, brief=not verbose)),
         "does not apply": "\n".join(skips(report, applies=False)) if verbose else "",
@@ -165,12 +166,30 @@ def _failures_to_accept(report: RunResults) -> Iterator[str]:
         yield f"{line}  # {textwrap.shorten(said, 72, placeholder=' ...')}"
 
 
+def _is_of_clients(check_id: str) -> bool:
+    return check_id.endswith(".clients")
+
+
+def _clients(report: RunResults) -> Iterator[str]:
+    """Models with the same lines share them."""
+    alike: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for model, results in report.models.items():
+        notes = [
+            each for result in results if _is_of_clients(result.id) for each in result.findings if each.level == "note"
+        ]
+        lines = (note.summary if note.key.endswith("/works") else f"{note.summary} Fix: {note.fix}." for note in notes)
+        alike[tuple(lines)].append(printable(model))
+    for said, models in alike.items():
+        yield from [listing(models, 3), *said] if said and len(report.models) > 1 else said
+
+
 def _notes_of_all(report: RunResults, verbose: bool) -> tuple[list[str], int]:
     """The lines, and how many notes they leave out."""
     alike: dict[tuple[str, ...], list[str]] = defaultdict(list)
     hidden = set()
     for model, results in report.models.items():
         notes = [(result.id, each) for result in results for each in result.findings if each.level == "note"]
+        notes = [(check_id, note) for check_id, note in notes if not _is_of_clients(check_id)]
         shown = notes if verbose else _most_useful(notes)
         hidden |= {note.summary for _, note in notes} - {note.summary for _, note in shown}
         alike[tuple(dict.fromkeys(_note(*each, verbose) for each in shown))].append(printable(model))

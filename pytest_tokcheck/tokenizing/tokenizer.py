@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_tokcheck.backends.loader import is_mistral_common
 from pytest_tokcheck.backends.private import turn_word_cache_off
-from pytest_tokcheck.core.errors import Skip, Unusable, backtracking_in, first_line, is_a_failure
+from pytest_tokcheck.core.errors import Skip, Unasked, Unusable, backtracking_in, first_line, is_a_failure
 from pytest_tokcheck.core.lazy import lazy
 from pytest_tokcheck.core.secrets import is_secret_name
 from pytest_tokcheck.files.folder import VOCABULARIES
@@ -34,7 +34,7 @@ class Tokenizer:
         """A transformers tokenizer that no check has touched."""
         files = self._files
         if files.is_bare_template:
-            raise Skip(BARE_TEMPLATE)
+            raise Unasked("the model's files", "--tokcheck-model M") if files.source.served else Skip(BARE_TEMPLATE)
         if isinstance(files.folder, GgufFolder):
             raise Skip(ONLY_GGUF)
         if files.source.objects and not is_mistral_common(files.source.objects.tokenizer):
@@ -118,10 +118,15 @@ class Tokenizer:
     def special_tokens(self) -> dict[str, str]:
         """By the names that a template knows them by: bos_token and the like."""
         if self._files.is_bare_template:
-            source = "".join(self._files.templates[0].sources.values())
+            source = "".join(text for file in self._files.templates[:1] for text in file.sources.values())
+            served = dict(self._files.source.served.tokens) if self._files.source.served else {}
             # transformers gives a template each token that the tokenizer has a name for.
             used = set(re.findall(r"(?<![\w.'\"<|])([a-z_]+)_token\b(?!\s*=[^=])", source))
-            return {f"{name}_token": f"<{name}>" for name in sorted(used) if not _SWITCH.match(name)} | _STAND_IN_TOKENS
+            return (
+                {f"{name}_token": f"<{name}>" for name in sorted(used) if not _SWITCH.match(name)}
+                | _STAND_IN_TOKENS
+                | served
+            )
         try:
             named = self.loaded.tokenizer.special_tokens_map
         except Skip:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_tokcheck.conversations.chat import Chat, Message
 from pytest_tokcheck.conversations.examples import assistant, system, user
-from pytest_tokcheck.conversations.requests import BadRequest, read_request, without_nulls
+from pytest_tokcheck.conversations.requests import BadRequest, api_of, read_request, without_nulls
 from pytest_tokcheck.core.display import excerpt, listing
 from pytest_tokcheck.prompts.tags import TAG
 from pytest_tokcheck.training.columns import (
@@ -227,6 +227,8 @@ def _boundaries(row: Cells, length: int, mask: list[int] | None) -> list[int]:
 
 def _chat(entries: list[Any], row: Cells, completion: list[Any] | None = None) -> Messages:
     body = {key: parsed(row, key) or None for key in ("tools", "chat_template_kwargs") if key in row}
+    if api_of(body | {"messages": entries}) != "chat":
+        raise BadRow("it is in the form of Anthropic's API, which no trainer converts")
     try:
         # Parquet gives every message all fields, as null.
         chat = read_request(body | {"messages": [_renamed(without_nulls(e)) for e in (*entries, *(completion or ()))]})

@@ -7,7 +7,7 @@ from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import excerpt
 from pytest_tokcheck.core.results import Level as Level
 from pytest_tokcheck.core.results import slug
-from pytest_tokcheck.endpoints.protocol import Breakdown, Completion, Request, ServerError
+from pytest_tokcheck.endpoints.protocol import MAX_REQUESTS, Breakdown, Completion, Request, ServerError
 from pytest_tokcheck.endpoints.session import Server, mark_reported, server_of
 from pytest_tokcheck.endpoints.stops import FORCED, LIMIT, QUESTION
 from pytest_tokcheck.engine.kit import Cost as Cost
@@ -30,6 +30,8 @@ def on_server(function: Callable[[Model, Run, Server], Iterator[Fault]]) -> Chec
 
     @functools.wraps(function)
     def checked(model: Model, run: Run) -> Iterator[Fault]:
+        transport = model.once(Server).endpoint.transport
+        transport.on_request = lambda sent: run.front.tick(f"{run.check_id}: request {sent} of at most {MAX_REQUESTS}")
         try:
             yield from function(model, run, server_of(model))
         except ServerError as error:
@@ -42,6 +44,8 @@ def on_server(function: Callable[[Model, Run, Server], Iterator[Fault]]) -> Chec
                 cause="No comparison with the model's files could be made.",
                 fix=error.fix,
             )
+        finally:
+            run.front.tick("")
 
     return checked
 
@@ -76,7 +80,7 @@ def answers(model: Model, run: Run, server: Server) -> Iterator[Fault]:
         fix = "check that the weights are loaded, and that no stop string or parser takes the whole reply"
         yield EMPTY(cause=cause, fix=fix)
     elif len(said) == 1 and (text := replies[0].text).strip():
-        obeys_limit = server.greetings[0].text != text or len(model.tokenizer.view.encode(text)) <= 6
+        obeys_limit = server.greetings[0].text != text or len(text.split()) <= 4
         yield (CONSTANT if obeys_limit else CANNED)(
             actual=excerpt(text),
             labels=("", "", "reply"),

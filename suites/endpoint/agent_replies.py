@@ -18,9 +18,9 @@ from pytest_tokcheck.replies.parser import parse
 
 from . import SHORT_QUESTIONS, on_server, parsed_here
 
-_LIMIT = 512  # tokens, with room for reasoning
+LIMIT = 512  # tokens, with room for reasoning
 _CALL = Call("tide_table", {"harbour": "Tromsø", "days_ahead": 3})
-_ASKING = Chat([examples.user("Call tide_table for the harbour Tromsø, 3 days ahead.")], tools=examples.TOOLS[:1])
+ASKING = Chat([examples.user("Call tide_table for the harbour Tromsø, 3 days ahead.")], tools=examples.TOOLS[:1])
 
 
 CALLS = Kinds("endpoint.tool-calls")
@@ -56,7 +56,7 @@ def tool_calls(model: Model, run: Run, server: Server) -> Iterator[Fault]:
         raise Inapplicable(
             "the template takes no tools" if server.endpoint.has_chat else "the server has no chat route"
         )
-    request, advice = Request(_ASKING, _LIMIT), server.endpoint.advice.tools
+    request, advice = Request(ASKING, LIMIT), server.endpoint.advice.tools
     try:
         whole = server.ask(request)
     except Rejected as refusal:
@@ -97,7 +97,7 @@ def reasoning(model: Model, run: Run, server: Server) -> Iterator[Fault]:
         raise Inapplicable(
             "the template has no reasoning" if server.endpoint.has_chat else "the server has no chat route"
         )
-    request = Request(asking(SHORT_QUESTIONS[2]), _LIMIT)
+    request = Request(asking(SHORT_QUESTIONS[2]), LIMIT)
     whole = server.ask(request)
     if not (whole.parsed.reasoning or _right(model, server, request, whole).reasoning):
         raise Skip("the model did not reason")
@@ -155,7 +155,7 @@ def _shows_a_call(model: Model, server: Server, request: Request, reply: Complet
 
 def _forced(model: Model, server: Server, request: Request) -> Request:
     """A grammar spells the call out in any tokens, so it counts only if the model's own special tokens came."""
-    written = model.chat.writer.write(Parsed(calls=(_CALL,)), _ASKING.tools)
+    written = model.chat.writer.write(Parsed(calls=(_CALL,)), ASKING.tools)
     if written and server.endpoint.can_force:
         forced = replace(request, force=written.body)
         role_tokens = set(model.tokenizer.view.encode(written.body)) & model.tokenizer.view.added.keys()

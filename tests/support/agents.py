@@ -22,6 +22,19 @@ TEMPLATE = """{%- if tools %}
 {%- if add_generation_prompt %}
     {{- '<|im_start|>assistant\\n' + ('<think>\\n' if opens else '') }}
 {%- endif %}"""
+IN_GO = """{{ if .Tools }}<|im_start|>system
+# Tools
+<tools>{{ range .Tools }}
+{"type": "function", "function": {{ .Function }}}{{ end }}
+</tools>
+Write each call as JSON in <tool_call></tool_call>.<|im_end|>
+{{ end }}{{ range .Messages }}<|im_start|>{{ .Role }}
+{{ if .Thinking }}<think>{{ .Thinking }}</think>{{ end }}{{ .Content }}
+{{- if .ToolCalls }}{{ range .ToolCalls }}<tool_call>
+{"name": "{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}
+</tool_call>{{ end }}{{ end }}<|im_end|>
+{{ end }}<|im_start|>assistant
+"""
 CALL = '\n{"name": "tide_table", "arguments": {"harbour": "Tromsø", "days_ahead": 3}}\n'
 
 
