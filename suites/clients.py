@@ -1,5 +1,6 @@
 """Which agent clients work: one account for the template and for a server."""
 
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,12 +8,11 @@ from typing import Any
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.conversations.clients import CLIENTS, RECORDINGS, Habit, Recording
 from pytest_tokcheck.conversations.values import Value, in_plain_words, values_of
-from pytest_tokcheck.core.display import listing
 from pytest_tokcheck.engine.kit import Fault, Kinds, Run
 
 CLIENT = Kinds("template.clients", "endpoint.clients")
-WORKS = CLIENT.note("works", "{clients}: works on {where}.", fix="nothing")
-BLOCKED = CLIENT.note("{habit}", "{clients}: {where} {problem}.")
+WORKS = CLIENT.note("works", "Works on {where}: {clients}.", fix="nothing")
+BLOCKED = CLIENT.note("{habit}", "Not {clients}: {where} {problem}.")
 BROKEN = CLIENT.fail("{client}-{habit}", "{clients} does not work: {where} {problem}.")
 LOG_BROKEN = CLIENT.fail("{log}-{what}", "Request {number} of {log} does not work: {where} {problem}.")
 _WHAT = {"system": "instructions", "developer": "instructions", "user": "a user's message", "tool": "a tool's result"}
@@ -44,7 +44,7 @@ def described(habit: Habit | None, problem: str) -> str:
     verb, _, error = problem.partition(": ")
     what = habit.phrase if habit else "a loop of tool calls"
     said = f"{verb} {what}" if verb in ("refuses", "garbles") else f"{verb} in a chat with {what}" if habit else verb
-    return f"{said} ({error[:90]})" if error else said
+    return f"{said} ({textwrap.shorten(error, 90, placeholder=' ...')})" if error else said
 
 
 def account(
@@ -70,7 +70,7 @@ def account(
 def _names(some: list[Recording], tried: list[Recording]) -> str:
     """A client's routes are named only where they differ."""
     if len(some) == len(tried) and {each.client for each in some} == set(CLIENTS):
-        return f"Each known client ({listing(CLIENTS, len(CLIENTS))})"
+        return "every known client"
     names = []
     for client in dict.fromkeys(each.client for each in some):
         own, every = ([each.api for each in group if each.client == client] for group in (some, tried))

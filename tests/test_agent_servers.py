@@ -1,6 +1,5 @@
 """Agent requests on real vLLM, SGLang, llama.cpp and Ollama, on loopback."""
 
-import json
 import os
 import re
 import shutil
@@ -14,25 +13,21 @@ from tokenizers import Tokenizer
 from pytest_tokcheck.tokenizing.token_table import as_tiktoken
 from pytest_tokcheck.tokenizing.views import View
 from support import servers
-from support.agents import CALL, as_agent, script_a_call
+from support.agents import as_agent, recite, script_a_call
+from support.conversions import differences_from
 from support.gguf_export import write_gguf
 from support.models import CHATML_IN_GO
 from support.running import run_check, run_checks, text_of
 
 pytestmark = pytest.mark.slow
 
-LINE, THOUGHT = "alpha beta🦜 gamma END tail", "Let me see.\n</think>\n\n"
+THOUGHT = "Let me see.\n</think>\n\n"
+CHECKS = ["endpoint.[alst]*", "endpoint.ch*", "endpoint.e*", "endpoint.r[ae]*"]  # test_routes.py has the others.
 HERMES = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
 
 
-def recite(tmp_path, *, start="", call=f"<tool_call>{CALL}</tool_call><|im_end|>", middle="", end="<|im_end|>"):
-    replies = {"Call tide_table": start + call, "2 + 2": f"{start}{middle}Four.{end}", "": start + middle + LINE + end}
-    (tmp_path / "replies.json").write_text(json.dumps(replies))
-    return tmp_path / "replies.json"
-
-
 def outcomes(model, url, kind="openai", **options):
-    results = run_checks(model, "endpoint.*", endpoint=f"{kind}={url}", **options)
+    results = run_checks(model, CHECKS, endpoint=f"{kind}={url}", **options)
     odd = {check.removeprefix("endpoint."): r.outcome for check, r in results.items() if r.outcome != "pass"}
     return odd, "\n".join(map(text_of, results.values()))
 
@@ -103,9 +98,10 @@ def test_vllm_that_only_renders(make, tmp_path):
     ids=["healthy", "without parsers"],
 )
 def test_sglang(make, flags, faults):
-    model = script_a_call(as_agent(make("smollm")))
+    model = script_a_call(as_agent(make("smollm"), reveals=True))
     with servers.sglang(model.path, *flags) as url:
         odd, said = outcomes(model, url)
+        assert faults or differences_from(model, url, "sglang") == []
     assert odd == faults, said
 
 

@@ -33,14 +33,15 @@ def test_a_healthy_server_does_not_fail(make, protocol, sagemaker):
     results = run_checks(model, "endpoint.*", **serve(engine, protocol, sagemaker=sagemaker))
     assert not problems(results)
     skipped = {check for check, result in results.items() if result.outcome == "skip"}
-    skipped -= {"endpoint.tool-calls", "endpoint.reasoning"}  # Its template has neither.
+    skipped -= {"endpoint.tool-calls", "endpoint.reasoning", "endpoint.clients"}  # Its template has neither.
+    skipped -= set() if protocol == "openai" else {"endpoint.routes", "endpoint.route-replies"}
     of_prompts = {f"endpoint.{kind}-prompt" for kind in ("chat", "raw", "agent", "long")}
     if protocol in ("djl-legacy", "triton-llm-api"):
         assert skipped == of_prompts | ({"endpoint.stop-strings"} if protocol == "djl-legacy" else set())
     else:
         assert not skipped
         assert "a second BOS" in text_of(results["endpoint.raw-prompt"])
-    assert engine.replies < MAX_REQUESTS * 0.6
+    assert engine.replies < MAX_REQUESTS * 0.2
 
 
 @pytest.mark.parametrize("old", [False, True], ids=["count in the stream", "count in an error"])

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     "--chat",
     type=click.Path(path_type=Path),
     metavar="FILE",
-    help="Compare your own requests too: an OpenAI request body, or a JSON Lines log of them.",
+    help="Compare your own requests too: a request body, or a JSON Lines log of them.",
 )
 @flags("report", "profile", "runtime", "trust-remote-code")
 def diff(old: str, new: str, chat: Path | None, **given: Any) -> int:

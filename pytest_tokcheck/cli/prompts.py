@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pytest_tokcheck.cli.common import say
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.conversations.requests import ROUTE_FIELD, read_request_file
+from pytest_tokcheck.conversations.requests import ROUTE_FIELD, read_request_file, unread_in
 from pytest_tokcheck.conversations.values import functions_of, parsed_arguments, with_sentinels
-from pytest_tokcheck.core.display import common_length, contrast, count, listing, piece, printable, quote
+from pytest_tokcheck.core.display import listing, piece, printable, quote
 from pytest_tokcheck.core.errors import UsageError
-from pytest_tokcheck.prompts.routes import ROUTE_NAMES, ROUTES, SERVERS, Route, with_server_arguments
+from pytest_tokcheck.prompts.routes import ROUTE_NAMES, ROUTES, SERVERS, Route, as_received
 
 if TYPE_CHECKING:
     from pytest_tokcheck.model.model import Model
@@ -25,6 +25,7 @@ class Prompt(NamedTuple):
     text: str
     error: str  # in place of the text
     losses: list[str]
+    unread: list[str]  # what the request holds that no template is given
 
 
 def prompts_in(path: Path, model: "Model", route: Route | None) -> list[Prompt]:
@@ -37,12 +38,12 @@ def prompts_in(path: Path, model: "Model", route: Route | None) -> list[Prompt]:
             raise UsageError(f'{path}: "{ROUTE_FIELD}" must be one of {listing(ROUTES)}.')
         if re.search("[\ud800-\udfff]", json.dumps(body, ensure_ascii=False)):
             raise UsageError(f"{path} holds text that is not valid UTF-8.")
-        sent = with_server_arguments(chat, own)
+        sent = as_received(chat, own)
         try:
             text = template.render_as_is(template.prepare(sent, own, adapt=False), now=now)
-            prompts.append(Prompt(chat, own, text, "", _losses(model.chat.format, sent, own)))
+            prompts.append(Prompt(chat, own, text, "", _losses(model.chat.format, sent, own), unread_in(body)))
         except RenderError as error:
-            prompts.append(Prompt(chat, own, "", printable(str(error)), []))
+            prompts.append(Prompt(chat, own, "", printable(str(error)), [], unread_in(body)))
     if len(prompts) == 1 and prompts[0].error:
         raise UsageError(f"{template.file} does not render {path}: {prompts[0].error}")
     return prompts
@@ -76,31 +77,9 @@ def _losses(template_format: "ChatFormat", chat: Chat, route: Route) -> list[str
 def show_prompt(prompt: Prompt) -> None:
     say(f"Prompt, as {ROUTE_NAMES[prompt.route]} builds it", "bold")
     say("".join(f"  {piece(line)}\n" for line in re.findall(r"[^\n]*\n|[^\n]+", prompt.text)))
-    for loss in prompt.losses:
+    for loss in (*prompt.losses, *remarks_on(prompt)):
         say(f"{loss}\n", "yellow")
 
 
-def show_log(model: "Model", prompts: list[Prompt]) -> None:
-    """A prefix cache serves a request as far as it begins with the one before."""
-    view = None if model.files.is_bare_template else model.tokenizer.encoders[0]
-    unit = "token" if view else "character"
-    if view:
-        view.expect([prompt.text for prompt in prompts])
-    before: tuple[int, str, list[int]] | None = None
-    for number, prompt in enumerate(prompts, start=1):
-        if prompt.error:
-            say(f"Request {number}: the template does not render it: {prompt.error}", "red")
-            continue
-        ids = view.encode(prompt.text) if view else list(map(ord, prompt.text))
-        line = f"Request {number}: {count(len(ids), unit)}."
-        if before is None:
-            say(line)
-        elif (shared := common_length(before[2], ids)) == len(before[2]):
-            say(f"{line} It begins with all of request {before[0]}.", "green")
-        else:
-            say(f"{line} It leaves request {before[0]} at {unit} {shared + 1} of {len(before[2])}.", "yellow")
-            for label, text in zip((before[0], number), contrast(before[1], prompt.text), strict=True):
-                say(printable(f"  request {label}   {text}"))
-        for loss in prompt.losses:
-            say(f"  {loss}", "dim")
-        before = number, prompt.text, ids
+def remarks_on(prompt: Prompt) -> list[str]:
+    return [printable(f"Not read, so not in this prompt: {listing(prompt.unread)}.")] * bool(prompt.unread)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pytest_tokcheck.cli.common import flags, hide_torch, open_model, options_for, say
-from pytest_tokcheck.cli.prompts import prompts_in, show_log, show_prompt
+from pytest_tokcheck.cli.logs import show_log
+from pytest_tokcheck.cli.prompts import prompts_in, show_prompt
 from pytest_tokcheck.cli.rows import show_row
 from pytest_tokcheck.cli.tokens import show_decoded, show_differences, show_ids
 from pytest_tokcheck.conversations.chat import Chat
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     "--chat",
     type=click.Path(path_type=Path),
     metavar="FILE",
-    help="An OpenAI request body, a list of messages, or a JSON Lines log of requests.",
+    help="A request body of OpenAI's or Anthropic's APIs, a list of messages, or a JSON Lines log of requests.",
 )
 @click.option("--route", type=click.Choice(ROUTES), help="Whose conversions a request goes through. Default: vllm.")
 @click.option(
@@ -44,8 +45,8 @@ def show(
 
     TEXT is encoded with special tokens, as `tokenizer(TEXT)` does; "-" reads it from standard input. In a piece, · is a
     space. A star marks a special token. Where tokenizer.json or the server of --endpoint gives different tokens than
-    AutoTokenizer, those are shown too. For a log, it says where each request stops sharing its prefix with the one
-    before.
+    AutoTokenizer, those are shown too. For a log, it tells the conversations apart, and says where and why
+    a prefix cache misses.
     """
     asks_for_row = bool(row or given["data"] or given["trainer"])
     if (text is not None) + (chat is not None) + (ids is not None) + asks_for_row != 1:

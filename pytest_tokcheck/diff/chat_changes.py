@@ -11,7 +11,7 @@ from pytest_tokcheck.core.display import common_end_length, common_length, count
 from pytest_tokcheck.core.errors import Refused, RenderError
 from pytest_tokcheck.diff.text_changes import view_pairs
 from pytest_tokcheck.model.model import Model
-from pytest_tokcheck.prompts.routes import with_server_arguments
+from pytest_tokcheck.prompts.routes import as_received
 from pytest_tokcheck.reports.comparison import Change, Example
 from pytest_tokcheck.snapshots.passages import pattern_of
 from pytest_tokcheck.template.exploration import chats_between
@@ -62,7 +62,7 @@ class ChatChanges:
         template, chat = model.chat.template, self._chats[title]
         try:
             if title in self._own:
-                chat = template.prepare(with_server_arguments(chat, "vllm"), "vllm", adapt=False)
+                chat = template.prepare(as_received(chat, "vllm"), "vllm", adapt=False)
             return template.render_as_is(chat)
         except RenderError as error:
             return error

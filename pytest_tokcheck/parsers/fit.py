@@ -11,6 +11,12 @@ from pytest_tokcheck.parsers.servers import Choice, Parsers
 from pytest_tokcheck.replies.message import difference
 
 _MOST_MISSES = 3
+_MANY = 5
+_WHEN = {
+    0: "in a whole reply",
+    1: "when streaming",
+    _MANY: "when a delta holds several tokens, as in speculative decoding",
+}
 _ANY_NAME = 2  # characters that two names may share by chance
 
 
@@ -19,6 +25,7 @@ class _Miss:
     reply: Generated
     harm: str
     got: str
+    is_ordinary: bool
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,7 @@ class _Fit:
 
     @property
     def ordinary(self) -> int:
-        return sum(miss.reply.is_ordinary for miss in self.misses)
+        return sum(miss.is_ordinary for miss in self.misses)
 
 
 def describe_fit(parsers: Parsers, replies: Sequence[Generated], kin: str) -> Iterator[str]:
@@ -67,16 +74,21 @@ def _likeness(name: str, kin: str) -> int:
 
 def _misses(parsers: Parsers, choice: Choice, replies: Iterable[Generated]) -> Iterator[_Miss]:
     for reply in replies:
-        for stream, when in ((False, "in a whole reply"), (True, "when streaming")):
-            try:
-                got = parsers.parse(choice, reply, stream=stream)
-            except Exception as error:
-                yield _Miss(reply, f"raises {when}", first_line(error))
-            else:
-                right = reply.written.reply
-                # The reasoning parser has been judged alone.
-                if harm := difference(right, replace(got, reasoning=right.reasoning) if choice.tool else got):
-                    yield _Miss(reply, f"{harm} {when}", str(got))
+        found = [miss for step in (0, 1) if (miss := _miss(parsers, choice, reply, step))]
+        yield from found or filter(None, [_miss(parsers, choice, reply, _MANY)])
+
+
+def _miss(parsers: Parsers, choice: Choice, reply: Generated, step: int) -> _Miss | None:
+    """`step` is the number of tokens in a delta, or 0 for a whole reply."""
+    is_ordinary = reply.is_ordinary and step != _MANY
+    try:
+        got = parsers.parse(choice, reply, step=step)
+    except Exception as error:
+        return _Miss(reply, f"raises {_WHEN[step]}", first_line(error), is_ordinary)
+    right = reply.written.reply
+    # The reasoning parser has been judged alone.
+    harm = difference(right, replace(got, reasoning=right.reasoning) if choice.tool else got)
+    return _Miss(reply, f"{harm} {_WHEN[step]}", str(got), is_ordinary) if harm else None
 
 
 def _lines(parsers: Parsers, flag: str, what: str, fits: list[_Fit]) -> Iterator[str]:
@@ -88,7 +100,7 @@ def _lines(parsers: Parsers, flag: str, what: str, fits: list[_Fit]) -> Iterator
         yield f"No parser of {parsers.name} reads all its ordinary {what}."
     groups: dict[tuple[str, str], tuple[_Miss, list[str]]] = {}
     for fit in (fit for fit in fits if fit.misses):
-        miss = min(fit.misses, key=lambda miss: (not miss.reply.is_ordinary, len(miss.reply.written.text)))
+        miss = min(fit.misses, key=lambda miss: (not miss.is_ordinary, len(miss.reply.written.text)))
         groups.setdefault((miss.harm, miss.reply.written.text), (miss, []))[1].append(fit.name)
     for miss, names in list(groups.values())[:_MOST_MISSES]:
         yield f"  {listing(names)}: {miss.harm}{'' if miss.reply.is_ordinary else ', on a rare reply'}."

@@ -31,7 +31,7 @@ class Parsers(ABC):
         self._tokenizer = model.tokenizer.load()
 
     @abstractmethod
-    def parse(self, choice: Choice, reply: Generated, *, stream: bool) -> Parsed:
+    def parse(self, choice: Choice, reply: Generated, *, step: int) -> Parsed:
         """Raises whatever the parser does."""
 
     def _request(self, reply: Generated) -> dict[str, Any]:
@@ -78,19 +78,25 @@ class Vllm(Parsers):
             (scratch / "o200k_base.tiktoken").write_text(as_tiktoken(self._model.tokenizer.views[-1]))
             get_encoding()
 
-    def parse(self, choice: Choice, reply: Generated, *, stream: bool) -> Parsed:
+    def parse(self, choice: Choice, reply: Generated, *, step: int) -> Parsed:
         from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
         from vllm.parser import ParserManager
 
-        request = ChatCompletionRequest(**self._request(reply), stream=stream)
+        request = ChatCompletionRequest(**self._request(reply), stream=bool(step))
         kind = ParserManager.get_parser(*choice, enable_auto_tools=bool(choice.tool), is_harmony=self._is_harmony)
         parser = kind(self._tokenizer, request.tools, chat_template_kwargs=request.chat_template_kwargs)
         request = parser.adjust_request(request)
         chunks = self._chunks(reply, hide_special=request.skip_special_tokens is not False)
-        if stream:
+        if step:
             deltas = (
-                parser.parse_delta(chunk, [token_id], request, reply.prompt_ids, finished=number == len(chunks))
-                for number, (chunk, token_id) in enumerate(zip(chunks, reply.ids, strict=True), start=1)
+                parser.parse_delta(
+                    "".join(chunks[at : at + step]),
+                    reply.ids[at : at + step],
+                    request,
+                    reply.prompt_ids,
+                    finished=at + step >= len(chunks),
+                )
+                for at in range(0, len(chunks), step)
             )
             return Parsed.of_deltas([delta.model_dump() for delta in deltas if delta])
         if tell := getattr(parser, "set_prompt_token_ids", None):
@@ -111,13 +117,14 @@ class Sglang(Parsers):
         self.tool_parsers = sorted(FunctionCallParser.ToolCallParserEnum)
         self.reasoning_parsers = sorted(ReasoningParser.DetectorMap)
 
-    def parse(self, choice: Choice, reply: Generated, *, stream: bool) -> Parsed:
+    def parse(self, choice: Choice, reply: Generated, *, step: int) -> Parsed:
         from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest
         from sglang.srt.function_call.function_call_parser import FunctionCallParser
         from sglang.srt.parser.reasoning_parser import ReasoningParser
 
         request = ChatCompletionRequest(**self._request(reply))
-        chunks = self._chunks(reply, hide_special=not request.tools)
+        chunks, stream = self._chunks(reply, hide_special=not request.tools), bool(step)
+        chunks = ["".join(chunks[at : at + step]) for at in range(0, len(chunks), step)] if step else chunks
         deltas: list[dict[str, Any]] = []
         if choice.reasoning:
             opened = reply.written.prompt.rstrip().endswith(tuple(self._model.chat.reply_form.reasoning_openers))

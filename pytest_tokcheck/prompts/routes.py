@@ -16,6 +16,9 @@ Route = Literal["transformers", "vllm", "sglang", "transformers-4"]
 ROUTES: tuple[Route, ...] = get_args(Route)
 SERVERS: tuple[Route, ...] = ("vllm", "sglang")
 ROUTE_NAMES = {"transformers": "transformers 5", "vllm": "vLLM", "sglang": "SGLang", "transformers-4": "transformers 4"}
+_SHARED_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id", "tools", "reasoning_content")
+_FIELDS = {"vllm": (*_SHARED_FIELDS, "reasoning"), "sglang": (*_SHARED_FIELDS, "phase")}
+_THINKING_SWITCHES = {"vllm": ("enable_thinking",), "sglang": ("thinking", "enable_thinking")}
 _MEDIA = {
     "image_url": "image",
     "input_image": "image",
@@ -48,12 +51,23 @@ def convert(chat: Chat, route: Route, traits: Traits) -> Chat:
     )
 
 
-def with_server_arguments(chat: Chat, route: Route) -> Chat:
-    """vLLM turns thinking on for any reasoning effort but none."""
-    effort = chat.arguments.get("reasoning_effort")
-    if route != "vllm" or effort is None:
+def as_received(chat: Chat, route: Route) -> Chat:
+    """What a server makes of a client's request before its conversions. The generated chats leave this out."""
+    if route not in SERVERS:
         return chat
-    return replace(chat, arguments={"enable_thinking": effort != "none", **chat.arguments})
+    messages = [{key: value for key, value in each.items() if key in _FIELDS[route]} for each in chat.messages]
+    last, arguments = messages[-1], dict(chat.arguments)
+    is_plain_reply = last["role"] == "assistant" and isinstance(last.get("content"), str) and not chat.continues
+    if route == "sglang" and is_plain_reply and last.get("reasoning_content") is None:
+        messages[-1] = {"role": "user", "content": last["content"]}
+    if (effort := arguments.get("reasoning_effort")) is not None:
+        arguments = {**dict.fromkeys(_THINKING_SWITCHES[route], effort != "none"), **arguments}
+    return replace(
+        chat,
+        messages=messages,
+        arguments=arguments,
+        add_generation_prompt=chat.add_generation_prompt or messages[-1] is not last,
+    )
 
 
 def with_parsed_arguments(chat: Chat) -> Chat:
@@ -94,6 +108,7 @@ def _for_server(message: Message, route: Route, traits: Traits) -> Message:
 
 def _parts(parts: list[Any], separator: str, *, keep: bool, role: str) -> Any:
     parts = [part if isinstance(part, dict) else {"type": "text", "text": part} for part in parts]
+    parts = [{**part, "type": "text"} if part.get("type") in ("input_text", "output_text") else part for part in parts]
     texts = [str(part.get("text", "")) for part in parts if part.get("type") == "text"]
     if not keep or (role == "tool" and len(texts) == len(parts)):
         return separator.join(filter(None, texts))

@@ -1,7 +1,7 @@
 """What only one of the APIs can say: blocks of instructions, tools of other types, and earlier responses."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -41,10 +41,21 @@ def on_route(route: ServerRoute, fault: Fault, request: Request) -> Fault:
     others = "use another route" if route.api != "chat" else "avoid such requests"
     return replace(
         fault,
-        fields={"api": route.api, "route": route.subject, **fault.fields},
+        fields={"api": route.api, "path": route.path, "route": route.subject, **fault.fields},
         fix=fault.fix or f"{others} or upgrade the server; to report it to its makers, give them the curl line",
         source=route.curl(request),
     )
+
+
+def across_routes(faults: Iterable[Fault]) -> Iterator[Fault]:
+    """What several routes do is one finding, under the key of the first."""
+    alike: dict[object, list[Fault]] = {}
+    for fault in faults:
+        own = sorted((name, str(value)) for name, value in fault.fields.items() if name not in ("api", "path", "route"))
+        alike.setdefault((fault.kind, fault.level, fault.key_suffix, str(own)), []).append(fault)
+    for first, *others in alike.values():
+        paths = " and ".join(dict.fromkeys(each.fields["path"] for each in (first, *others)))
+        yield replace(first, fields={**first.fields, "route": f"On {paths}, the server"})
 
 
 def feature_faults(route: ServerRoute, first: ServerRoute) -> Iterator[Fault]:

@@ -19,7 +19,7 @@ from pytest_tokcheck.replies.message import Harm, Parsed, difference
 
 from . import SHORT_QUESTIONS, on_server
 from .agent_replies import ASKING, HARMS, LIMIT, ONLY_REASONING
-from .route_features import on_route
+from .route_features import across_routes, on_route
 
 _PARALLEL = Chat(
     [examples.user("Call tide_table for Tromsø and ferry_times for Bodø, both at once.")], tools=examples.TOOLS
@@ -27,11 +27,12 @@ _PARALLEL = Chat(
 _QUESTION = asking(SHORT_QUESTIONS[2])
 _RESULT = "High water is at noon."
 _OF_A_PARSER = tuple(f"{check}/{kind.key}" for kind in HARMS.values() for check in kind.checks)
-_MINOR = (Harm.CHANGES_THE_REASONING, Harm.LOSES_THE_REASONING, Harm.LEAVES_REASONING_IN_THE_CONTENT)
 
 REPLIES = Kinds("endpoint.route-replies")
 STREAM_DIFFERS = REPLIES.fail(
-    "{api}-stream-{harm_key}", "{route} {harm}, when streaming.", "Its stream does not add up to its whole reply."
+    "{api}-streams-other-{part}",
+    "{route} streams other {part} than its whole reply has.",
+    "Its stream does not add up to its whole reply, each time that it is asked.",
 )
 SHARED_INDEX = REPLIES.fail(
     "{api}-calls-share-an-index",
@@ -88,7 +89,7 @@ DECLINED = REPLIES.note("declined", "The model made no tool call, so the laws of
 @check("endpoint.route-replies", Need.ENDPOINT, Need.GENERATIVE)
 @on_server
 def route_replies(model: Model, run: Run, server: Server) -> Iterator[Fault]:
-    """On each route, a stream adds up to the whole reply, the finish reason is true, and the server takes its reply back.
+    """On each route, a stream adds up to the whole reply, the finish reason is true, and the reply is taken back.
 
     It asks with thinking on and off, with and without tools, for one call and for two, with each `tool_choice`, and
     with limits that cut the reasoning, the text and the call. It then answers the calls for two rounds. Replies are
@@ -98,19 +99,19 @@ def route_replies(model: Model, run: Run, server: Server) -> Iterator[Fault]:
 
     Fix: use another route, and report it to the server's makers with the finding's `curl` line.
     """
-    present, has_called = routes_of(server), False
+    present, has_called, found = routes_of(server), False, list[Fault]()
     takes_tools = not model.chat.exists or "tools" in model.chat.format.features
     for route in run.each(present):
         try:
             route.ask(Request(_QUESTION, LIMIT))
         except Rejected:
             continue  # endpoint.routes reports it.
-        found = list(_of_answers(route, present[0]))
+        own = list(_of_answers(route, present[0]))
         if takes_tools and (calling := _with_a_call(route)):
             has_called = True
-            found += [*_of_calls(route, present[0], calling), *_of_the_loop(model, route, calling)]
-        for fault, request in found:
-            yield on_route(route, fault, request)
+            own += [*_of_calls(route, present[0], calling), *_of_the_loop(model, route, calling)]
+        found += [on_route(route, fault, request) for fault, request in own]
+    yield from across_routes(found)
     if takes_tools and not has_called:
         yield DECLINED()
 
@@ -172,28 +173,28 @@ def _adds_up(route: ServerRoute, first: ServerRoute, request: Request) -> _Found
         return
     if whole.at_limit or streamed.at_limit:
         return
+    if (theirs := _of_the_chat_route(route, first, request)) and (harm := difference(theirs, whole.parsed)):
+        yield _harm(ROUTES_DIFFER, harm, theirs, whole.parsed, labels=("", first.path, route.path)), request
     if _share_an_index(streamed):
         yield SHARED_INDEX(), streaming
-    elif (harm := difference(whole.parsed, streamed.parsed)) and _repeats(route, request, streaming):
-        level: Level = "warn" if harm in _MINOR else "fail"
-        known = (*_OF_A_PARSER, "endpoint.stream/differs") if route.api == "chat" else ()
-        labels = ("", "whole", "streamed")
-        yield (
-            _harm(STREAM_DIFFERS, harm, whole.parsed, streamed.parsed, level=level, same_as=known, labels=labels),
-            streaming,
-        )
+    elif streamed.parsed not in (whole.parsed, theirs) and _repeats(route, request, streaming):
+        ours, other = whole.parsed, streamed.parsed
+        part = "calls" if ours.calls != other.calls else "text" if ours.content != other.content else "reasoning"
+        level: Level = "warn" if part == "reasoning" else "fail"
+        known, labels = _OF_A_PARSER * (route.api == "chat"), ("", "whole", "streamed")
+        yield _fault(STREAM_DIFFERS, ours, other, part=part, level=level, same_as=known, labels=labels), streaming
     elif streamed.text.isspace() and not whole.text and route.api != "chat":
         yield BLANK_BLOCK(actual=quote(streamed.text), labels=("", "", "text")), streaming
+
+
+def _of_the_chat_route(route: ServerRoute, first: ServerRoute, request: Request) -> Parsed | None:
+    """Its reply, if the model wrote as many tokens there after as long a prompt, and each route repeats its own."""
     with suppress(Rejected):
-        theirs = first.ask(request)
-        is_comparable = theirs.prompt_count == whole.prompt_count and theirs.count == whole.count
-        if (
-            is_comparable
-            and (harm := difference(theirs.parsed, whole.parsed))
-            and _repeats(route, request)
-            and _repeats(first, request)
-        ):
-            yield _harm(ROUTES_DIFFER, harm, theirs.parsed, whole.parsed, labels=("", first.path, route.path)), request
+        ours, theirs = route.ask(request), first.ask(request)
+        is_comparable = (theirs.prompt_count, theirs.count) == (ours.prompt_count, ours.count)
+        if is_comparable and theirs.parsed != ours.parsed and _repeats(route, request) and _repeats(first, request):
+            return theirs.parsed
+    return None
 
 
 def _share_an_index(streamed: Completion) -> bool:

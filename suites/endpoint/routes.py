@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 
 from pytest_tokcheck.conversations import specs
@@ -22,7 +22,7 @@ from pytest_tokcheck.engine.laws import LAWS
 from pytest_tokcheck.prompts.cases import Cases, Sizes
 
 from . import on_server
-from .route_features import feature_faults, on_route
+from .route_features import across_routes, feature_faults, on_route
 
 # Each holds few shapes, and the simplest come first. Results have no names, as clients send them.
 _CHATS = (
@@ -79,21 +79,16 @@ def routes(model: Model, run: Run, server: Server) -> Iterator[Fault]:
     if not present[0].see(build(ChatSpec("U"))).prompt_length:
         raise Skip("the server shows neither the prompt nor a count of its tokens")
     judges = [_Judge(model, route, present[0]) for route in present]
-    for spec in run.each(_specs(model, present[0])):
-        for judge in judges:
-            for fault in judge.faults(spec):
-                # The chat route stands for the others where they do the same.
-                twins = (
-                    earlier
-                    for route, earlier, each in known
-                    if _same(fault, each) and route in (judge.route, present[0])
-                )
-                if not any(earlier.shapes <= spec.shapes or fault.kind is OTHER_PROMPT for earlier in twins):
-                    least, shrunk = judge.shrunk(spec, fault)
-                    known.append((judge.route, least, shrunk))
-                    yield _worded(judge.route, least, shrunk)
-    for route in present:
-        yield from feature_faults(route, present[0])
+    found = []
+    for spec, judge in product(run.each(_specs(model, present[0])), judges):
+        for fault in judge.faults(spec):
+            # The chat route stands for the others where they do the same.
+            alike = (judge.route,) if fault.fields.get("what") == "reasoning" else (judge.route, present[0])
+            twins = (earlier for route, earlier, each in known if _same(fault, each) and route in alike)
+            if not any(earlier.shapes <= spec.shapes or fault.kind is OTHER_PROMPT for earlier in twins):
+                known.append((judge.route, *judge.shrunk(spec, fault)))
+                found.append(_worded(*known[-1]))
+    yield from across_routes([*found, *(fault for route in present for fault in feature_faults(route, present[0]))])
     if unseen := [judge.route.path for judge in judges if not judge.has_seen_order]:
         yield UNSEEN(paths=" and ".join(unseen))
     if absent := lacking_routes(server):
@@ -167,7 +162,10 @@ class _Judge:
 
     def _losses(self, chat: Chat, local: list[Case]) -> list[Fault]:
         values = {value.mark: value for value in values_of(chat) if self._is_due(value, chat, local)}
-        if self.route is not self._first:
+        has_reasoning = any(
+            value.kind == "reasoning" for value in values.values()
+        )  # Each API has its own place for it.
+        if self.route is not self._first and not has_reasoning:
             with suppress(Rejected):
                 if self.route.see(chat).prompt_length == self._first.see(chat).prompt_length:
                     return []

@@ -11,7 +11,7 @@ from pytest_tokcheck.conversations.values import in_plain_words, with_sentinels
 from pytest_tokcheck.core.display import listing
 from pytest_tokcheck.core.errors import Inapplicable, RenderError
 from pytest_tokcheck.engine.kit import Fault, Model, Need, Run, check
-from pytest_tokcheck.prompts.routes import ROUTE_NAMES, SERVERS, Route, with_parsed_arguments, with_server_arguments
+from pytest_tokcheck.prompts.routes import ROUTE_NAMES, SERVERS, Route, as_received, with_parsed_arguments
 from pytest_tokcheck.prompts.tags import PYTHON_PARTS
 
 from ..clients import LOG_BROKEN, Obstacle, account, described, needed_values, shown
@@ -58,9 +58,7 @@ def _routes(model: Model) -> list[Route]:
 def _problem(model: Model, chat: Chat, route: Route) -> str | None:
     renderer = model.chat.renderer
     try:
-        prompt = renderer.render_as_is(
-            renderer.prepare(with_server_arguments(with_parsed_arguments(chat), route), route)
-        )
+        prompt = renderer.render_as_is(renderer.prepare(as_received(with_parsed_arguments(chat), route), route))
     except RenderError as error:
         return f"refuses: {error.message}"
     if lost := next((what for mark, what in needed_values(chat).items() if mark not in prompt.lower()), None):

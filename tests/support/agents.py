@@ -1,5 +1,7 @@
 """A model for agents: SmolLM2's tokenizer with reasoning and calls in the form that the servers' Qwen3 parsers read."""
 
+import json
+
 from support.scripted import script_weights
 
 TEMPLATE = """{%- if tools %}
@@ -38,14 +40,33 @@ Write each call as JSON in <tool_call></tool_call>.<|im_end|>
 CALL = '\n{"name": "tide_table", "arguments": {"harbour": "Tromsø", "days_ahead": 3}}\n'
 
 
-def as_agent(model):
+LINE = "alpha beta🦜 gamma END tail"
+_REVEALED = """{%- if reveal %}{{- [messages, tools or [], enable_thinking | default(none)] | tojson(ensure_ascii=true) }}
+{%- else %}BODY{% endif %}"""
+
+
+def recite(
+    tmp_path, *, start="", call=f"<tool_call>{CALL}</tool_call><|im_end|>", middle="", end="<|im_end|>", both=""
+):
+    """What vLLM's scripted worker answers, by a word of the prompt."""
+    replies = {"both at once": start + (both or call), "Call tide_table": start + call}
+    replies |= {"2 + 2": f"{start}{middle}Four.{end}", "": start + middle + LINE + end}
+    (tmp_path / "replies.json").write_text(json.dumps(replies))
+    return tmp_path / "replies.json"
+
+
+def as_agent(model, *, reveals=False):
+    """`reveals`: with the argument `reveal`, the template writes what it is given, as JSON."""
     for tag in ("<think>", "</think>", "<tool_call>", "</tool_call>"):
         model.edit("config.json", vocab_size=model.add_token(tag) + 1)
-    return model.write("chat_template.jinja", TEMPLATE)
+    return model.write("chat_template.jinja", _REVEALED.replace("BODY", TEMPLATE) if reveals else TEMPLATE)
 
 
-def script_a_call(model):
-    """Weights that reason, answer and call. A scripted token cannot come twice, so the JSON is one token."""
-    model.edit("config.json", vocab_size=model.add_token(CALL.replace("ø", "o")) + 1)
+def script_a_call(model, pieces=1):
+    """Weights that reason, answer and call. A scripted token cannot come twice, so the JSON is one token, or two."""
+    text = CALL.replace("ø", "o")
+    parts = [text] if pieces == 1 else [text[: text.index("so")], text[text.index("so") :]]
+    for part in parts:
+        model.edit("config.json", vocab_size=model.add_token(part) + 1)
     tokens = ("<think>", "Let", "Ġme", "Ġsee", "</think>", "alpha", "Ġbeta", "Ġgamma", "Ġtail", "<tool_call>")
-    return script_weights(model, [*map(model.id_of, (*tokens, CALL.replace("ø", "o"), "</tool_call>"))], then=2)
+    return script_weights(model, [*map(model.id_of, (*tokens, *parts, "</tool_call>"))], then=2)

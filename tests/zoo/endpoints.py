@@ -108,3 +108,25 @@ def tgi_without_the_template(model):
 def arguments_not_passed_on(model):
     model.change_template("{%- if tools %}", "{{- greeting }}{%- if tools %}")
     return serve(Engine(model), "openai") | {"template_arguments": {"greeting": "Ahoy there"}}
+
+
+@fault("template.clients", "fail", "codex does not work", "refuses a developer message", "vLLM")
+def developer_role_refused(model):
+    refusal = "{%- if message.role == 'developer' %}{{ raise_exception('Unknown role') }}{% endif %}"
+    model.change_template("{%- for message in messages %}", "{%- for message in messages %}" + refusal)
+    return {"client": ["codex"]}
+
+
+@fault("endpoint.routes", "fail", "loses a tool result")
+def route_drops_results(model):
+    return serve(Engine(model, drops_role="tool"), "openai")
+
+
+@fault("endpoint.clients", "fail", "does not work", "drops a tool's result")
+def results_never_reach_the_model(model):
+    return route_drops_results(model) | {"client": ["litellm"]}
+
+
+@fault("endpoint.route-replies", "fail", "streams other text")
+def stream_breaks_characters(model):
+    return serve(Engine(model, decodes_alone=True, sum="Four 🦜."), "openai")
