@@ -48,7 +48,7 @@ def test_llama_cpp(make, tmp_path):
 def test_llama_cpp_with_a_template_that_its_jinja_cannot_render(make, tmp_path, corpus):
     model, template = script_a_call(as_agent(make("smollm"))), corpus / "templates" / "seed-oss.jinja"
     with servers.llama_cpp(write_gguf(model.path, tmp_path / "m.gguf"), "--chat-template-file", template) as url:
-        assert "chat-refuses-tools" in keys(run_checks(model, "endpoint.routes", endpoint=url, template=template))
+        assert "chat-refuses-ref" in keys(run_checks(model, "endpoint.routes", endpoint=url, template=template))
 
 
 def test_ollama_with_the_modelfile_that_we_advise(make, tmp_path):
@@ -61,7 +61,7 @@ def test_ollama_with_the_modelfile_that_we_advise(make, tmp_path):
     assert found.keys() == {
         *("responses-cut-reply-looks-whole", "responses-ignores-previous-response", "responses-loses-content"),
         *("responses-drops-namespace-tools", "chat-ignores-tool-choice-none", "messages-glues-system"),
-        *("chat-loses-reasoning-reasoning", "chat-argument-changed-quoted-argument"),
+        *("chat-loses-reasoning-reasoning", "chat-argument-changes-quoted-argument"),
     }
     assert "/v1/responses" in found["chat-loses-reasoning-reasoning"].summary
     assert "/v1/responses" in found["chat-ignores-tool-choice-none"].summary
@@ -92,7 +92,7 @@ def _always_stop(events, _):
 
 
 def _loses_a_delta(events, body):
-    return [event for event in events if not body.get("stream") or event.get("delta", {}).get("text") != "Four"]
+    return [event for event in events if not body.get("stream") or "our" not in event.get("delta", {}).get("text", "")]
 
 
 def _without(unwanted):
@@ -128,7 +128,7 @@ MEDDLED = {
 def test_vllm(make, tmp_path):
     model = as_agent(make("smollm"), reveals=True)
     call = f"<tool_call>{CALL}</tool_call>"
-    replies = recite(tmp_path, start="<think>\nLet me see.\n</think>\n\n", both=f"{call}\n{call}<|im_end|>")
+    replies = recite(tmp_path, start="<think>\nLet me see.\n</think>\n\n", both=f"I will look.{call}\n{call}<|im_end|>")
     flags = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3")
     with servers.vllm(model.path, replies, *flags) as url:
         own = keys(run_checks(model, OF_ROUTES, endpoint=url, client=["claude-code", "codex", "pydantic-ai"])).keys()

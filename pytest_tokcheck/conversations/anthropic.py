@@ -137,7 +137,7 @@ def blocks_of_stream(events: list[Any]) -> list[dict[str, Any]]:
     for event in events:
         if event["type"] == "content_block_start":
             blocks[event["index"]] = dict(event["content_block"])
-        elif event["type"] == "content_block_delta":
+        elif event["type"] == "content_block_delta" and event["index"] in blocks:
             delta, block = event["delta"], blocks[event["index"]]
             for key in delta.keys() & {"text", "thinking"}:
                 block[key] = (block.get(key) or "") + delta[key]

@@ -9,6 +9,7 @@ from pytest_tokcheck.conversations.chat import Chat, Message
 from pytest_tokcheck.conversations.requests import Api
 from pytest_tokcheck.conversations.values import texts_in
 from pytest_tokcheck.endpoints.protocol import Completion, Request, cut_stream
+from pytest_tokcheck.endpoints.wire import flaws_of
 
 _MODES = ("auto", "none", "required")
 
@@ -61,7 +62,9 @@ def _for_responses(request: Request) -> dict[str, Any]:
 
 def completion_of(api: Api, events: Sequence[Any], *, stream: bool) -> Completion:
     """Raises ServerError for a cut stream, and LookupError or TypeError for a reply in another protocol."""
-    return {"chat": _of_chat, "messages": _of_messages, "responses": _of_responses}[api](list(events), stream)
+    completion = {"chat": _of_chat, "messages": _of_messages, "responses": _of_responses}[api](list(events), stream)
+    completion.flaws = [] if completion.at_limit else flaws_of(api, events, completion.parsed, stream=stream)
+    return completion
 
 
 def _of_chat(events: list[Any], stream: bool) -> Completion:

@@ -9,6 +9,7 @@ from pytest_tokcheck.endpoints.tgi import read_tokens
 
 
 class Djl(OpenAI):
+    apis = ()
     keeps_stops = True
     raw_advice = "send the rendered prompt without its BOS, or send messages"
     _route = "/invocations"

@@ -52,6 +52,7 @@ def grammar_for(text: str) -> str:
 
 class OpenAI(Endpoint):
     apis: tuple[Api, ...] = ("chat", "messages", "responses")
+    own_api: Api = "chat"
     raw_advice = "use the chat route, or send the prompt as a list of ids"
 
     def start(self) -> None:
@@ -85,18 +86,18 @@ class OpenAI(Endpoint):
             return False
 
     def route_for(self, request: Request) -> str:
-        return "/v1/completions" if request.messages is None else PATHS[request.api or self.apis[0]]
+        return "/v1/completions" if request.messages is None else PATHS[request.api or self.own_api]
 
     def complete(self, request: Request) -> Completion:
         events = self.transport.send(self.route_for(request), self._body(request), stream=request.stream).values
-        return completion_of(request.api or self.apis[0], events, stream=request.stream)
+        return completion_of(request.api or self.own_api, events, stream=request.stream)
 
     def inspect(self, request: Request) -> Completion:
         if not self.generates:
             rendered = self.transport.send(f"{self.route_for(request)}/render", self._body(request)).values[0]
             return Completion(prompt_ids=(rendered[0] if isinstance(rendered, list) else rendered)["token_ids"])
         # OpenAI's own responses API wants at least 16.
-        is_strict = (request.api or self.apis[0]) == "responses" and self.vendor not in ADVICE
+        is_strict = (request.api or self.own_api) == "responses" and self.vendor not in ADVICE
         completion = self.complete(replace(request, limit=16) if is_strict else request)
         if request.api == "chat":
             completion.prompt_text = completion.prompt_text or self._rendered(request)
@@ -113,7 +114,7 @@ class OpenAI(Endpoint):
         return text if isinstance(text, str) else None
 
     def _body(self, request: Request) -> dict[str, Any]:
-        api = request.api or self.apis[0]
+        api = request.api or self.own_api
         body = body_of(api, request) | ({"model": self.model_name} if self.model_name else {})
         if api == "chat":
             return body | self._vendor_fields(request)
@@ -141,9 +142,9 @@ class _OneApi(OpenAI):
 
 
 class Anthropic(_OneApi):
-    apis = ("messages",)
+    apis, own_api = ("messages",), "messages"
 
 
 class Responses(_OneApi):
-    apis = ("responses",)
+    apis, own_api = ("responses",), "responses"
     takes_stops = False

@@ -137,6 +137,7 @@ class Completion:
     prompt_text: str | None = None
     cached: int | None = None  # of the prompt's tokens
     count: int | None = None  # of the reply's
+    flaws: Sequence[StrEnum] = ()  # against the rules of its API
     id: str | None = None
     items: list[Any] = field(default_factory=list)  # of a reply on /v1/responses
     reason: str | None = None  # for its end, in the server's word

@@ -71,7 +71,8 @@ class ServerRoute(Renderer):
         def arriving(some: Collection[str]) -> float:
             return (self.see(_padded(chat, some), **more).prompt_length - seen.prompt_length) / self._padding_length
 
-        if not marks or abs(arriving(marks) - len(marks)) < 0.5:
+        sent = json.dumps([chat.messages, chat.tools]).lower()
+        if not marks or abs(arriving(marks) - sum(map(sent.count, marks))) < 0.5:
             return []
         return [mark for mark in marks if arriving([mark]) < 0.5]
 

@@ -32,6 +32,7 @@ def read_tokens(events: list[dict[str, Any]]) -> Completion:
 
 
 class Tgi(OpenAI):
+    apis = ()
     keeps_stops = True
     advice = Advice("put the model's own chat template into tokenizer_config.json: TGI reads no chat_template.jinja")
     raw_advice = (

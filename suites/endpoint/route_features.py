@@ -17,6 +17,20 @@ _OTHER_TOOLS: dict[str, dict[str, Any]] = {
     "namespace": {"type": "namespace", "name": "ship", "description": "On board.", "tools": [_FUNCTION]},
     "custom": {"type": "custom", "name": "write_log", "description": "Zq2x Write a line."},
 }
+_BARE_REPLY = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Hello."}]}
+_OPTIONAL: dict[str, dict[str, Any]] = {
+    "chat": {"user": "tokcheck", "max_completion_tokens": 1},
+    "messages": {
+        "metadata": {"user_id": "tokcheck"},
+        "system": [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}],
+    },
+    "responses": {
+        "text": {"verbosity": "low"},
+        "include": ["reasoning.encrypted_content"],
+        "prompt_cache_key": "tokcheck",
+        "input": [*examples.ONE_TURN, _BARE_REPLY, examples.user(examples.FOLLOW_UP)],
+    },
+}
 
 FEATURES = Kinds("endpoint.routes")
 GLUES = FEATURES.warn(
@@ -28,6 +42,17 @@ DROPS_TOOL = FEATURES.warn(
     "{api}-drops-{type}-tools",
     "{route} drops a tool of the type {type}.",
     "It takes the request without an error, and the model never learns of that tool.",
+)
+REFUSES_FIELD = FEATURES.warn(
+    "{api}-refuses-{field}", "{route} refuses a valid {field}.", "The API allows it in this form, and clients send it."
+)
+DROPS_EMPTY_RESULT = FEATURES.warn(
+    "{api}-drops-empty-results",
+    "{route} drops a tool result that is empty.",
+    "The model sees a call without an answer.",
+)
+IGNORES_FIELD = FEATURES.fail(
+    "{api}-ignores-{field}", "{route} ignores a string in {field}.", "The model never sees those instructions."
 )
 FORGETS = FEATURES.warn(
     "{api}-ignores-previous-response",
@@ -59,13 +84,51 @@ def across_routes(faults: Iterable[Fault]) -> Iterator[Fault]:
 
 
 def feature_faults(route: ServerRoute, first: ServerRoute) -> Iterator[Fault]:
+    yield from _optional_fields(route)
     if route is not first:
+        yield from _empty_result(route, first)
         yield from _glued(route, first)
+        yield from _instructions_as_a_string(route)
     if route.api == "responses":
         for kind in _OTHER_TOOLS:
             if chat := dropped_tool(route, kind):
                 yield on_route(route, DROPS_TOOL(type=kind), Request(chat, 1))
         yield from _forgetting(route)
+
+
+def _optional_fields(route: ServerRoute) -> Iterator[Fault]:
+    def refusal(fields: dict[str, Any]) -> Rejected | None:
+        try:
+            route.see(Chat(examples.ONE_TURN), more=json.dumps(fields))
+        except Rejected as error:
+            return error
+        return None
+
+    fields = _OPTIONAL[route.api]
+    for name, value in fields.items() if refusal(fields) and not refusal({}) else ():
+        if error := refusal({name: value}):
+            fault = REFUSES_FIELD(field=name, actual=error.said, labels=("", "", "error"))
+            yield on_route(route, fault, Request(Chat(examples.ONE_TURN), 1, more=json.dumps({name: value})))
+
+
+def _empty_result(route: ServerRoute, first: ServerRoute) -> Iterator[Fault]:
+    """A command may print nothing. Its result still has a turn."""
+    results = (examples.result_of(examples.TIDE_CALL, content) for content in ([], "", "."))
+    empty, blank, full = (Chat([*examples.CALLED, result], tools=examples.TOOLS[:1]) for result in results)
+    with suppress(Rejected):
+        ours = route.see(full).prompt_length - route.see(empty).prompt_length
+        if ours > first.see(full).prompt_length - first.see(blank).prompt_length + 1:
+            yield on_route(route, DROPS_EMPTY_RESULT(), Request(empty, 1))
+
+
+def _instructions_as_a_string(route: ServerRoute) -> Iterator[Fault]:
+    field = "system" if route.api == "messages" else "instructions"
+    short, long = (json.dumps({field: examples.INSTRUCTION * times}) for times in (1, 3))
+    chat = Chat(examples.ONE_TURN)
+    with suppress(Rejected):
+        takes_system = not route.lost(Chat([examples.system("Zq1x Be brief."), *examples.ONE_TURN]), ["zq1x"])
+        if takes_system and route.see(chat, more=short).prompt_length == route.see(chat, more=long).prompt_length:
+            yield on_route(route, IGNORES_FIELD(field=field), Request(chat, 1, more=short))
 
 
 def _glued(route: ServerRoute, first: ServerRoute) -> Iterator[Fault]:

@@ -14,6 +14,7 @@ from pytest_tokcheck.core.results import Level
 from pytest_tokcheck.endpoints.protocol import Completion, Rejected, Request
 from pytest_tokcheck.endpoints.routes import ServerRoute, routes_of
 from pytest_tokcheck.endpoints.session import Server, asking
+from pytest_tokcheck.endpoints.wire import Flaw
 from pytest_tokcheck.engine.kit import Fault, Kind, Kinds, Model, Need, Run, check
 from pytest_tokcheck.replies.message import Harm, Parsed, difference
 
@@ -24,6 +25,7 @@ from .route_features import across_routes, on_route
 _PARALLEL = Chat(
     [examples.user("Call tide_table for Tromsø and ferry_times for Bodø, both at once.")], tools=examples.TOOLS
 )
+_BARE = Chat([examples.user("Call ring_bell.")], tools=[examples.BARE_TOOL])
 _QUESTION = asking(SHORT_QUESTIONS[2])
 _RESULT = "High water is at noon."
 _OF_A_PARSER = tuple(f"{check}/{kind.key}" for kind in HARMS.values() for check in kind.checks)
@@ -34,6 +36,16 @@ STREAM_DIFFERS = REPLIES.fail(
     "{route} streams other {part} than its whole reply has.",
     "Its stream does not add up to its whole reply, each time that it is asked.",
 )
+OFF_SPEC = REPLIES.fail(
+    "{api}-{flaw_key}", "{route} {flaw}.", "A client's SDK raises on that, or reads the reply wrongly."
+)
+_TOLERATED = (
+    Flaw.NO_USAGE,
+    Flaw.BLOCK_LEFT_OPEN,
+    Flaw.INDEX_SKIPPED,
+    Flaw.END_DIFFERS,
+    Flaw.CALL_WITHOUT_TYPE,
+)  # by some clients
 SHARED_INDEX = REPLIES.fail(
     "{api}-calls-share-an-index",
     "{route} streams parallel tool calls under one index.",
@@ -54,6 +66,11 @@ FALSE_END = REPLIES.fail(
 )
 CALLS_UNANNOUNCED = REPLIES.warn(
     "{api}-calls-unannounced", "{route} ends a reply with tool calls as {reason}.", "Some clients then end their loop."
+)
+STOP_UNANNOUNCED = REPLIES.warn(
+    "{api}-stop-sequence-unannounced",
+    '{route} ends a reply at a stop sequence as "end_turn".',
+    "A client cannot tell that its sequence was met.",
 )
 CHOICE_IGNORED = REPLIES.warn(
     "{api}-ignores-tool-choice-{choice}", "{route} ignores the tool_choice {choice}.", "The reply {holds}."
@@ -131,6 +148,11 @@ def _of_answers(route: ServerRoute, first: ServerRoute) -> _Found:
     plain = Request(_QUESTION, LIMIT)
     yield from _adds_up(route, first, plain)
     yield from _says_when_cut(route, plain)
+    if route.api == "messages" and len(said := route.ask(plain).parsed.content) > 2:
+        with suppress(Rejected):
+            reply = route.ask(stopped := replace(plain, stop=said[-3:]))
+            if reply.parsed != route.ask(plain).parsed and reply.reason == "end_turn" and _repeats(route, plain):
+                yield STOP_UNANNOUNCED(), stopped
     for effort in ("none", "medium") if route.ask(plain).parsed.reasoning else ("medium",):
         with suppress(Rejected):  # endpoint.clients tries the efforts that clients send.
             request = Request(replace(_QUESTION, arguments={"enable_thinking": effort != "none"}), LIMIT, effort=effort)
@@ -138,7 +160,7 @@ def _of_answers(route: ServerRoute, first: ServerRoute) -> _Found:
             if effort == "none" and reply.parsed.reasoning and not (reply.parsed.content or reply.at_limit):
                 same_as = (f"endpoint.reasoning/{ONLY_REASONING.key}",)
                 yield _fault(ANSWER_AS_REASONING, None, reply.parsed, same_as=same_as), request
-            yield from _adds_up(route, route, request)
+            yield from _adds_up(route, first, request)
 
 
 def _of_calls(route: ServerRoute, first: ServerRoute, calling: Request) -> _Found:
@@ -146,9 +168,9 @@ def _of_calls(route: ServerRoute, first: ServerRoute, calling: Request) -> _Foun
     if not whole.claims_calls and not calling.choice:
         yield CALLS_UNANNOUNCED(reason=quote(whole.reason)), calling
     yield from _adds_up(route, first, calling)
-    with suppress(Rejected):
-        route.ask(Request(_PARALLEL, LIMIT))
-        yield from _adds_up(route, route, Request(_PARALLEL, LIMIT))
+    for request in (Request(_PARALLEL, LIMIT), Request(_BARE, LIMIT), Request(ASKING, LIMIT, choice="tide_table")):
+        with suppress(Rejected):
+            yield from _adds_up(route, first, request)
     yield from _says_when_cut(route, calling)
     offered = replace(_QUESTION, tools=ASKING.tools)
     for chat, choice in ((ASKING, "none"), (offered, "required"), (offered, "tide_table")):
@@ -171,13 +193,16 @@ def _adds_up(route: ServerRoute, first: ServerRoute, request: Request) -> _Found
     except Rejected as refusal:
         yield _error(RAISES, refusal, when="when streaming"), streaming
         return
+    flaws = [(flaw, each) for each in (request, streaming) for flaw in route.ask(each).flaws]
+    for flaw, each in flaws:
+        yield OFF_SPEC(flaw=flaw, flaw_key=flaw.name, level="warn" if flaw in _TOLERATED else "fail"), each
     if whole.at_limit or streamed.at_limit:
         return
     if (theirs := _of_the_chat_route(route, first, request)) and (harm := difference(theirs, whole.parsed)):
         yield _harm(ROUTES_DIFFER, harm, theirs, whole.parsed, labels=("", first.path, route.path)), request
     if _share_an_index(streamed):
         yield SHARED_INDEX(), streaming
-    elif streamed.parsed not in (whole.parsed, theirs) and _repeats(route, request, streaming):
+    elif not flaws and streamed.parsed not in (whole.parsed, theirs) and _repeats(route, request, streaming):
         ours, other = whole.parsed, streamed.parsed
         part = "calls" if ours.calls != other.calls else "text" if ours.content != other.content else "reasoning"
         level: Level = "warn" if part == "reasoning" else "fail"
@@ -192,6 +217,7 @@ def _of_the_chat_route(route: ServerRoute, first: ServerRoute, request: Request)
     with suppress(Rejected):
         ours, theirs = route.ask(request), first.ask(request)
         is_comparable = (theirs.prompt_count, theirs.count) == (ours.prompt_count, ours.count)
+        is_comparable &= bool(theirs.parsed.reasoning or not ours.parsed.reasoning)  # Else that route is at fault.
         if is_comparable and theirs.parsed != ours.parsed and _repeats(route, request) and _repeats(first, request):
             return theirs.parsed
     return None

@@ -10,7 +10,7 @@ from pytest_tokcheck.conversations import specs
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.conversations.grammar import ChatSpec, build
 from pytest_tokcheck.conversations.shapes import SHAPES, Shape, implied_by
-from pytest_tokcheck.conversations.values import Value, in_plain_words, values_of, without_sentinels
+from pytest_tokcheck.conversations.values import NAMES, Value, in_plain_words, values_of, without_sentinels
 from pytest_tokcheck.core.display import contrast, count, excerpt, listing
 from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.core.results import LEVELS, Level
@@ -27,7 +27,8 @@ from .route_features import across_routes, feature_faults, on_route
 # Each holds few shapes, and the simplest come first. Results have no names, as clients send them.
 _CHATS = (
     *("U", "SU", "SSU", "DU", "UU", "SUS", "UAU", "U user-parts", "UAU reasoning"),
-    *("U tools", "U tools object-items", "U tools $ref", "UCT", "UCTU", "UCT two-calls", "UCT text-and-call"),
+    *("U tools", "U tools nested-schema", "U tools object-items", "U tools $ref", "U tools anyOf", "U tools default"),
+    *("UCT", "UCTU", "UCT two-calls", "UCT text-and-call"),
     *("UCT reasoning", "UCT reasoning-field", "UCT null-content", "UCT result-parts"),
     *("UCT number-arguments", "UCT quoted-argument"),
 )
@@ -35,6 +36,7 @@ _MOST_SHRINKS = 4  # requests for one fault
 _PARTS = {"system": "a system message", "developer": "a developer message", "user": "a user message"}
 _PARTS |= {"assistant": "a reply's text", "tool": "a tool result", "reasoning": "reasoning"}
 _PARTS |= {"argument": "a tool call", "description": "a tool"}
+_PARTS |= dict.fromkeys(("schema", "parameter"), "a part of a tool's schema")
 _SEEN_ON_THE_CHAT_ROUTE = (
     "endpoint.agent-prompt/{part}-lost",
     "endpoint.agent-prompt/{part}-refused",
@@ -67,7 +69,7 @@ ABSENT = ROUTES.note("absent", "The server has no {paths}.", fix="use a client t
 def routes(model: Model, run: Run, server: Server) -> Iterator[Fault]:
     """On /v1/chat/completions, /v1/messages and /v1/responses, a conversation reaches the prompt whole, and alike.
 
-    Each route gets up to 22 generated chats. Where it shows its prompt, the laws of templates judge that. Where it
+    Each route gets up to 25 generated chats. Where it shows its prompt, the laws of templates judge that. Where it
     shows only a count, a text is made longer to see whether it arrives, and llama.cpp's prefix cache shows the order.
     What the local template does too is left to the template suite.
 
@@ -170,19 +172,21 @@ class _Judge:
                 if self.route.see(chat).prompt_length == self._first.see(chat).prompt_length:
                     return []
         lost = [values[mark] for mark in self.route.lost(chat, values)]
-        if not local and self.route is not self._first:  # Only the chat route tells whether reasoning is wanted.
-            lost = [each for each in lost if each.kind != "reasoning" or not self._first.lost(chat, [each.mark])]
+        if not local and self.route is not self._first:  # Only the chat route tells what the template wants.
+            lost = [each for each in lost if not self._first.lost(chat, [each.mark])]
         parts = dict.fromkeys(_part_of(value, chat) for value in lost)
         return [
             LOSES(what=_PARTS[part], level="warn" if part in ("reasoning", "assistant") else "fail") for part in parts
         ][:1]
 
     def _is_due(self, value: Value, chat: Chat, local: list[Case]) -> bool:
-        if _part_of(value, chat) not in _PARTS or not value.mark.startswith("zq"):
+        if value.kind in NAMES and not (value.kind == "parameter" and "_inner" in value.text):
+            return False
+        if not value.mark.startswith("zq"):
             return False
         if local:
             return not any(case.is_lost(value) for case in local)
-        return value.kind != "reasoning" or self.route is not self._first
+        return value.kind in ("text", "argument", "description") or self.route is not self._first
 
     def _against_the_chat_route(self, spec: ChatSpec, chat: Chat) -> Iterator[Fault]:
         route, first = self.route, self._first

@@ -40,8 +40,10 @@ Write each call as JSON in <tool_call></tool_call>.<|im_end|>
 CALL = '\n{"name": "tide_table", "arguments": {"harbour": "Tromsø", "days_ahead": 3}}\n'
 
 
+_CALLING = f"<tool_call>{CALL}</tool_call><|im_end|>"
 LINE = "alpha beta🦜 gamma END tail"
-_REVEALED = """{%- if reveal %}{{- [messages, tools or [], enable_thinking | default(none)] | tojson(ensure_ascii=true) }}
+_REVEALED = """{%- if reveal %}
+{{- [messages, tools or [], enable_thinking | default(none)] | tojson(ensure_ascii=true) }}
 {%- else %}BODY{% endif %}"""
 
 

@@ -21,8 +21,11 @@ _OTHERS = (
 
 
 def _without_blanks(value):
+    """Whether reasoning is copied to `thinking` depends on the server's version of transformers."""
     if isinstance(value, dict):
-        return {key: _without_blanks(each) for key, each in value.items() if each not in (None, [])}
+        return {
+            key: _without_blanks(each) for key, each in value.items() if each not in (None, []) and key != "thinking"
+        }
     return list(map(_without_blanks, value)) if isinstance(value, list) else value
 
 

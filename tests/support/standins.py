@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import accumulate, pairwise
 
+from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from pytest_tokcheck import reference
@@ -21,7 +22,7 @@ _running = []
 
 
 def as_servers_convert(message):
-    content = message["content"]
+    content = message.get("content") or ""
     return {**message, "content": "\n".join(part["text"] for part in content) if isinstance(content, list) else content}
 
 
@@ -93,6 +94,8 @@ NOT_FOUND = Answer([{"error": "Not Found"}], status=404)
 
 def openai_answer(engine, body, *, keeps_stops=False, framing="sse"):
     chat = "messages" in body
+    if body.get("tool_choice") not in (None, "auto", "none"):
+        return Answer([{"error": {"message": "This tool_choice is not supported"}}], status=400)
     prompt_ids = engine.encode(body["messages"] if chat else body["prompt"], body.get("tools"))
     ids, at_limit = engine.generate(body["max_tokens"])
     stops = body.get("stop", [])
@@ -110,13 +113,15 @@ def openai_answer(engine, body, *, keeps_stops=False, framing="sse"):
         holder = {"delta" if body["stream"] else "message": {"content": text}} if chat else {"text": text}
         return {"choices": [{**holder, "finish_reason": reason}]}
 
-    if chat and engine.faults.get("parses") and not stops:
+    if chat and engine.faults.get("parses") and not stops and body.get("tool_choice") != "none":
         deltas = list(reference.parse_stream(engine.tokenizer, prompt_ids, ids, body.get("tools")))
         if any("content" not in delta for delta in deltas):
             message = reference.parse_reply(engine.tokenizer, prompt_ids, ids, body.get("tools"))
             deltas = engine.faults.get("changes_deltas", list)(deltas)
             choices = [{"delta": each} for each in deltas] if body["stream"] else [{"message": message}]
-            choices[-1]["finish_reason"] = "length" if at_limit else "stop"
+            choices[-1]["finish_reason"] = (
+                "length" if at_limit else "tool_calls" if message.get("tool_calls") else "stop"
+            )
             usage = {"prompt_tokens": len(prompt_ids)}
             return Answer(
                 [{"choices": [each], "usage": usage} for each in choices], framing if body["stream"] else "json"
@@ -131,7 +136,10 @@ def openai(engine, path, body):
     if path == "/v1/models":
         return Answer([{"data": [{"id": "served", "owned_by": "someone"}]}])
     if path in ("/v1/completions", "/v1/chat/completions", "/invocations") and body.get("model", "served") == "served":
-        return openai_answer(engine, body)
+        try:
+            return openai_answer(engine, body)
+        except TemplateError as error:
+            return Answer([{"error": {"message": str(error)}}], status=400)
     return NOT_FOUND
 
 

@@ -110,7 +110,7 @@ def arguments_not_passed_on(model):
     return serve(Engine(model), "openai") | {"template_arguments": {"greeting": "Ahoy there"}}
 
 
-@fault("template.clients", "fail", "codex does not work", "refuses a developer message", "vLLM")
+@fault("template.clients", "fail", "codex does not work", "refuses a developer message")
 def developer_role_refused(model):
     refusal = "{%- if message.role == 'developer' %}{{ raise_exception('Unknown role') }}{% endif %}"
     model.change_template("{%- for message in messages %}", "{%- for message in messages %}" + refusal)
