@@ -11,7 +11,7 @@ from pytest_tokcheck.conversations.values import Value, in_plain_words, values_o
 from pytest_tokcheck.engine.kit import Fault, Kinds, Run
 
 CLIENT = Kinds("template.clients", "endpoint.clients")
-WORKS = CLIENT.note("works", "Works on {where}: {clients}.", fix="nothing")
+WORKS = CLIENT.note("works", "Works on {where}: {clients}.")
 BLOCKED = CLIENT.note("{habit}", "Not {clients}: {where} {problem}.")
 BROKEN = CLIENT.fail("{client}-{habit}", "{clients} does not work: {where} {problem}.")
 LOG_BROKEN = CLIENT.fail("{log}-{what}", "Request {number} of {log} does not work: {where} {problem}.")

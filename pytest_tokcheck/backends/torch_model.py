@@ -13,7 +13,15 @@ from pytest_tokcheck.core.errors import Skip, first_line
 from pytest_tokcheck.core.process import is_only_thread
 
 _CANNOT_LOAD = "transformers cannot load the weights as a text generator: "
+_MOST_LOGITS = 2**27
 Batch = Sequence[Sequence[int]]
+
+
+class Scored(NamedTuple):
+    """For each id of a text but the first."""
+
+    logs: list[float]  # its log-probability
+    likeliest: list[int]  # the id that the model expects there
 
 
 class Adapter(NamedTuple):
@@ -166,6 +174,25 @@ class TorchModel:
     ) -> list[list[int]]:
         """Each prompt's new ids, up to and with its stop id. Greedy, unless there is a seed to sample with."""
         return self._generate(self._padded(prompts, pad_left and not self.seq2seq), limit, stop_ids, seed)[0]
+
+    def score(self, texts: Batch) -> list[Scored]:
+        """Texts of like length go together, in batches whose logits take at most half a gigabyte."""
+        if max(map(max, texts)) >= self.rows:
+            raise Skip("the prompts hold ids beyond the embeddings: see files.embeddings")
+        waiting, found = sorted(range(len(texts)), key=lambda n: -len(texts[n])), {}
+        while waiting:
+            longest = len(texts[waiting[0]])
+            alike = [n for n in waiting if len(texts[n]) * 4 >= longest * 3][
+                : max(1, _MOST_LOGITS // (longest * self.rows))
+            ]
+            waiting, batch = waiting[len(alike) :], self._padded([texts[n] for n in alike])
+            with _working(self.device), _evaluating(self.native):
+                logits = self.native(**batch, use_cache=False).logits
+                for n, ids, own in zip(alike, batch["input_ids"], logits, strict=True):
+                    own = own[: len(texts[n]) - 1].float()
+                    logs = own.gather(-1, ids[1 : len(texts[n]), None].to(own.device))[:, 0] - own.logsumexp(-1)
+                    found[n] = Scored(logs.tolist(), own.argmax(-1).tolist())
+        return [found[n] for n in range(len(texts))]
 
     def continue_after(
         self, prompts: Batch, texts: Batch, limit: int, stop_ids: Sequence[int]

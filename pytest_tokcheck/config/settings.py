@@ -49,7 +49,12 @@ def load_options(
         config = _value(SETTINGS["trainer"], *given["trainer"])
         if not config.fields.get("model_name_or_path"):
             raise UsageError(f"{config.path} has no model_name_or_path, so name the model yourself.")
-        given["model"] = config.fields["model_name_or_path"], Place(start, f"{config.path}: model_name_or_path")
+        label, revision = config.fields["model_name_or_path"], config.fields.get("model_revision")
+        is_pinned = revision not in (None, "main") and isinstance(label, str) and parse_source(label, start).repo
+        given["model"] = (
+            f"{label}@{revision}" if is_pinned else label,
+            Place(start, f"{config.path}: model_name_or_path"),
+        )
     if "model" not in given and "endpoint" not in flagged:
         return Options(home)
     values = {name.replace("-", "_"): _value(SETTINGS[name], *entry) for name, entry in given.items()}

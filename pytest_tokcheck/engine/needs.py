@@ -31,6 +31,7 @@ class Need(Enum):
     VOCABULARY = auto()  # all tokens as Python objects, which takes a second to build
     TENSORS = auto()  # their shapes and single rows
     WEIGHTS = auto()  # loaded
+    SECOND_OPINION = auto()  # nothing, but where the weights would be loaded, they settle a doubt
     TORCH = auto()
     OTHER_FORMS = auto()
     SNAPSHOTS = auto()
@@ -113,6 +114,7 @@ def met_only_in_front(model: Model) -> set[Need]:
     options = model.options
     in_play = {
         Need.WEIGHTS: options.generate != "never" and _has_weights(model),
+        Need.SECOND_OPINION: options.generate != "never" and _has_weights(model),
         Need.TENSORS: options.generate != "never" and _has_weights(model),
         Need.ENDPOINT: options.endpoint,
         Need.DATA: _has_rows(model),

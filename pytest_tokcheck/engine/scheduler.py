@@ -5,7 +5,6 @@ and takes the nearest check that is left, so little is done twice. What a worker
 """
 
 import multiprocessing
-import os
 import sys
 import threading
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ from pytest_tokcheck.backends.hub import HubRepo
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.config.user_code import user_code_in
 from pytest_tokcheck.core.errors import Unusable
+from pytest_tokcheck.core.process import cores
 from pytest_tokcheck.engine.examiner import Answer, Examiner
 from pytest_tokcheck.engine.needs import Need, met_only_in_front
 from pytest_tokcheck.engine.registry import Check
@@ -165,17 +165,13 @@ class Scheduler:
         ordered = [c for c in shared if Need.TORCH not in c.needs] if front_works else sorted(shared, key=_place)
         has_dry_run = self._examiner.options.generate != "never" and any(map(_is_a_dry_run, ordered))
         self._board = _Board(source, model.files.repo, ordered, front_works=front_works, has_dry_run=has_dry_run)
-        starts = _starts(ordered, model)[front_works : _cores() if len(shared) >= _WORTH_IT else 1]
+        starts = _starts(ordered, model)[front_works : cores() if len(shared) >= _WORTH_IT else 1]
         with suppress(OSError):
             while len(self._workers) < len(starts):
                 is_at_far_end = len(self._workers) == min(1, len(starts) - 1)
                 self._workers.append(Worker(self._examiner.options, with_torch=has_dry_run and is_at_far_end))
         for worker, start in zip(self._workers, starts, strict=False):
             self._board.employ(worker, start, dismiss=not self._planned)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _starts(row: list[Check], model: Model) -> list[int]:

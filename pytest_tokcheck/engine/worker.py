@@ -7,27 +7,18 @@ garbage collector, and end without tidying up. Together these more than halve th
 import gc
 import multiprocessing
 import os
-import signal
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from multiprocessing.connection import Connection
-from types import ModuleType
 
 from pytest_tokcheck.backends.hub import HubRepo
 from pytest_tokcheck.backends.loader import quiet
 from pytest_tokcheck.config.options import Options
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.core.front import Front
-from pytest_tokcheck.core.scratch import remove_scratch_folders
+from pytest_tokcheck.core.process import apart_from_the_user, end_with_the_parent
 from pytest_tokcheck.engine.examiner import Answer, Examiner
 from pytest_tokcheck.engine.registry import all_checks, loading_check
-
-# Nothing is imported from the current folder, which the user may not trust. Idle threads of numpy and torch spin.
-_ENVIRONMENT = {"PYTHONSAFEPATH": "1", "OMP_NUM_THREADS": "1"}
-# Parsing a vocabulary makes millions of small allocations. With these, glibc seldom goes to the kernel for them.
-_ENVIRONMENT |= {"MALLOC_TOP_PAD_": "33554432", "MALLOC_TRIM_THRESHOLD_": "268435456"}
 
 
 class Worker:
@@ -36,7 +27,7 @@ class Worker:
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, options, with_torch), daemon=True)
-        with theirs, _apart_from_the_user():
+        with theirs, apart_from_the_user():
             self._process.start()
 
     @property
@@ -64,31 +55,6 @@ class Worker:
         self._connection.close()
 
 
-@contextmanager
-def _apart_from_the_user() -> Iterator[None]:
-    """Starting a process would run the user's script again in it, and fix the user's start method for good."""
-    main, method = sys.modules["__main__"], multiprocessing.get_start_method(allow_none=True)
-    earlier = {name: os.environ[name] for name in _ENVIRONMENT if name in os.environ}
-    sys.modules["__main__"] = ModuleType("__main__")
-    os.environ.update(_ENVIRONMENT)
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
-        multiprocessing.set_start_method(method, force=True)
-        for name in _ENVIRONMENT:
-            del os.environ[name]
-        os.environ.update(earlier)
-
-
-def _end_with_the_front() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent
-    parent.join()
-    remove_scratch_folders()
-    os._exit(1)
-
-
 def _hide_torch_from_transformers() -> None:
     """A check can still import it."""
     sys.modules["torch"] = None  # type: ignore[assignment]
@@ -98,9 +64,7 @@ def _hide_torch_from_transformers() -> None:
 
 
 def _serve(connection: Connection, options: Options, with_torch: bool) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The front decides what an interrupt means.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # The user's process may ignore it.
-    threading.Thread(target=_end_with_the_front, daemon=True).start()
+    end_with_the_parent()
     for stream in (1, 2):  # What a library prints is not part of the run's output.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     gc.set_threshold(1_000_000)

@@ -123,7 +123,7 @@ class Files:
     @lazy
     def base(self) -> "Files":
         source = self.base_source
-        base = Files(source, replace(self.options, base="none", template=None))
+        base = Files(source, replace(self.options, base="none", template=None, generate="never"))
         try:
             base.folder  # noqa: B018
         except NotFound:

@@ -219,8 +219,10 @@ def _note(check_id: str, note: Finding, verbose: bool) -> str:
         return f"- The chat template {note.effect}{' on' if note.effect == 'crashes' else ''} {note.shape}: {note.fix}."
     advice = f"{note.fix[:1].upper()}{note.fix[1:]}."
     if verbose:
-        return "\n".join([f"- {note.summary} ({check_id})", *_evidence(note, "    "), f"  {advice}"])
-    return f"- {note.summary} {advice}"
+        return "\n".join(
+            [f"- {note.summary} ({check_id})", *_evidence(note, "    "), *[f"  {advice}"] * bool(note.fix)]
+        )
+    return f"- {note.summary} {advice}" if note.fix else f"- {note.summary}"
 
 
 def skips(report: RunResults, *, applies: bool = True, brief: bool = False) -> Iterator[str]:

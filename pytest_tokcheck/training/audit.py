@@ -1,10 +1,11 @@
 """One pass over the rows: render and encode each as a trainer would, and count what goes wrong."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -14,17 +15,19 @@ from pytest_tokcheck.model.in_memory import source_of
 from pytest_tokcheck.model.model import Model
 from pytest_tokcheck.training.columns import BadRow
 from pytest_tokcheck.training.encoding import Encoded, prepare, tokenize
-from pytest_tokcheck.training.forms import Reading, Trouble, read_row
+from pytest_tokcheck.training.forms import IGNORED, Ids, Reading, Trouble, read_row
 from pytest_tokcheck.training.judge import Judge
 from pytest_tokcheck.training.norms import Norms
 from pytest_tokcheck.training.readers import DataRows
 from pytest_tokcheck.training.row import Row
+from pytest_tokcheck.training.shards import can_share, of_each_file
 from pytest_tokcheck.training.trainers import TrainerRows
 from pytest_tokcheck.training.trl_config import trainer_of
 
 _BATCH_ROWS, _BATCH_LENGTH = 512, 2**20
 _MOST_PLACES = 5
 _MOST_BROKEN_KINDS = 8
+_OTHER_FAULTS = "of other faults"
 
 
 class Place(NamedTuple):
@@ -45,18 +48,15 @@ class Tally:
     places: list[Place] = field(default_factory=list)
 
 
-@dataclass
-class Audit:
-    norms: Norms
-    name: str
-    trainer: TrainerRows | None = None
-    refusal: str = ""  # why the trainer could not be built
+@dataclass(kw_only=True)
+class Counts:
+    """Of some rows. Those of several files add up."""
+
     rows: int = 0
-    has_more: bool = False  # than max-rows
-    next_reminder: int = 50_000
     usable: int = 0
     with_labels: int = 0
     pairs: int = 0
+    tokens: Counter[str] = field(default_factory=Counter)  # by where they go
     troubles: dict[str, Tally] = field(default_factory=dict)
     broken: dict[str, Tally] = field(default_factory=dict)  # by the reason
 
@@ -70,9 +70,42 @@ class Audit:
     def note_broken(self, reason: str, number: int, row: Row) -> None:
         kind, _, detail = reason.partition(" (")
         if kind not in self.broken and len(self.broken) >= _MOST_BROKEN_KINDS:
-            kind, detail = "of other faults", reason + ")"
+            kind, detail = _OTHER_FAULTS, reason + ")"
         shown = "" if row.value is None else excerpt(row.value) if isinstance(row.value, str) else repr(row.value)[:120]
         self.note(self.broken, (kind, f"{shown} ({detail}" if detail else shown), number, row)
+
+    def add(self, later: "Counts") -> None:
+        for ours, theirs in ((self.troubles, later.troubles), (self.broken, later.broken)):
+            for kind, tally in theirs.items():
+                is_full = ours is self.broken and kind not in ours and len(ours) >= _MOST_BROKEN_KINDS
+                total = ours.setdefault(_OTHER_FAULTS if is_full else kind, Tally(tally.example))
+                places = [place._replace(row=place.row + self.rows) for place in tally.places]
+                total.count, total.places = total.count + tally.count, sorted([*total.places, *places])[:_MOST_PLACES]
+        self.rows, self.usable = self.rows + later.rows, self.usable + later.usable
+        self.with_labels, self.pairs = self.with_labels + later.with_labels, self.pairs + later.pairs
+        self.tokens += later.tokens
+
+
+@dataclass
+class Audit(Counts):
+    norms: Norms
+    name: str
+    trainer: TrainerRows | None = None
+    refusal: str = ""  # why the trainer could not be built
+    has_more: bool = False  # than max-rows
+    next_reminder: int = 50_000
+
+    def count_tokens(self, encoded: Encoded) -> None:
+        example, length = encoded.example, len(encoded.ids)
+        kept = min(length, self.norms.limit or length)
+        if encoded.labels:
+            prompt = encoded.labels[:kept].count(IGNORED)
+            self.tokens.update(trained=kept - prompt, prompt=prompt)
+        else:
+            self.tokens["unmasked"] += kept
+        self.tokens["cut"] += length - kept
+        if isinstance(example, Ids):
+            self.tokens["padding"] += len(example.ids) - length
 
 
 _Prepared = tuple[int, Row, Reading, list[Encoded]]
@@ -101,12 +134,31 @@ def opened_rows(model: Model) -> Iterator[tuple[Model, DataRows | TrainerRows]]:
 
 
 def _run(model: Model, front: Front) -> Audit:
+    if can_share(model):
+        return _in_parallel(model, front)
     try:
         with opened_rows(model) as opened:
             return _audit(*opened, front)
     except BadRow as refusal:
         assert model.options.trainer
         return Audit(Norms(model), model.options.trainer.path.name, refusal=str(refusal))
+
+
+def _in_parallel(model: Model, front: Front) -> Audit:
+    data = model.options.data
+    assert data
+    audit = Audit(Norms(model), data.name)
+    front.advance(label := f"auditing {data.name}", 0)
+    for done, counts in enumerate(of_each_file(model, _audit_file), start=1):
+        audit.add(counts)
+        front.advance(label, done / len(data.files))
+    return audit
+
+
+def _audit_file(model: Model, number: int) -> Counts:
+    assert model.options.data
+    audit = _audit(model, DataRows(model.options.data, only=number), Front())
+    return Counts(**{each.name: getattr(audit, each.name) for each in fields(Counts)})
 
 
 def _audit(model: Model, source: DataRows | TrainerRows, front: Front) -> Audit:
@@ -125,6 +177,8 @@ def _audit(model: Model, source: DataRows | TrainerRows, front: Front) -> Audit:
                 for number, row, reading, encoded in waiting[0]:
                     for trouble in judge.row(reading, encoded):
                         audit.note(audit.troubles, trouble, number, row)
+                    for each in encoded:
+                        audit.count_tokens(each)
             waiting = submitted
             _show_progress(front, audit, source, model.options.max_rows, is_done=not waiting)
     audit.has_more = audit.rows == model.options.max_rows and next(unread, None) is not None
@@ -145,13 +199,13 @@ def _show_progress(
 
 def _prepare(model: Model, audit: Audit, rows: Iterable[tuple[int, Row]]) -> list[_Prepared]:
     batch: list[_Prepared] = []
-    length, has_template = 0, audit.norms.is_chat
+    length, has_template, only_prompts = 0, audit.norms.is_chat, bool(audit.trainer and audit.trainer.samples)
     for number, row in rows:
         audit.rows = number
         try:
             if row.problem:
                 raise BadRow(row.problem)
-            reading = read_row(row.value, has_template=has_template)
+            reading = read_row(row.value, has_template=has_template, only_prompts=only_prompts)
             encoded = [prepare(model, example) for example in reading.examples]
         except BadRow as bad:
             audit.note_broken(str(bad), number, row)

@@ -26,7 +26,8 @@ class BadRow(Exception):
 
 
 def column_name(name: str) -> str:
-    return name.strip().strip("\"'\ufeff").strip().lower().replace(" ", "_").replace("-", "_")
+    plain = name.strip().strip("\"'\ufeff").strip().lower().replace(" ", "_").replace("-", "_")
+    return re.sub("^(prompt|chosen|rejected|completion)_input_ids$", r"\1_ids", plain)  # as older TRL names them
 
 
 def is_list(cell: Any) -> bool:

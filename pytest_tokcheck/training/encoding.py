@@ -9,7 +9,7 @@ from pytest_tokcheck.core.errors import RenderError, Skip
 from pytest_tokcheck.model.model import Model
 from pytest_tokcheck.template.sandbox import FROZEN_TIME
 from pytest_tokcheck.training.columns import BadRow
-from pytest_tokcheck.training.forms import IGNORED, Example, Ids, Messages, Text
+from pytest_tokcheck.training.forms import IGNORED, Example, Ids, Messages, Prompt, Text
 
 MAX_TEXT_LENGTH = 4 * 2**20  # characters. A tokenizer needs some hundred bytes of memory for each.
 _OTHER_TIME = datetime(2031, 10, 27, 9, 41, 37)  # Each of its fields ends in another character than FROZEN_TIME's.
@@ -31,6 +31,10 @@ class Encoded:
 
 def prepare(model: Model, example: Example) -> Encoded:
     """Raises BadRow."""
+    if isinstance(example, Prompt):
+        return Encoded(
+            example, _encodable(example.given if isinstance(example.given, str) else _rendered(model, example.given))
+        )
     if not isinstance(example, Ids):
         text = example.text if isinstance(example, Text) else _rendered(model, example.chat)
         return Encoded(example, _encodable(text), prompt=_prompt(model, example) if example.prompt else "")

@@ -1,7 +1,7 @@
 """The forms that a fine-tuning row takes, each brought to examples of three kinds: a chat, a text, or ids."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -55,7 +55,15 @@ class Ids:
     sampled: list[int] | None = None
 
 
-Example = Messages | Text | Ids
+@dataclass(slots=True)
+class Prompt:
+    """Of a trainer that samples the reply."""
+
+    given: Chat | str
+    prompt = None
+
+
+Example = Messages | Text | Ids | Prompt
 
 
 @dataclass(slots=True)
@@ -66,7 +74,10 @@ class Reading:
     troubles: tuple[Trouble, ...] = ()  # of the columns themselves
 
 
-def read_row(value: Any, *, has_template: bool) -> Reading:
+def read_row(value: Any, *, has_template: bool, only_prompts: bool = False) -> Reading:
+    """`only_prompts`: the trainer samples the replies itself."""
+    if only_prompts:
+        return _prompt_of(value)
     if isinstance(value, list):
         value = {"messages": value}
     if not isinstance(value, dict):
@@ -92,6 +103,14 @@ def read_row(value: Any, *, has_template: bool) -> Reading:
         if known
         else f"it has none of the known columns, but {listing(value) or 'no column at all'}"
     )
+
+
+def _prompt_of(row: Cells) -> Reading:
+    if not row.get("prompt"):
+        raise BadRow(f"it has no prompt, but {listing(row)}")
+    if not isinstance(row["prompt"], list):
+        return Reading([Prompt(string(row, "prompt"))])
+    return Reading([Prompt(replace(_chat(row["prompt"], row).chat, add_generation_prompt=True))])
 
 
 def _with_its_text(example: Messages | Text, row: Cells) -> Reading:

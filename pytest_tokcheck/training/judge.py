@@ -3,15 +3,17 @@
 import re
 from collections.abc import Iterator
 
+from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import excerpt
 from pytest_tokcheck.model.model import Model
 from pytest_tokcheck.training.chat_rows import ChatRules
 from pytest_tokcheck.training.encoding import Encoded
-from pytest_tokcheck.training.forms import Example, Ids, Messages, Reading, Text, Trouble
+from pytest_tokcheck.training.forms import Example, Ids, Messages, Prompt, Reading, Text, Trouble
 from pytest_tokcheck.training.id_rows import is_cut, judge_ids
 from pytest_tokcheck.training.layout import Layout
 from pytest_tokcheck.training.norms import Norms
 from pytest_tokcheck.training.preferences import judge_pair
+from pytest_tokcheck.training.reply_laws import ReplyLaws
 from pytest_tokcheck.training.text_rows import judge_text
 from pytest_tokcheck.training.trainers import TrainerRows
 
@@ -25,12 +27,14 @@ class Judge:
         self._norms, self._trainer = norms, trainer
         self._chats = ChatRules(model, norms)
         self._layout = Layout(model, norms) if norms.is_chat else None
+        self._replies = ReplyLaws(model, self._layout) if self._layout else None
 
     def row(self, reading: Reading, encoded: list[Encoded]) -> Iterator[Trouble]:
         first = encoded[0]
         yield from reading.troubles
         for each in encoded:
             yield from self._example(each)
+            yield from self._of_replies(each)
         if reading.is_preference:
             yield from judge_pair(self._norms, *encoded)
         example = first.example
@@ -39,9 +43,31 @@ class Judge:
         ):
             yield from self._chats.judge_columns(reading.cells, "".join(each.text for each in encoded))
 
+    def _of_a_prompt(self, given: Chat | str, encoded: Encoded) -> Iterator[Trouble]:
+        norms = self._norms
+        yield from (each for each in norms.of_length(len(encoded.ids)) if each[0] == "too-long")
+        if isinstance(given, Chat):
+            yield from self._chats.judge_content(given, encoded.text)
+            if given.messages[-1]["role"] == "assistant":
+                yield "prompt-has-reply", str(given)
+        elif norms.is_chat and norms.header not in given:
+            yield "prompt-unformatted", excerpt(given)
+        else:
+            yield from norms.of_start(encoded.ids, norms.adds_bos)
+
+    def _of_replies(self, encoded: Encoded) -> Iterator[Trouble]:
+        if not (self._replies and self._layout) or isinstance(encoded.example, Prompt):
+            return
+        if isinstance(encoded.example, Messages):
+            yield from self._replies.of_chat(encoded.example.chat, encoded.text)
+        elif self._replies.may_apply(encoded.text) and (not self._trainer or self._trainer.are_whole):
+            yield from self._replies.of_ids(self._layout.spell(encoded.ids), encoded.labels)
+
     def _example(self, encoded: Encoded) -> Iterator[Trouble]:
         norms, example, trainer = self._norms, encoded.example, self._trainer
-        if isinstance(example, Messages):
+        if isinstance(example, Prompt):
+            yield from self._of_a_prompt(example.given, encoded)
+        elif isinstance(example, Messages):
             yield from self._chats.judge(example.chat, encoded.text, encoded.ids)
             if self._layout and _starts_with_space(example):
                 yield from (t for t in self._layout.judge(self._layout.spell(encoded.ids)) if t[0] == "seam")

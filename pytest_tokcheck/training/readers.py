@@ -32,8 +32,9 @@ _PYARROW_CODECS = {b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd", b"\
 
 
 class DataRows:
-    def __init__(self, data: Data) -> None:
-        self.name = data.name
+    def __init__(self, data: Data, only: int | None = None) -> None:
+        """`only` is the number of one of its files."""
+        self.name, self._only = data.name, only
         self._data = data
         self._done, self._file = 0, None if data.repo else RowFile(data.files[0])
 
@@ -48,6 +49,8 @@ class DataRows:
             return
         root = os.path.commonpath(files)
         for self._done, path in enumerate(files):
+            if self._only not in (None, self._done):
+                continue
             self._file, name = RowFile(path), os.path.relpath(path, root)
             if files[1:] and path.is_file() and not path.stat().st_size:
                 yield Row(None, None, "the file is empty", name)

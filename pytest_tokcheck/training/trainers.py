@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import chain, islice, repeat
 from typing import Any
 
@@ -15,7 +16,19 @@ from pytest_tokcheck.training.row import Row
 
 _FED = ("input_ids", "labels", "attention_mask", "position_ids")
 _MEDIA = re.compile("pixel|image|audio|features")
-_REPLACED = frozenset((*_FED, *MASKS, "seq_lengths", "prompt_ids", "chosen_ids", "rejected_ids")) - set(SAMPLED)
+_REPLACED = frozenset(
+    ("KL_completion_ids", *_FED, *MASKS, "seq_lengths", "prompt_ids", "chosen_ids", "rejected_ids")
+) - set(SAMPLED)
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Stands in for a trainer that samples its replies. It has no batches before it runs."""
+
+    train_dataset: Any
+    args: Any
+    processing_class: Any
+    model: Any = None
 
 
 class TrainerRows:
@@ -23,6 +36,7 @@ class TrainerRows:
         """`given` is the number of rows before preparation, where that is known."""
         self.name, self.fraction = name, 0.0
         self._trainer, self._rows, settings = trainer, trainer.train_dataset, trainer.args
+        self.samples = isinstance(trainer, Sampler) or hasattr(trainer, "reward_funcs")
         self.limit: int | None = getattr(settings, "max_length", None)
         packs = getattr(settings, "packing", False)
         self.are_whole = not packs or getattr(settings, "packing_strategy", "bfd") in ("bfd", "ffd")
@@ -32,6 +46,9 @@ class TrainerRows:
         self.embedding_rows = _embedding_rows(trainer.model)
 
     def __iter__(self) -> Iterator[Row]:
+        if self.samples:
+            yield from (Row(None, value) for value in copy.copy(self._rows))
+            return
         collate, size = collator_of(self._trainer), self._trainer.args.per_device_train_batch_size
         rows = self._rows
         examples = (

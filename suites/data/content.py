@@ -91,6 +91,24 @@ CONTENT.warn(
     ("take the text out of the parts before converting"),
 )
 CONTENT.warn(
+    "undefined-tool",
+    "call a tool that their prompt does not offer",
+    "The model learns to make up tools, and not to read the ones that a request gives it.",
+    'give each row its tools, in a column named "tools", and pass them to the template',
+)
+CONTENT.warn(
+    "parse-back",
+    "train a tool call that a server reads as another",
+    "The template cannot write these arguments so that they can be told apart or keep their type.",
+    "give each argument the type of its schema, and keep the format's own tags out of its value",
+)
+CONTENT.warn(
+    "call-unreadable",
+    "train a tool call that no parser can read",
+    "It opens as a call does, and is not in the template's format, so a user would get it as text.",
+    "give the call in tool_calls, and let the template write it",
+)
+CONTENT.warn(
     "empty-reply",
     ("have an empty reply"),
     ("The model learns to stop at once."),

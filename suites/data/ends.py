@@ -5,12 +5,25 @@ from collections.abc import Iterator
 from pytest_tokcheck.core.display import count, listing
 from pytest_tokcheck.core.results import Level
 from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, check
-from pytest_tokcheck.training.norms import TRL_LENGTH
+from pytest_tokcheck.training.learnable import frozen_untrained_rows
+from pytest_tokcheck.training.norms import END_OF_TURN_TEXT, TRL_LENGTH
 
 from .meanings import RowKinds, in_rows, usable
 
 PAD_ENDS_TURNS = Kinds("data.terminator").warn(
     "pad-is-end-of-turn", "The pad token is the end-of-turn token, {token}, and the rows have no labels yet."
+)
+SEVERAL_TOKENS = Kinds("data.terminator").fail(
+    "end-is-several-tokens",
+    "The template ends replies in {text}, which is not one token.",
+    "The model learns to spell it out, and no stop id ends its replies.",
+    "add it as a special token, resize the embeddings and train them; or use the tokenizer's own chat template",
+)
+FROZEN = Kinds("data.terminator").fail(
+    "frozen-row",
+    "The rows teach {tokens}, and the trainer cannot learn {them}.",
+    "In {table}, its row {problem}, and that table is frozen.",
+    'in the LoraConfig, set modules_to_save=["embed_tokens", "lm_head"]',
 )
 TERMINATOR = RowKinds("data.terminator")
 TERMINATOR.fail(
@@ -133,6 +146,17 @@ def end_of_turn(model: Model, run: Run) -> Iterator[Fault]:
     yield from TERMINATOR.found_in(
         audit, levels, end=end, eos=norms.eos_text, appends=appends, unless_a_stop=unless_a_stop
     )
+    ending = model.chat.ending if norms.is_chat else None
+    if ending and ending.kind == "text" and END_OF_TURN_TEXT.match(ending.spelling) and not model.config.stop_strings:
+        yield SEVERAL_TOKENS(text=ending.spelling, actual=norms.view.show(norms.view.encode(ending.spelling)))
+    if frozen := list(frozen_untrained_rows(model)) if audit.trainer else []:
+        names = list(dict.fromkeys(norms.view.piece(row.token_id) for row in frozen))
+        yield FROZEN(
+            tokens=listing(names),
+            them="them" if names[1:] else "it",
+            table=frozen[0].table.name,
+            problem=frozen[0].problem,
+        )
     if (
         pad is not None
         and pad in audit.norms.ends

@@ -78,6 +78,24 @@ FORMAT.warn(
     ),
     ("split the row where the generation prompt ends, and keep all that follows"),
 )
+FORMAT.warn(
+    "reasoning-unopened",
+    "close a block of reasoning that nothing opens",
+    "The opening tag belongs to the generation prompt, and is neither in the row's prompt nor in its reply.",
+    "keep the whole generation prompt in the row, or give the rows as messages",
+)
+FORMAT.warn(
+    "prompt-unformatted",
+    "give the trainer a prompt as plain text",
+    "It applies the template only to messages, so the model samples without a chat format, and may not stop.",
+    "give each prompt as a list of messages",
+)
+FORMAT.warn(
+    "prompt-has-reply",
+    "have a prompt that ends in a reply",
+    "The model is shown an answer, and then samples a second one.",
+    "end each prompt in a user's message, and keep the answer in a column of its own",
+)
 FORMAT.fail(
     "positions",
     ("are packed, and their position_ids do not restart"),

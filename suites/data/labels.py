@@ -51,6 +51,18 @@ LABELS.warn(
     _RECOUNT,
 )
 LABELS.warn(
+    "mask-inside-tag",
+    "have a loss mask that begins or ends inside a tag",
+    "The mask of a tool's result has drifted, as it does when its place is counted in text that was encoded again.",
+    "build the mask together with the ids, piece by piece",
+)
+LABELS.warn(
+    "reasoning-end-masked",
+    "have no label on the tag that ends their reasoning",
+    "No generation prompt holds that tag, so the model must write it, and never learns to.",
+    "mask only what the generation prompt holds",
+)
+LABELS.warn(
     "padding-labelled",
     ("have labels on their padding"),
     ("The loss is mostly about pad tokens, and looks better than it is."),

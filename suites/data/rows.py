@@ -21,6 +21,20 @@ NO_EMBEDDING = RowKinds("data.rows").fail(
     "call model.resize_token_embeddings(len(tokenizer)) before you build the trainer",
 )
 UNUSABLE = RowKinds("data.rows").fail("{problem}", "cannot be used: {reason}")
+TOKENS = ROWS.note("tokens", "The {rows} of {data} hold {tokens}: {shares}.", urgent=True)
+SAMPLED = ROWS.note(
+    "sampled",
+    "The trainer samples its replies, so only the prompts of {data} were audited.",
+    fix="to audit rollouts, save their prompt_ids and completion_ids, and give those as the data",
+    urgent=True,
+)
+_PLACES = {
+    "trained": "trained",
+    "prompt": "prompt",
+    "unmasked": "without a loss mask yet",
+    "padding": "padding",
+    "cut": "cut",
+}
 CUT_OFF = ROWS.note("stream", "Only the first {rows} of {data} were audited.", urgent=True)
 
 
@@ -36,6 +50,16 @@ def rows(model: Model, run: Run) -> Iterator[Fault]:
     """
     audit = audit_of(model, run.front)
     run.batch(range(audit.rows))
+    if audit.trainer and audit.trainer.samples:
+        yield SAMPLED(data=audit.name)
+    elif total := audit.tokens.total():
+        shares = [f"{audit.tokens[place] / total:.0%} {said}" for place, said in _PLACES.items() if audit.tokens[place]]
+        trainer = audit.trainer
+        dropped = trainer.given - trainer.total if trainer and trainer.given and trainer.total is not None else 0
+        shares += [f"and {count(dropped, 'more row')} dropped"] * (dropped > 0)
+        yield TOKENS(
+            rows=count(audit.usable, "row"), data=audit.name, tokens=count(total, "token"), shares=", ".join(shares)
+        )
     if audit.refusal:
         yield REFUSED(
             data=audit.name,

@@ -113,7 +113,7 @@ def _optional_fields(route: ServerRoute) -> Iterator[Fault]:
 
 def _empty_result(route: ServerRoute, first: ServerRoute) -> Iterator[Fault]:
     """A command may print nothing. Its result still has a turn."""
-    results = (examples.result_of(examples.TIDE_CALL, content) for content in ([], "", "."))
+    results = (examples.result_of(examples.TIDE_CALL, content) for content in (examples.parts(), "", "."))
     empty, blank, full = (Chat([*examples.CALLED, result], tools=examples.TOOLS[:1]) for result in results)
     with suppress(Rejected):
         ours = route.see(full).prompt_length - route.see(empty).prompt_length

@@ -100,7 +100,7 @@ REWRITES = REPLIES.warn(
     "The local template's does. The prefix cache misses in each round.",
     same_as=("endpoint.chat-prompt/builds-a-different-prompt",),
 )
-DECLINED = REPLIES.note("declined", "The model made no tool call, so the laws of calls were not tried.", fix="nothing")
+DECLINED = REPLIES.note("declined", "The model made no tool call, so the laws of calls were not tried.")
 
 
 @check("endpoint.route-replies", Need.ENDPOINT, Need.GENERATIVE)

@@ -12,6 +12,8 @@ from pytest_tokcheck.core.results import Edit
 from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, check
 from pytest_tokcheck.files.config import TOKENIZER_CONFIG
 from pytest_tokcheck.inputs import texts
+from pytest_tokcheck.observing.format_scores import PLAIN
+from pytest_tokcheck.observing.likelihood import preference
 from pytest_tokcheck.observing.token_flags import flag_edits
 from pytest_tokcheck.tokenizing.round_trip import is_harmed
 from pytest_tokcheck.tokenizing.views import LOADED, RAW, LoadedView, View, contrast_ids
@@ -25,7 +27,7 @@ DIFFER_OFTEN = VIEWS.warn("differ-on-everyday-text", "transformers {version} and
 DIFFER = VIEWS.warn("differ", DIFFER_OFTEN.summary)
 
 
-@check("files.views", Need.TOKENIZER, Need.RANDOM_INPUTS)
+@check("files.views", Need.TOKENIZER, Need.RANDOM_INPUTS, Need.SECOND_OPINION)
 def views(model: Model, run: Run) -> Iterator[Fault]:
     """AutoTokenizer and the raw tokenizer.json give the same ids and the same text.
 
@@ -35,7 +37,7 @@ def views(model: Model, run: Run) -> Iterator[Fault]:
     Example: SmolLM2's file splits digits, and GPT2Tokenizer does not, so they disagree on "a  12".
 
     Fix: if the model was trained with the file's ids, set `tokenizer_class` to `PreTrainedTokenizerFast`. The check
-    tries that before it says so.
+    tries that before it says so. Where the weights are loaded, they say which ids they were trained with.
     """
     loaded, raw = model.tokenizer.loaded, model.tokenizer.raw
     if raw is None:
@@ -66,6 +68,20 @@ def views(model: Model, run: Run) -> Iterator[Fault]:
     everyday = list(filter(differs, texts.ORDINARY))
     # A tokenizer that is lossy by design keeps no whitespace at the end of a text anyway.
     is_trailing = not raw.covers_bytes and bool(everyday) and not any(differs(each.rstrip()) for each in everyday)
+    pairs = [
+        (raw.encode(each, special=True), loaded.encode(each, special=True)) for each in _telling_texts(text, differs)
+    ]
+    side = (
+        None
+        if harmed or file_loses
+        else preference(model, [pair for pair in pairs if pair[0] != pair[1]], run.front.progress)
+    )
+    verdict = (
+        f" The weights take the side of {RAW if side.is_for_first else LOADED}, whose ids are {side}." if side else ""
+    )
+    fix = _advice(edits, is_certain=bool(harmed or side), file_loses=file_loses)
+    if side and not side.is_for_first:
+        fix, edits = f"load the tokenizer and save it, which writes these ids into {RAW}", ()
     yield (LOSES_TEXT if harmed else DIFFER_OFTEN if everyday else DIFFER)(
         level="note" if not harmed and (is_trailing or (file_loses and not everyday)) else "fail",
         version=transformers_version(),
@@ -76,15 +92,21 @@ def views(model: Model, run: Run) -> Iterator[Fault]:
         labels=("input", RAW, LOADED),
         cause=(
             f"{_difference(loaded, raw)}\nRuntimes that read the file give the model "
-            f"different ids than this loader does."
+            f"different ids than this loader does.{verdict}"
         ),
-        fix=_advice(edits, harmed=bool(harmed), file_loses=file_loses),
+        fix=fix,
         file=TOKENIZER_CONFIG,
         edits=edits,
     )
 
 
-def _advice(edits: tuple[Edit, ...], *, harmed: bool, file_loses: bool) -> str:
+def _telling_texts(shortest: str, differs: Callable[[str], bool]) -> list[str]:
+    """Ordinary texts that show the difference, and sentences that hold the shortest."""
+    sentences = [f"{question} {shortest.strip()} {answer}" for question, answer in PLAIN]
+    return [each[:300] for each in (*texts.ORDINARY, *sentences) if differs(each[:300])][:8]
+
+
+def _advice(edits: tuple[Edit, ...], *, is_certain: bool, file_loses: bool) -> str:
     if file_loses:
         return f"keep the class, because {RAW} alone loses text: see tokens.round-trip"
     change = "load it with PreTrainedTokenizerFast.from_pretrained, which keeps the file as it is"
@@ -93,7 +115,7 @@ def _advice(edits: tuple[Edit, ...], *, harmed: bool, file_loses: bool) -> str:
         change = ", and ".join([str(edits[0]), *roles])
     if flags := [edit for edit in edits if len(edit.path) > 1]:
         change += f'; and in {RAW}, set "special": false for the {len(flags)} tokens that replies would then lose'
-    return change if harmed else f"if the model was trained with the file's ids, as with transformers 4, {change}"
+    return change if is_certain else f"if the model was trained with the file's ids, as with transformers 4, {change}"
 
 
 def _answer(view: View, text: str) -> tuple[list[int], str]:

@@ -14,7 +14,7 @@ from pytest_tokcheck.model.lineage import may_be_base
 from pytest_tokcheck.model.turns import control_ids
 from pytest_tokcheck.observing.embedding_rows import sample_ids, untrained_rows
 
-_TRAIN_ROWS = 'train again with modules_to_save=["embed_tokens", "lm_head"], or with trainable_token_indices'
+_TRAIN_ROWS = 'train again with modules_to_save=["embed_tokens", "lm_head"] in the LoraConfig'
 
 
 SHAPES = Kinds("generate.shapes")
@@ -174,7 +174,7 @@ def adapter(model: Model, run: Run) -> Iterator[Fault]:
 
     Example: `<|im_end|>` is added for a ChatML fine-tune, with no `modules_to_save`.
 
-    Fix: train with `modules_to_save=["embed_tokens", "lm_head"]`, or with `trainable_token_indices`.
+    Fix: train with `modules_to_save=["embed_tokens", "lm_head"]`.
     """
     if not model.files.is_adapter:
         raise Inapplicable("the model is not an adapter")

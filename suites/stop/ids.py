@@ -1,20 +1,24 @@
 """Stop ids against what the template writes at the end of a turn."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from statistics import median
 
 from pytest_tokcheck.backends.loader import default_stop_ids
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import excerpt, listing, quote
-from pytest_tokcheck.core.errors import Inapplicable
+from pytest_tokcheck.core.errors import Inapplicable, Skip
 from pytest_tokcheck.core.results import Edit, Level, slug
 from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, check
 from pytest_tokcheck.files.config import GENERATION, TOKENIZER_CONFIG
 from pytest_tokcheck.model.lineage import looks_like_a_base, may_be_base
 from pytest_tokcheck.model.stops import Stops
 from pytest_tokcheck.model.turns import Ending, control_ids, is_control
+from pytest_tokcheck.observing.answers import answers_of
 
 _RUNS_ON = "The model will run on to the token limit and invent further turns."
+_NEVER, _WILLING = 1e-4, 0.1  # probabilities of the end-of-turn token
 _CHATS = {
     "reply": Chat.of(examples.ANSWERED),
     "tool call": Chat(examples.CALLED, add_generation_prompt=False, tools=examples.TOOLS[:1]),
@@ -31,7 +35,7 @@ LEFT_OPEN = TURN_END.fail("{reply}-left-open", "The template writes no end-of-tu
 WITHOUT_EOS = TURN_END.warn("{reply}-without-eos", LEFT_OPEN.summary)
 
 
-@check("stop.turn-end", Need.GENERATIVE, Need.CONVERSATIONS, Need.TOKENS)
+@check("stop.turn-end", Need.GENERATIVE, Need.CONVERSATIONS, Need.TOKENS, Need.SECOND_OPINION)
 def turn_end(model: Model, run: Run) -> Iterator[Fault]:
     """The token that closes each kind of reply, with text, tool calls or both, is a stop id.
 
@@ -126,6 +130,12 @@ def _not_stopped(model: Model, stops: Stops, what: str, ending: Ending, end_of_t
     edit = stops.set([*kept, end_of_turn])
     level, cause = _harm(model, stops, end_of_turn)
     fix, edits = (str(edit), (edit,)) if level == "fail" else (f"if the model writes this token, {edit}", ())
+    chance = _chance_of_writing(model, end_of_turn) if level != "fail" and what == "reply" else None
+    if chance is not None and not _NEVER < chance < _WILLING:
+        cause += f" After a finished answer, the weights give it a probability of {chance:.2g}."
+        fix, edits = (
+            (str(edit), (edit,)) if chance >= _WILLING else ("use it as the base model that it is, without chats", ())
+        )
     if not stops.ids and model.config.own_generation and end_of_turn != model.tokenizer.special_id("eos_token"):
         return _no_stop_id(model, end_of_turn)
     if model.files.is_adapter and not edits:
@@ -157,6 +167,14 @@ def _not_stopped(model: Model, stops: Stops, what: str, ending: Ending, end_of_t
         file=edit.file,
         edits=edits,
     )
+
+
+def _chance_of_writing(model: Model, token_id: int) -> float | None:
+    """At the median. None without weights."""
+    with suppress(Skip):
+        attempts = answers_of(model, lambda _: None).attempts
+        return median(attempt.chance([token_id]) for attempt in attempts if attempt.exchange.kind == "plain")
+    return None
 
 
 def _no_stop_id(model: Model, end_of_turn: int) -> Fault:

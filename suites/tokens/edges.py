@@ -1,16 +1,19 @@
 """What stands at the two ends of a prompt."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import quote
-from pytest_tokcheck.core.errors import Inapplicable
+from pytest_tokcheck.core.errors import Inapplicable, Skip
 from pytest_tokcheck.core.results import Edit
 from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, check
 from pytest_tokcheck.files.config import TOKENIZER_CONFIG
+from pytest_tokcheck.observing.format_scores import PLAIN
+from pytest_tokcheck.observing.likelihood import Preference, preference
 from pytest_tokcheck.tokenizing.views import RAW, steps
 
 _SHORT = Chat([examples.user("Beef from Brazil")])
@@ -97,7 +100,7 @@ BOS_UNSET = MISSING.warn("bos-token-unset", "Plain text starts with {token}, and
 NOT_IN_CHATS = MISSING.warn("not-in-chats", "Plain text starts with the BOS token {token}, and a chat does not.")
 
 
-@check("tokens.missing-bos", Need.TOKENIZER)
+@check("tokens.missing-bos", Need.TOKENIZER, Need.SECOND_OPINION)
 def missing_bos(model: Model, run: Run) -> Iterator[Fault]:
     """If plain text starts with BOS, so does a chat; and `add_bos_token` agrees with the post-processor.
 
@@ -113,6 +116,8 @@ def missing_bos(model: Model, run: Run) -> Iterator[Fault]:
     view = run.one(model.tokenizer.views[-1])
     start = view.wrapping[0]
     if isinstance(flag, bool) and bos is not None and model.tokenizer.raw and flag != bool(start):
+        side = _wants_bos(model, run, [bos])
+        goal = ("add BOS" if side.is_for_first else "add no BOS") if side else "say what the model was trained with"
         yield FLAG_DISAGREES(
             flag=quote(flag),
             does="adds" if start else "adds no",
@@ -122,12 +127,9 @@ def missing_bos(model: Model, run: Run) -> Iterator[Fault]:
             labels=("input", "by the flag", RAW),
             cause=(
                 "transformers 5 follows the post_processor. llama.cpp, and some classes of transformers 4, "
-                "follow the flag."
+                f"follow the flag.{_verdict(side)}"
             ),
-            fix=(
-                f"make add_bos_token in {TOKENIZER_CONFIG} and the post_processor of {RAW} "
-                f"say what the model was trained with"
-            ),
+            fix=(f"make add_bos_token in {TOKENIZER_CONFIG} and the post_processor of {RAW} {goal}"),
             file=TOKENIZER_CONFIG,
         )
     if start and model.chat.exists and bos != start[0] and "bos_token" in model.chat.renderer.source.variables:
@@ -145,6 +147,9 @@ def missing_bos(model: Model, run: Run) -> Iterator[Fault]:
         for chat in run.each((_SHORT, _WITH_SYSTEM, Chat(examples.ONE_TURN, tools=examples.TOOLS))):
             ids = view.encode(model.chat.renderer.attempt(chat) or "")
             if ids and start[0] not in ids[:3]:
+                side, fix = _wants_bos(model, run, start), f"start {model.chat.renderer} with {{{{ bos_token }}}}"
+                if side and not side.is_for_first:
+                    fix = "keep the template, and encode its prompts with add_special_tokens=False"
                 yield NOT_IN_CHATS(
                     token=view.name_of(start[0]),
                     same_as=("tokens.missing-bos/flag-disagrees",),
@@ -153,12 +158,28 @@ def missing_bos(model: Model, run: Run) -> Iterator[Fault]:
                     actual=view.show_near(ids, width=4),
                     cause=(
                         f"{model.chat.renderer} writes no BOS. apply_chat_template adds none, "
-                        f"and runtimes that encode the text add one."
+                        f"and runtimes that encode the text add one.{_verdict(side)}"
                     ),
-                    fix=f"if the model was trained with BOS, start {model.chat.renderer} with {{{{ bos_token }}}}",
+                    fix=fix if side else f"if the model was trained with BOS, {fix}",
                     file=model.chat.renderer.file,
                 )
                 return
+
+
+def _wants_bos(model: Model, run: Run, bos: list[int]) -> Preference | None:
+    """By the answers to a few questions, with BOS before the prompt and without."""
+    view, pairs, lengths = model.tokenizer.view, [], []
+    with suppress(Skip):
+        for question, answer in PLAIN:
+            prompt, reply = model.chat.prompt_ids(question), view.encode(answer)
+            ids = [*(prompt[1:] if prompt[:1] == bos else prompt), *reply]
+            pairs.append((bos + ids, ids))
+            lengths.append(len(reply))
+    return preference(model, pairs, run.front.progress, last=lengths)
+
+
+def _verdict(side: Preference | None) -> str:
+    return f" The weights want {'it' if side.is_for_first else 'none'}: replies are then {side}." if side else ""
 
 
 EXTRA = Kinds("tokens.extra-eos")
