@@ -88,7 +88,7 @@ def main(name: str = "distilbert/distilgpt2", steps: str = "20") -> None:
             model = trained(name, tokenizer, frame, replies_only=replies_only, lora=lora, steps=int(steps))
             for shipped, other in FORMATS.items():
                 tokenizer.chat_template = template(*other)
-                [(_, result)] = check(tokenizer, weights=model, select="generate.format").results()
+                (_, result), *_ = check(tokenizer, weights=model, select="generate.format").results()
                 counts["own" if shipped == own else "other", result.outcome] += 1
         print("replies" if replies_only else "whole", "LoRA" if lora else "full", sorted(counts.items()), flush=True)
 

@@ -82,6 +82,8 @@ def edit_json(path: Path, chance: Random) -> Edit:
         return f"saved with {style}", "reformats"
     before, what = json.dumps(data, sort_keys=True), edit_value(data, chance)
     path.write_text(json.dumps(data))
+    if what.startswith("is_local "):  # The loader overwrites it.
+        return what, "unknown"
     return what, "changes" if json.dumps(json.loads(path.read_bytes()), sort_keys=True) != before else "unknown"
 
 

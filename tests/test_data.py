@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import re
 
 import pyarrow
 import pyarrow.parquet
@@ -19,7 +20,8 @@ from pytest_tokcheck.training import readers
 from pytest_tokcheck.training.readers import DataRows, RowFile
 from support.running import problems, run_check, run_checks, run_command, text_of
 from support.scripted import ids_of
-from zoo.data import CHAT, labelled, rendered, replies_only, write_rows
+from zoo.data import CHAT, calling, labelled, rendered, replies_only, write_rows
+from zoo.parsers import with_tagged_calls
 
 ROWS = [{"instruction": f'Größe, "{n}"; a\nb', "output": "Yes.</s>" if n == 2 else "Yes."} for n in range(1, 4)]
 
@@ -225,3 +227,32 @@ def test_the_advice_on_dropped_reasoning_fits_the_template(make, written, advice
     reply = examples.assistant("<think>Let me see.</think>Yes.", reasoning_content="I wonder why.")
     rows = write_rows(model, [{"messages": [CHAT[0], reply]}])
     assert advice in run_check(model, "data.content", **rows).findings[0].fix
+
+
+@pytest.mark.parametrize("family", ["smollm", "mistral"])
+def test_calls_and_reasoning_that_parse_back_pass(make, family):
+    model = with_tagged_calls(make(family)).edit("tokenizer_config.json", pad_token=None)
+    tokenizer = AutoTokenizer.from_pretrained(model.path)
+    chats = [calling(), {"messages": [CHAT[0], CHAT[1] | {"reasoning_content": "It depends."}], "tools": None}]
+    encoded = [tokenizer.apply_chat_template(row["messages"], row["tools"], return_dict=False) for row in chats]
+    results = run_checks(model, "data.*", **write_rows(model, [*chats, *map(labelled, encoded)]))
+    assert not problems(results, ("fail", "warn", "error"))
+    assert "% trained" in text_of(results["data.rows"])
+
+
+@pytest.mark.slow
+def test_shards_in_several_processes_give_what_one_gives(make, tmp_path, monkeypatch):
+    model, sound = make("smollm"), json.dumps({"messages": CHAT})
+    leaking = json.dumps({"messages": [CHAT[0], CHAT[1] | {"content": "Yes.<|im_end|>"}]})
+    (tmp_path / "rows").mkdir()
+    for number, lines in enumerate([[sound] * 3, [sound, "{", leaking], [leaking, sound]]):
+        (tmp_path / "rows" / f"train-{number}.jsonl").write_text("\n".join(lines))
+
+    def said():
+        return {check: each.findings for check, each in run_checks(model, "data.*", data=tmp_path / "rows").items()}
+
+    alone = said()
+    monkeypatch.setattr("pytest_tokcheck.training.shards.WORTH_IT", 0)
+    monkeypatch.setattr("pytest_tokcheck.training.audit.opened_rows", None)
+    assert said() == alone
+    assert re.search(r"row 6 .*row 7 ", alone["data.content"][0].input)

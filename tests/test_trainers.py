@@ -21,7 +21,7 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from pytest_tokcheck import check_trainer
 from pytest_tokcheck.training.norms import TRL_LENGTH
-from support.running import problems, run_checks, run_command
+from support.running import problems, run_checks, run_command, text_of
 from support.scripted import ids_of
 from zoo.data import CHAT, rendered, replies_only, write_rows
 from zoo.weights import healthy_weights
@@ -270,3 +270,46 @@ def test_the_config_says_which_trainer_it_is_for(make, settings, words):
     row = {"text": rendered(model).replace("<|im_end|>", ""), "chosen": "Yes.", "rejected": "No."}
     config = model.write("sft.yaml", settings).path / "sft.yaml"
     assert words in problems(run_checks(model, "data.*", trainer=config, **write_rows(model, [row] * 2)))
+
+
+def audited_by_config(model, settings, rows=None):
+    config = model.write("run.yaml", yaml.safe_dump(settings)).path / "run.yaml"
+    return run_checks(model, "data.*", trainer=config, **(write_rows(model, rows) if rows else {}))
+
+
+@pytest.mark.slow
+def test_kto_and_grpo_are_told_by_their_settings(make):
+    model = make("smollm")
+    rows = [COMPLETIONS[1] | {"label": label} for label in (True, False)]
+    assert not problems(audited_by_config(model, {"desirable_weight": 1.0}, rows), ("fail", "warn", "error"))
+    assert "max_length=12" in problems(audited_by_config(model, {"desirable_weight": 1.0, "max_length": 12}, rows))
+    prompts = [{"prompt": CHAT[:1], "completion": "for the reward"}, {"prompt": [{"role": "User", "content": "Hi"}]}]
+    results = audited_by_config(model, {"num_generations": 2}, prompts)
+    assert "only the prompts" in text_of(results["data.rows"])
+    assert "User" in text_of(results["data.content"])
+
+
+def test_a_mixture_is_audited_in_its_fractions(make):
+    model, entries = make("smollm"), []
+    for name, fraction in (("a", 0.75), ("b", 0.25)):
+        model.write(f"{name}.jsonl", "\n".join([json.dumps(CHATS[0])] * 6))
+        entries.append({"path": "json", "data_files": f"{name}.jsonl", "fraction": fraction})
+    assert "The 8 rows" in text_of(audited_by_config(model, {"datasets": entries, "packing": False})["data.rows"])
+
+
+def test_a_new_end_token_under_a_lora_cannot_be_learned(make, tmp_path):
+    from peft import LoraConfig
+
+    model = healthy_weights(make("smollm"))
+    new_id = model.add_token("<|done|>", special=True)
+    model.change_template("CLOSE", "<|done|>").edit("tokenizer_config.json", eos_token="<|done|>")
+
+    def trainer(saved):
+        weights = AutoModelForCausalLM.from_pretrained(model.path)
+        weights.resize_token_embeddings(new_id + 1)
+        lora = LoraConfig(target_modules=["q_proj"], modules_to_save=saved)
+        config = SFTConfig(str(model.path / "out"), **QUIET)
+        return SFTTrainer(weights, config, train_dataset=Dataset.from_list(CHATS), peft_config=lora)
+
+    assert "<|done|>" in found(trainer(None), tmp_path)["frozen-row"]["summary"]
+    assert found(trainer(["embed_tokens", "lm_head"]), tmp_path) == {}

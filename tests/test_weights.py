@@ -37,6 +37,18 @@ def test_stock_smollm_when_sampled(tmp_path):
     results = run_checks(SMOLLM, "generate.*", home=tmp_path, profile="nightly", seed=7)
     assert not problems(results)
     assert results["generate.leaks"].outcome != "skip"
+    assert results["generate.format"].outcome == "pass"
+
+
+@pytest.mark.slow
+def test_smollm_shipped_with_another_format(make):
+    turns = (
+        "{% for m in messages %}{{ '### Instruction:\\n' + m.content + '\\n\\n### Response:\\n' if m.role == 'user' "
+    )
+    model = make("stock-smollm").with_weights()
+    model.edit("tokenizer_config.json", chat_template=turns + "else m.content + eos_token }}{% endfor %}")
+    result = run_check(model, "generate.format")
+    assert (result.outcome, "<|im_start|>assistant" in text_of(result)) == ("fail", True), text_of(result)
 
 
 @pytest.mark.parametrize("saves", ["tables", "rows"])

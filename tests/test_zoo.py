@@ -83,6 +83,7 @@ def test_every_check_passes_on_a_healthy_model(make, tmp_path):
     for check in ("files.pooling", "files.embedder-limits"):
         results |= run_checks(as_embedder(make("bert", "embedder"), "cls_token"), check)
     results |= _consumers_of_healthy_models(make)
+    results |= run_checks(make("stock-smollm", "trained").with_weights(), "generate.format")
     assert not problems(results, ("fail", "warn", "error"))
     if not shutil.which("llama-server"):
         del results["parity.llama-cpp"]

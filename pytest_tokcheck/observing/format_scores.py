@@ -23,6 +23,7 @@ from pytest_tokcheck.template.jinja import Template
 
 Pair = tuple[str, str]  # a question and its answer
 PLAIN = [(each.question, each.last_words) for each in EXCHANGES if each.kind == "plain"]
+OF_THE_BASE = "the base's format"
 _MOST_TOKENS = 96  # of a question or an answer of the user's
 _MOST_ROWS = 200  # that are searched for short exchanges
 
@@ -112,7 +113,7 @@ def _of_other_templates(model: Model) -> Iterator[Frame]:
             for file in model.files.templates[1:]
         ]
     with suppress(Skip):
-        renderers.append((model.base.chat.renderer, "the base's format"))
+        renderers.append((model.base.chat.renderer, OF_THE_BASE))
     yield from filter(None, (frame_of(renderer, name) for renderer, name in renderers))
 
 

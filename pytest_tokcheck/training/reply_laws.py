@@ -16,6 +16,7 @@ from pytest_tokcheck.prompts.tags import squeezed
 from pytest_tokcheck.replies.form import ReplyForm
 from pytest_tokcheck.replies.message import Call, Parsed, difference_in_calls
 from pytest_tokcheck.replies.parser import parse
+from pytest_tokcheck.replies.writer import Tools
 from pytest_tokcheck.training.forms import IGNORED, Trouble
 from pytest_tokcheck.training.labels import with_mask
 from pytest_tokcheck.training.layout import Layout, Reply, Spelled
@@ -51,6 +52,9 @@ class ReplyLaws:
 
     def of_chat(self, chat: Chat, text: str) -> Iterator[Trouble]:
         """`text` is the rendered chat."""
+        for said in (each.get("content") for each in chat.messages if each["role"] == "assistant"):
+            if isinstance(said, str) and any(tag in said for tag in self._call_openers) and said.strip() in text:
+                yield from self._of_calls(text[: text.index(said.strip())], said)
         calling = [number for number, message in enumerate(chat.messages) if message.get("tool_calls")]
         if not calling or "tools" not in self._format.features:
             return
@@ -59,7 +63,7 @@ class ReplyLaws:
             if str(function.get("name")) not in offered:
                 yield "undefined-tool", f"a call of {function.get('name')}"
         header = self._layout.norms.header
-        if calling[-1] == len(chat.messages) - 1 and self._call_openers and header in text:
+        if calling[-1] == len(chat.messages) - 1 and self._form and self._form.calls and header in text:
             yield from self._parses_back(chat, *text.rpartition(header))
 
     def _parses_back(self, chat: Chat, prompt: str, header: str, reply: str) -> Iterator[Trouble]:
@@ -69,16 +73,16 @@ class ReplyLaws:
                 Call(str(each.get("name")), parsed_arguments(each.get("arguments") or {})) for each in functions
             )
         )
-        got = self._parsed(prompt + header, reply, chat)
+        got = self._parsed(prompt + header, reply, chat.tools)
         are_objects = all(isinstance(call.arguments, dict) for call in (*meant.calls, *got.calls))
         if got.calls and are_objects and chat.tools and difference_in_calls(meant, got):
             yield "parse-back", f"(the row means) {meant} | (a server reads) {Parsed(calls=got.calls)}"[:400]
 
-    def _parsed(self, prompt: str, reply: str, chat: Chat | None = None) -> Parsed:
+    def _parsed(self, prompt: str, reply: str, tools: Tools) -> Parsed:
         assert self._form
         for end in self._layout.norms.end_texts:
             reply = reply.partition(end)[0]
-        return Parsed.of_deltas(parse(self._form, prompt[-_TAIL:], [reply], chat.tools if chat else None))
+        return Parsed.of_deltas(parse(self._form, prompt[-_TAIL:], [reply], tools))
 
     def may_apply(self, text: str) -> bool:
         return any(sign in text for sign in ("</", *(self._format.think_tags or ()), *self._call_openers))
@@ -116,7 +120,8 @@ class ReplyLaws:
             yield "reasoning-end-masked", with_mask(self._layout.norms.view, row.ids, labels, at)
 
     def _of_calls(self, prompt: str, reply: str) -> Iterator[Trouble]:
-        calls = self._parsed(prompt, reply).calls
+        # A parser looks for calls only where tools are offered. Which ones, a rendered row no longer says.
+        calls = self._parsed(prompt, reply, [{"name": ""}]).calls
         has_broken_json = any(not isinstance(call.arguments, dict) for call in calls)
         if has_broken_json or (not calls and reply.lstrip().startswith(tuple(self._call_openers))):
             yield "call-unreadable", excerpt(reply)

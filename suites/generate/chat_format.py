@@ -7,9 +7,10 @@ from statistics import median
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import quote
 from pytest_tokcheck.core.errors import Inapplicable, Skip
-from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, check
-from pytest_tokcheck.inputs.formats import Frame
+from pytest_tokcheck.engine.kit import Fault, Kind, Kinds, Model, Need, Run, check
+from pytest_tokcheck.inputs.formats import WITH_TOKENS, Frame
 from pytest_tokcheck.observing.format_scores import (
+    OF_THE_BASE,
     PLAIN,
     Score,
     frame_of,
@@ -23,14 +24,14 @@ from pytest_tokcheck.training.forms import Messages, read_row
 from pytest_tokcheck.training.readers import DataRows
 
 # In nats, at the median. benchmarks/formats.py calibrates them.
-_EXPECTED = -1.0  # a whole header that the weights have learned
+_EXPECTED = -1.0  # a whole header that the weights expect
+_LEARNED = -0.4  # and one that they were surely trained on
 _CLEAR = 3.0
 _SLIGHT = 1.0
-_RIVALS = 2
 
 FORMAT = Kinds("generate.format")
 OTHER = FORMAT.fail("other-format", "The weights were trained with another chat format than the template writes.")
-PERHAPS_OTHER = FORMAT.warn("perhaps-other-format", "The weights answer better in another chat format.")
+PERHAPS_OTHER = FORMAT.warn("perhaps-other-format", "The weights may have been trained with another chat format.")
 FITS = FORMAT.note("fits", "The weights fit the chat format: {figures}.")
 
 
@@ -40,8 +41,8 @@ def chat_format(model: Model, run: Run) -> Iterator[Fault]:
 
     Short exchanges are scored in that format, in a spoilt copy of it, and in the formats of the base, of the folder's
     other templates and of common trainers. With `--tokcheck-data`, they come from your rows. It fails if the weights
-    expect another format's header and not this one's, and warns if they only answer better in another. If no signal
-    tells the formats apart, it skips, and says so.
+    expect another format's header and not this one's, and answer better in it, and warns if only one of those holds. If
+    no signal tells the formats apart, it skips, and says so.
 
     Example: a fine-tune was trained on Alpaca's prompts, and is shipped with its base's ChatML template.
 
@@ -56,18 +57,30 @@ def chat_format(model: Model, run: Run) -> Iterator[Fault]:
     pairs = run.batch(rows if len(rows := short_exchanges(model, _chats(model))) > 3 else PLAIN)
     # One exchange picks the rivals, and all of them judge between those.
     firsts = [each[0] for each in scores(model, weights, [own, *others], pairs[:1])]
-    ranked = sorted(zip(others, firsts[1:], strict=True), key=lambda each: -(each[1].reply + max(each[1].header, -6)))
-    rivals = [frame for frame, score in ranked[:_RIVALS] if score.reply > firsts[0].reply - _CLEAR]
-    ours, worse, *theirs = scores(model, weights, [own, spoilt(own), *rivals], pairs if rivals else pairs[:3])
-    for frame, rival in sorted(zip(rivals, theirs, strict=True), key=lambda each: -_median(each[1], "header")):
-        if fault := _against(model, ours, worse, frame, rival):
-            yield fault
+    of_others = list(zip(others, firsts[1:], strict=True))
+    # Pretraining shows a model several formats, and a fine-tune one.
+    known = [frame for frame, score in of_others if score.header > -_CLEAR - _SLIGHT]
+    best = [max(of_others, key=lambda each: getattr(each[1], signal))[0] for signal in ("header", "reply")]
+    rivals = list(dict.fromkeys(best if known else best[1:]))
+    is_settled = firsts[0].header > _LEARNED and not known and firsts[0].reply > max(each.reply for each in firsts[1:])
+    ours, worse, *theirs = scores(model, weights, [own, spoilt(own), *rivals], pairs[:2] if is_settled else pairs)
+    for frame, rival in zip(rivals, theirs, strict=True):
+        if not is_settled and (
+            kind := _verdict(ours, worse, rival, knows_only_it=known == [frame] and not _is_inherited(model, frame))
+        ):
+            yield _fault(kind, model, ours, frame, rival)
             return
-    gains = {signal: _gain(ours, worse, signal) for signal in ("header", "reply")}
-    figures = f"its header has {_median(ours, 'header'):.1f} nats, and a spoilt one costs a reply {gains['reply']:.1f}"
-    if gains["reply"] < _SLIGHT and _median(ours, "header") < _EXPECTED:
-        raise Skip(f"the weights cannot tell which format they were trained with: {figures}")
+    lead = min(_gain(ours, other, "reply") for other in (worse, *theirs))
+    figures = f"its header has {_median(ours, 'header'):.1f} nats, and its replies lead other formats' by {lead:.1f}"
+    if lead < _CLEAR and _median(ours, "header") < _EXPECTED:
+        earlier = "".join(f"; they know {frame.name}, perhaps from an earlier training" for frame in known[:1])
+        raise Skip(f"the weights cannot tell which format they were trained with: {figures}{earlier}")
     yield FITS(figures=figures)
+
+
+def _is_inherited(model: Model, frame: Frame) -> bool:
+    """A format with tokens of its own, or the base's, may have been learned in an earlier training."""
+    return frame.name == OF_THE_BASE or any(frame.name == each.name for each in WITH_TOKENS)
 
 
 def _chats(model: Model) -> Iterator[Chat]:
@@ -89,19 +102,30 @@ def _gain(first: Sequence[Score], second: Sequence[Score], signal: str) -> float
     return median(_gains(first, second, signal))
 
 
-def _against(model: Model, ours: list[Score], worse: list[Score], frame: Frame, rival: list[Score]) -> Fault | None:
-    """Weights keep the headers of an earlier training, so a header alone proves nothing: the replies must agree."""
+def _gain_on_the_likelier_half(first: Sequence[Score], second: Sequence[Score]) -> float:
+    """A reply that the weights would give in neither format scores low in both, and by chance far apart."""
+    pairs = sorted(zip(first, second, strict=True), key=lambda pair: -max(each.reply for each in pair))
+    return median(ours.reply - theirs.reply for ours, theirs in pairs[: (len(pairs) + 1) // 2])
+
+
+def _verdict(ours: list[Score], worse: list[Score], rival: list[Score], *, knows_only_it: bool) -> Kind | None:
+    """Weights that were trained on replies alone do not expect their own header, so the replies have a say too."""
+    gains = _gains(rival, ours, "reply")
+    gain, share = median(gains), sum(each > 0 for each in gains) / len(gains)
+    if not knows_only_it:
+        gain = min(gain, _gain_on_the_likelier_half(rival, ours))
+    header, own_header = _median(rival, "header"), _median(ours, "header")
+    if header > _EXPECTED and own_header < -_CLEAR and share >= 3 / 4 and gain > _SLIGHT:
+        return OTHER if knows_only_it or gain > _CLEAR else PERHAPS_OTHER
+    if knows_only_it and header > _LEARNED and gain > -_SLIGHT and own_header < -_CLEAR:
+        return PERHAPS_OTHER
+    least = _SLIGHT if knows_only_it and header > _LEARNED else max(_CLEAR, _gain(ours, worse, "reply"))
+    return PERHAPS_OTHER if share >= 7 / 8 and gain > least else None
+
+
+def _fault(kind: Kind, model: Model, ours: list[Score], frame: Frame, rival: list[Score]) -> Fault:
     gains = _gains(rival, ours, "reply")
     gain, wins = median(gains), sum(each > 0 for each in gains)
-    knows_header = _median(rival, "header") > _EXPECTED
-    if wins * 4 < len(gains) * 3:
-        return None
-    if knows_header and _median(ours, "header") < -_CLEAR and gain > _SLIGHT / 2:
-        kind = OTHER
-    elif wins * 8 >= len(gains) * 7 and gain > (_SLIGHT if knows_header else max(_CLEAR, _gain(ours, worse, "reply"))):
-        kind = PERHAPS_OTHER
-    else:
-        return None
     view, example = model.tokenizer.view, ours[0]
     at, sample = example.first_surprise(), f"{frame.before}QUESTION{frame.header}ANSWER{frame.end}"
     return kind(
@@ -113,6 +137,7 @@ def _against(model: Model, ours: list[Score], worse: list[Score], frame: Frame, 
             f"In {frame.name}, replies are likelier on {wins} of {len(gains)} exchanges, by a median {gain:.1f} nats. "
             f"Its header has {_median(rival, 'header'):.1f} nats, and the template's {_median(ours, 'header'):.1f}."
         ),
-        fix=f"ship the template of the training; it is like {quote(sample)}",
+        fix="ship the template of the training"
+        + f"; it is like {quote(sample)}" * (_median(rival, "header") > _EXPECTED),
         file=model.chat.renderer.file,
     )

@@ -5,6 +5,7 @@ from transformers import AutoTokenizer
 from pytest_tokcheck.conversations import examples
 from support.scripted import ids_of
 from zoo import fault
+from zoo.parsers import IN_XML, with_tagged_calls
 from zoo.tokens import bos_of, wrap_with
 
 CHAT = [*examples.TWO_TURNS, examples.assistant(examples.SECOND_ANSWER)]
@@ -261,4 +262,62 @@ _third_row("same_sides", "data.preference", "warn", _pair(CHAT, CHAT), "itself")
 _third_row("other_prompt", "data.preference", "fail", _pair(CHAT[:2], CHAT[2:]), "different prompts")
 _third_row(
     "prompt_twice", "data.preference", "warn", _pair(CHAT[:2], [CHAT[0], CHAT[3]], prompt=CHAT[:1]), "repeat their"
+)
+
+
+def _thought(model, text):
+    return text.replace(examples.ANSWER, f"<think>It depends.</think>{examples.ANSWER}")
+
+
+def _end_of_reasoning_masked(model, text):
+    text = _thought(model, text)
+    row = labelled(ids_of(model, text))
+    stop = len(ids_of(model, text[: text.index(examples.ANSWER)]))
+    row["labels"][:stop] = [-100] * stop
+    return row
+
+
+def _result_mask_drifts(model, text):
+    text = text.replace("them.", "them. <observation> 4 m </observation> So it is.")
+    row = labelled(ids_of(model, text))
+    start, stop = (len(ids_of(model, text[: text.index(tag)])) for tag in (" <observation>", "> So"))
+    row["labels"][start + 2 : stop + 1] = [-100] * (stop - start - 1)
+    return row
+
+
+TOOL = {"name": "tide_table", "parameters": {"type": "object", "properties": {"harbour": {"type": "string"}}}}
+
+
+def calling(harbour="Dover", offered=TOOL):
+    reply = examples.assistant("", tool_calls=[examples.call("tide_table", {"harbour": harbour})])
+    return {"messages": [CHAT[0], reply], "tools": [{"type": "function", "function": offered}]}
+
+
+_third_row(
+    "reasoning_never_opened",
+    "data.format",
+    "warn",
+    lambda m, text: {"text": _thought(m, text).replace("<think>", "")},
+    "nothing opens",
+)
+_third_row("end_of_reasoning_masked", "data.labels", "warn", _end_of_reasoning_masked, "ends their reasoning")
+_third_row("result_mask_drifts", "data.labels", "warn", _result_mask_drifts, "inside a tag")
+_third_row(
+    "tool_not_offered", "data.content", "warn", lambda *_: calling(offered=TOOL | {"name": "moon"}), "does not offer"
+)
+_third_row(
+    "call_in_python",
+    "data.content",
+    "warn",
+    _reply("<call>tide_table(harbour='Dover')</call>"),
+    "no parser can read",
+    prepare=with_tagged_calls,
+)
+_third_row(
+    "number_for_a_string",
+    "data.content",
+    "warn",
+    lambda *_: calling(42),
+    "reads as another",
+    prepare=lambda m: with_tagged_calls(m, IN_XML),
 )

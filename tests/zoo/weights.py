@@ -139,3 +139,10 @@ def new_token_without_a_head_row(model):
 def adapter_of_another_base(model):
     path = adapt(healthy_weights(model), ["embed_tokens", "lm_head"]).path / "adapter_model.safetensors"
     save_file({name: t[:, :48].contiguous() if "lora_A" in name else t for name, t in load_file(path).items()}, path)
+
+
+@fault("generate.format", "fail", "another chat format", "Guanaco", "### Assistant:")
+def trained_on_guanaco(model):
+    header = ids_of(model, "Why?\n### Assistant:")[len(ids_of(model, "Why?")) :]
+    # Any word may follow that header, and nothing else.
+    edit_weights(script_weights(model, header), lambda tensors: tensors["lm_head.weight"][:, len(header)].zero_())
