@@ -13,7 +13,7 @@ from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.files.adapter import saved_rows
 from pytest_tokcheck.files.folder import open_folder
 from pytest_tokcheck.files.tensors import StoredTensors
-from support.models import SMOLLM
+from support.models import INST_TEMPLATE, SMOLLM
 from support.running import problems, run_check, run_checks, text_of
 from zoo.weights import adapt, edit_weights, healthy_weights
 
@@ -42,11 +42,7 @@ def test_stock_smollm_when_sampled(tmp_path):
 
 @pytest.mark.slow
 def test_smollm_shipped_with_another_format(make):
-    turns = (
-        "{% for m in messages %}{{ '### Instruction:\\n' + m.content + '\\n\\n### Response:\\n' if m.role == 'user' "
-    )
-    model = make("stock-smollm").with_weights()
-    model.edit("tokenizer_config.json", chat_template=turns + "else m.content + eos_token }}{% endfor %}")
+    model = make("stock-smollm").with_weights().edit("tokenizer_config.json", chat_template=INST_TEMPLATE)
     result = run_check(model, "generate.format")
     assert (result.outcome, "<|im_start|>assistant" in text_of(result)) == ("fail", True), text_of(result)
 

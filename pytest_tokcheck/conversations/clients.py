@@ -114,6 +114,13 @@ _HABITS = (
     _effort("high"),
 )
 HABITS = {habit.name: habit for habit in _HABITS}
+FOR_CLIENTS = "run tokcheck fix MODEL --for-clients"
+# The habits and shapes for which that repair has a step.
+REWRITABLE = {
+    *(f"{whose}-{parts}" for whose in ("system", "user", "reply", "result") for parts in ("part", "parts")),
+    *("two-systems", "two-questions", "developer", "late-system", "question-after-result", "null-content"),
+    *("absent-content", "long-ids", "unnamed-result", "no-description", "effort-medium", "effort-high"),
+}
 _STRICT = "$ref anyOf number-enum default"
 _SENT_BACK = "reasoning text-and-call"
 # Each echoes the server's call ids, which are mostly long, and names no tool in a result.

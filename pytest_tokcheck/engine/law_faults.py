@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from pytest_tokcheck.conversations.chat import Chat
+from pytest_tokcheck.conversations.clients import FOR_CLIENTS, REWRITABLE
 from pytest_tokcheck.conversations.shapes import SHAPES, Shape, implied_by
 from pytest_tokcheck.conversations.values import in_plain_words, without_sentinels
 from pytest_tokcheck.core.display import excerpt, listing
@@ -12,6 +13,7 @@ from pytest_tokcheck.faults import Fault
 from pytest_tokcheck.prompts.counterexamples import Counterexample, identity
 from pytest_tokcheck.prompts.rendering import Rendering
 from pytest_tokcheck.prompts.routes import ROUTE_NAMES, SERVERS
+from pytest_tokcheck.template.jinja import Template
 
 _MOST_FOR_A_SHAPE = 9  # messages. A chat that shrinks no further shows a fault of its length.
 _UNCONVERTED = ("transformers", "transformers-4", "llamacpp", "ollama", "tgi")
@@ -196,7 +198,17 @@ def _fix(found: Counterexample, fault: Fault) -> str:
     said = _goes_without_saying(found.fault)
     instead = listing(dict.fromkeys(shape.instead for shape in needed_shapes(found) if shape.instead), 2)
     instead = instead or min((shape.instead for shape in found.shapes if shape.name in said), default="")
-    return instead if found.level == "note" and instead else f"in {found.case.format.renderer}, {fault.text('fix')}"
+    if found.level == "note" and instead:
+        return instead
+    by_hand = f"in {found.case.format.renderer}, {fault.text('fix')}"
+    return f"{FOR_CLIENTS}; or {by_hand}" if _can_be_rewritten(found) else by_hand
+
+
+def _can_be_rewritten(found: Counterexample) -> bool:
+    """A prelude helps where a request is not taken, and leaves alone each prompt that holds all of its texts."""
+    case, rare = found.case, {shape.name for shape in found.shapes if shape.most != "fail"}
+    is_not_taken = case.error or case.has_parts_as_python or found.fault.kind.effect == "drops"
+    return bool(is_not_taken and rare and rare <= REWRITABLE and isinstance(case.format.renderer, Template))
 
 
 def _subject(found: Counterexample) -> str | None:

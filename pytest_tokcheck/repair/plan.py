@@ -71,7 +71,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class _State:
+class State:
     problems: dict[tuple[str, str], Finding]  # by check id and key
     skipped: set[str]
     errors: set[str]
@@ -86,7 +86,7 @@ def plan_repairs(source: Source, options: Options, front: Front) -> Plan:
         raise UsageError(f"{source.label} holds no configs of its own: {what}.")
     options = replace(options, profile="quick", strict=False, require=(), code=None, generate="never")
     options = replace(options, runtime=options.runtime or RUNTIMES)  # A harmless edit may as well serve them all.
-    state = _check(source, folder, plan.texts, options)
+    state = state_with(source, folder, plan.texts, options)
     rejected: dict[tuple[str, str], str] = {}
     for _ in range(_MOST_TRIES):
         waiting = [key for key, finding in state.problems.items() if key not in rejected and _can_edit(folder, finding)]
@@ -95,7 +95,7 @@ def plan_repairs(source: Source, options: Options, front: Front) -> Plan:
         key = min(waiting, key=lambda key: state.problems[key].level != "fail")
         front.progress(f"trying the fix for {key[0]}")
         texts = _edited(plan, state.problems[key].edits)
-        after = _check(source, folder, texts, options)
+        after = state_with(source, folder, texts, options)
         # A check that could not run before may now show what was there all along.
         new = sorted(check for check, _ in after.problems.keys() - state.problems.keys() if check not in state.skipped)
         new += after.errors - state.errors
@@ -130,16 +130,20 @@ def _edited(plan: Plan, edits: Iterable[Edit]) -> dict[str, str]:
     return texts
 
 
-def _check(source: Source, folder: Folder, texts: dict[str, str], options: Options) -> _State:
+def state_with(source: Source, folder: Folder, texts: dict[str, str], options: Options) -> State:
     with folder.scratch_copy() as copy:
         for name in folder.matching("*.safetensors", "*.bin", "*.onnx", "trainer_state.json"):
             (copy / name).symlink_to(folder.root / name)
         for name, text in texts.items():
             (copy / name).write_bytes(text.encode())
-        with closing(Runner(options)) as runner:
-            checks = (check for check in all_checks().values() if not check.needs & _NOT_REPAIRED)
-            results = [runner.run(replace(source, path=copy), check.id, Front()) for check in checks]
-            behaviour = Behaviour(runner.model(replace(source, path=copy)))
+        return state_of(replace(source, path=copy), options)
+
+
+def state_of(source: Source, options: Options) -> State:
+    with closing(Runner(options)) as runner:
+        checks = (check for check in all_checks().values() if not check.needs & _NOT_REPAIRED)
+        results = [runner.run(source, check.id, Front()) for check in checks]
+        behaviour = Behaviour(runner.model(source))
     found = {
         (result.id, finding.key): finding
         for result in results
@@ -147,7 +151,7 @@ def _check(source: Source, folder: Folder, texts: dict[str, str], options: Optio
         if finding.level != "note"
     }
     skipped, errors = ({result.id for result in results if result.outcome == kind} for kind in ("skip", "error"))
-    return _State(found, skipped, errors, behaviour)
+    return State(found, skipped, errors, behaviour)
 
 
 def _patch(name: str, old: str, new: str) -> Iterator[str]:

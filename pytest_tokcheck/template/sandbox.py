@@ -125,7 +125,7 @@ class Program:
             return BLOCK_START + caller() + BLOCK_END if self._mark_blocks else caller()
 
         environment = LimitedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
-        environment.filters.update(tojson=_tojson, random=_pick, tokcheck_branch=branch, tokcheck_sized=sized)
+        environment.filters.update(tojson=tojson, random=_pick, tokcheck_branch=branch, tokcheck_sized=sized)
         environment.globals.update(
             raise_exception=_refuse,
             namespace=_Namespace,
@@ -140,7 +140,7 @@ def _refuse(message: object) -> NoReturn:
     raise Refused(str(message))
 
 
-def _tojson(
+def tojson(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     """transformers replaces Jinja's filter, which escapes HTML."""

@@ -5,7 +5,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.conversations.clients import Habit, Recording, obstacles
+from pytest_tokcheck.conversations.clients import FOR_CLIENTS, REWRITABLE, Habit, Recording, obstacles
 from pytest_tokcheck.conversations.requests import read_request_file
 from pytest_tokcheck.conversations.values import in_plain_words, with_sentinels
 from pytest_tokcheck.core.display import listing
@@ -73,6 +73,8 @@ def _obstacle(
     fix = f"have the client {habit.instead}" if habit else "use a template that writes tools, calls and results"
     if servers := [ROUTE_NAMES[route] for route in mending if route in SERVERS]:
         fix = f"serve it with {listing(servers)}, which converts that; or {fix}"
+    if habit and habit.name in REWRITABLE and model.chat.has_template:
+        fix = f"{FOR_CLIENTS}; or {fix}"
     request = renderer.request(in_plain_words(chat))
     evidence = {**shown(chat), "request": request, "file": renderer.file}
     return Obstacle(recording, habit.name if habit else "loop", problem, fix, evidence)
