@@ -6,13 +6,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_tokcheck.conversations.chat import Chat
-from pytest_tokcheck.conversations.clients import CLIENTS, RECORDINGS, Habit, Recording
+from pytest_tokcheck.conversations.clients import CLIENTS, FOR_CLIENTS, RECORDINGS, Habit, Recording
 from pytest_tokcheck.conversations.values import Value, in_plain_words, values_of
 from pytest_tokcheck.engine.kit import Fault, Kinds, Run
 
 CLIENT = Kinds("template.clients", "endpoint.clients")
 WORKS = CLIENT.note("works", "Works on {where}: {clients}.")
 BLOCKED = CLIENT.note("{habit}", "Not {clients}: {where} {problem}.")
+NEED_A_REPAIR = CLIENT.note(
+    "need-a-repair",
+    "Not {clients}: {where} does not take {shapes}.",
+    fix=f"{FOR_CLIENTS}. To see each fault, pass --tokcheck-client NAME",
+)
 BROKEN = CLIENT.fail("{client}-{habit}", "{clients} does not work: {where} {problem}.")
 LOG_BROKEN = CLIENT.fail("{log}-{what}", "Request {number} of {log} does not work: {where} {problem}.")
 _WHAT = {"system": "instructions", "developer": "instructions", "user": "a user's message", "tool": "a tool's result"}
@@ -25,6 +30,7 @@ class Obstacle:
     problem: str  # continues "the template ..."
     fix: str
     evidence: dict[str, Any]
+    rewritable: str = ""  # what is sent, if a repair of the template can rewrite it
 
 
 def needed_values(chat: Chat) -> dict[str, str]:
@@ -62,6 +68,10 @@ def account(
     firsts: dict[str, list[Obstacle]] = {}
     for found in filter(None, tried.values()):
         firsts.setdefault(found[0].habit, []).append(found[0])
+    if len(alike := [habit for habit, found in firsts.items() if found[0].rewritable]) > 1:
+        shapes = "; ".join(firsts[habit][0].rewritable for habit in alike)
+        blocked = [each.recording for habit in alike for each in firsts.pop(habit)]
+        yield NEED_A_REPAIR(clients=_names(blocked, list(tried)), where=where, shapes=shapes)
     for habit, (first, *others) in firsts.items():
         clients = _names([each.recording for each in (first, *others)], list(tried))
         yield BLOCKED(habit=habit, clients=clients, where=where, problem=first.problem, fix=first.fix, **first.evidence)

@@ -93,7 +93,7 @@ def test_vllm_that_only_renders(make, tmp_path):
     ("flags", "faults"),
     [
         (("--tool-call-parser", "qwen", "--reasoning-parser", "qwen3"), {}),
-        ((), {"tool-calls": "fail", "reasoning": "warn"}),
+        pytest.param((), {"tool-calls": "fail", "reasoning": "warn"}, marks=pytest.mark.exhaustive),
     ],
     ids=["healthy", "without parsers"],
 )

@@ -10,7 +10,7 @@ import pytest_tokcheck
 from pytest_tokcheck import plugin, reference, strategies
 from pytest_tokcheck.cli import tokcheck
 from pytest_tokcheck.config.options import ENDPOINT_KINDS, FLAGS, SETTINGS, SUITES
-from pytest_tokcheck.engine.registry import _FIRST, all_checks
+from pytest_tokcheck.engine.registry import _FIRST, _LAST, all_checks
 
 ROOT = Path(__file__).parent.parent
 # Each part may import only those of earlier layers, and itself.
@@ -73,7 +73,7 @@ def test_only_the_plugin_knows_pytest():
 def test_the_engine_names_a_check_only_for_the_order_of_running():
     outside = (node for part, _, node in nodes() if part in ("engine", "api", "plugin", "reports"))
     texts = [node.value for node in outside if isinstance(node, ast.Constant) and isinstance(node.value, str)]
-    assert {check for check in all_checks() for text in texts if check in text} == set(_FIRST)
+    assert {check for check in all_checks() for text in texts if check in text} == {*_FIRST, *_LAST}
     assert not {f"{suite}." for suite in SUITES} & set(texts)
 
 

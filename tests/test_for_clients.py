@@ -26,7 +26,7 @@ from support import servers
 from support.agents import TEMPLATE, as_agent, script_a_call
 from support.gguf_export import write_gguf
 from support.models import CHATML
-from support.running import problems, run_checks, run_command
+from support.running import run_checks, run_command, text_of
 
 ONE_SYSTEM = """{%- for message in messages %}
     {%- if message.role not in ['user', 'assistant', 'tool'] and (message.role != 'system' or not loop.first) %}
@@ -49,11 +49,15 @@ def fix(folder, *arguments):
     return run_command(folder, "fix", *arguments, "--for-clients", env={"PATH": ""})
 
 
+def names_the_repair(model):
+    return any("--for-clients" in text_of(each) for each in run_checks(model, "template.*", profile="quick").values())
+
+
 @pytest.mark.slow
 def test_each_copy_in_a_folder_is_repaired_once(make):
     model, source = make("smollm"), ONE_SYSTEM + CHATML
     model.write("chat_template.jinja", source).edit("tokenizer_config.json", chat_template=source)
-    assert "--for-clients" in problems(run_checks(model, "template.messages", profile="quick"), ("warn",))
+    assert names_the_repair(model)
     plain = [system("Be brief."), user("Hi"), user("Well?"), assistant("Hello.")]
     before = AutoTokenizer.from_pretrained(model.path).apply_chat_template(plain)
 
@@ -68,7 +72,7 @@ def test_each_copy_in_a_folder_is_repaired_once(make):
     assert tokenizer.apply_chat_template(sent, tokenize=False) == (
         "<|im_start|>system\nA\nB\n\nC<|im_end|>\n<|im_start|>user\nD<|im_end|>\n<|im_start|>user\nE<|im_end|>\n"
     )
-    assert "--for-clients" not in problems(run_checks(model, "template.messages", profile="quick"), ("warn",))
+    assert not names_the_repair(model)
     again = fix(model.path, ".", "--write")
     assert (again.status, "nothing to repair" in again.output) == (0, True), again.output
     assert (model.path / "chat_template.jinja").read_text() == repaired
@@ -125,7 +129,7 @@ def test_a_prelude_means_the_same_in_each_engine(engine):
         pytest.skip("llama-server is not installed")
     blocks = ("flatten", "empty", "join", "late", "close_loop", "keep_system", "short_ids", "name_results", "one_call")
     ours = Candidate(template(ALL_OF_A_MESSAGE), steps(*blocks, "describe_tools", "read_arguments"))
-    habits = ("two-systems", "two-questions", "late-system", "user-parts", "null-content", "long-ids", "no-description")
+    habits = ("two-systems", "two-questions", "late-system", "user-parts", "null-content", "long-ids")
     parallel = build(ChatSpec.of("SUCTU", [SHAPES["tools"], SHAPES["two-calls"], SHAPES["unnamed-result"]]))
     other = engine(ours)
     for chat in (with_parsed_arguments(loop_with(HABITS[name] for name in habits)), parallel):

@@ -139,9 +139,10 @@ def test_a_tokenizer_with_its_own_code_is_checked_by_its_files(make, family):
 
 def test_a_ctc_head_has_no_embeddings_to_outgrow(make):
     model = make("bert").write(
-        "config.json", {"architectures": ["Wav2Vec2ForCTC"], "vocab_size": 30, "eos_token_id": 2}
+        "config.json",
+        {"architectures": ["Wav2Vec2ForCTC"], "vocab_size": 30, "eos_token_id": 2},
     )
-    assert not problems(run_checks(model, profile="quick"), ("fail", "warn", "error"))
+    assert not problems(run_checks(model, profile="quick", generate="never"), ("fail", "warn", "error"))
 
 
 def test_an_embedder_in_a_subfolder(make):

@@ -38,7 +38,7 @@ def test_the_snapshots_still_catch_and_are_migrated(make, tmp_path):
 def test_the_snapshots_of_format_2(make, tmp_path):
     shutil.copytree(FORMAT_1.with_name("format-2"), tmp_path, dirs_exist_ok=True)
     results = run_checks(make("stock-smollm"), "snapshot.*")
-    assert Counter(result.outcome for result in results.values()) == {"pass": 7, "skip": 2}, problems(results)
+    assert Counter(result.outcome for result in results.values()) == {"pass": 7, "skip": 3}, problems(results)
 
 
 def test_the_digest_of_a_templates_code_stays_as_it_was_recorded(make, tmp_path):

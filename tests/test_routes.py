@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from support import servers
-from support.agents import CALL, IN_GO, as_agent, recite, script_a_call
+from support.agents import CALL, IN_GO, OF_ROUTES, as_agent, recite, script_a_call
 from support.conversions import differences_from
 from support.gguf_export import write_gguf
 from support.meddling import meddling
@@ -14,7 +14,6 @@ from support.running import problems, run_checks, run_command
 
 pytestmark = pytest.mark.slow
 
-OF_ROUTES = ["endpoint.routes", "endpoint.route-replies", "endpoint.clients"]
 CHAT = "/v1/chat/completions"
 
 
@@ -32,7 +31,7 @@ def test_llama_cpp(make, tmp_path):
             *("messages-reorders", "messages-glues-system", "messages-ignores-tool-choice-none"),
             *("responses-cut-reply-looks-whole", "responses-drops-custom-tools", "responses-drops-namespace-tools"),
             *("chat-refuses-its-own-cut-call", "chat-number-rounded-number-arguments"),
-            "chat-loses-reasoning-reasoning-field",
+            *("chat-loses-reasoning-reasoning-field", "messages-stop-sequence-unannounced"),
         }
         command = shlex.split(found["chat-refuses-its-own-cut-call"].source)
         assert '"code":500' in subprocess.run([*command, "--noproxy", "*"], capture_output=True, text=True).stdout
@@ -62,6 +61,8 @@ def test_ollama_with_the_modelfile_that_we_advise(make, tmp_path):
         *("responses-cut-reply-looks-whole", "responses-ignores-previous-response", "responses-loses-content"),
         *("responses-drops-namespace-tools", "chat-ignores-tool-choice-none", "messages-glues-system"),
         *("chat-loses-reasoning-reasoning", "chat-argument-changes-quoted-argument"),
+        *("chat-loses-a-part-of-a-tool-s-schema-default", "messages-stop-sequence-unannounced"),
+        *("responses-block-left-open", "responses-end-differs"),
     }
     assert "/v1/responses" in found["chat-loses-reasoning-reasoning"].summary
     assert "/v1/responses" in found["chat-ignores-tool-choice-none"].summary

@@ -2,11 +2,15 @@
 
 import pytest
 
+from pytest_tokcheck.engine.registry import all_checks
 from support import servers
+from support.agents import OF_ROUTES
 from support.gguf_export import write_gguf
 from support.running import problems, run_checks, text_of
 from support.scripted import ids_of, script_weights
 
+# tests/test_routes.py has the others.
+BEFORE_ROUTES = [each for each in all_checks() if each.startswith("endpoint.") and each not in OF_ROUTES]
 FOR_AGENTS = ("endpoint.tool-calls", "endpoint.reasoning")  # SmolLM2 has neither.
 
 
@@ -27,7 +31,7 @@ def outcomes(results):
 @pytest.mark.parametrize("kind", ["llamacpp", "openai"])
 def test_llama_cpp_only_loses_text_at_the_limit(scripted, tmp_path, kind):
     with servers.llama_cpp(write_gguf(scripted.path, tmp_path / "m.gguf")) as url:
-        results = run_checks(scripted, "endpoint.*", endpoint=f"{kind}={url}")
+        results = run_checks(scripted, BEFORE_ROUTES, endpoint=f"{kind}={url}")
     assert outcomes(results) == {"limit": "warn"}, problems(results)
     assert "agrees with tokenizer.json, and transformers does not" in text_of(results["endpoint.chat-prompt"])
 
@@ -45,14 +49,14 @@ def test_llama_cpp_with_real_weights_does_not_fail_and_meets_its_snapshot(make, 
     model = make("stock-smollm").with_weights()
     with servers.llama_cpp(write_gguf(model.path, tmp_path / "m.gguf")) as url:
         run_checks(model, "snapshot.endpoint", endpoint=f"llamacpp={url}", snapshot_update=True)
-        results = run_checks(model, "*endpoint*", endpoint=f"llamacpp={url}")
+        results = run_checks(model, [*BEFORE_ROUTES, "snapshot.endpoint"], endpoint=f"llamacpp={url}")
     assert outcomes(results) == {"limit": "warn"}, problems(results)
 
 
 @pytest.mark.parametrize("kind", ["ollama", "openai"])
 def test_ollama_loses_the_default_system_message(scripted, tmp_path, kind):
     with servers.ollama(write_gguf(scripted.path, tmp_path / "m.gguf")) as url:
-        results = run_checks(scripted, "endpoint.*", endpoint=f"{kind}={url}")
+        results = run_checks(scripted, BEFORE_ROUTES, endpoint=f"{kind}={url}")
     assert [check for check, result in results.items() if result.failed] == ["endpoint.chat-prompt"], problems(results)
     assert "loses the default system prompt" in text_of(results["endpoint.chat-prompt"])
 
@@ -60,7 +64,7 @@ def test_ollama_loses_the_default_system_message(scripted, tmp_path, kind):
 @pytest.mark.slow
 def test_transformers_serve_keeps_the_stop_string(scripted):
     with servers.transformers_serve(scripted.path) as url:
-        results = run_checks(scripted, "endpoint.*", endpoint=f"openai={url}/v1")
+        results = run_checks(scripted, BEFORE_ROUTES, endpoint=f"openai={url}/v1")
     assert outcomes(results) == {"stop-strings": "fail", "answers": "warn"}, problems(
         results, ("fail", "warn", "error")
     )
@@ -70,10 +74,10 @@ def test_transformers_serve_keeps_the_stop_string(scripted):
 def test_incident_5_triton_misses_stop_words_and_breaks_an_emoji(make):
     model = make("stock-smollm")
     with servers.triton(model.path, healthy=False) as url:
-        results = run_checks(model, "endpoint.*", endpoint=f"triton={url}")
+        results = run_checks(model, BEFORE_ROUTES, endpoint=f"triton={url}")
     usual = {"chat-prompt": "skip", "agent-prompt": "skip", "answers": "warn"}  # It has one fixed reply.
     assert outcomes(results) == usual | {"stop-strings": "fail", "stream": "fail"}
     assert "misses a stop string that starts inside a token" in text_of(results["endpoint.stop-strings"])
     assert "\ufffd" * 3 in text_of(results["endpoint.stream"])
     with servers.triton(model.path, healthy=True) as url:
-        assert outcomes(run_checks(model, "endpoint.*", endpoint=f"triton={url}")) == usual
+        assert outcomes(run_checks(model, BEFORE_ROUTES, endpoint=f"triton={url}")) == usual

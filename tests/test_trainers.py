@@ -268,7 +268,7 @@ def test_a_stream_is_read_to_its_end_or_to_max_rows(make):
 def test_the_config_says_which_trainer_it_is_for(make, settings, words):
     model = make("smollm")
     row = {"text": rendered(model).replace("<|im_end|>", ""), "chosen": "Yes.", "rejected": "No."}
-    config = model.write("sft.yaml", settings).path / "sft.yaml"
+    config = model.write("run.yaml", settings).path / "run.yaml"
     assert words in problems(run_checks(model, "data.*", trainer=config, **write_rows(model, [row] * 2)))
 
 

@@ -90,7 +90,7 @@ class ModelClass:
         kind = model.files.given.json(EMBEDDER_SETTINGS).get("model_type")
         self.is_bare = bool(model.files.embedder) and kind in (None, "SentenceTransformer")
         self.has_own_code = "auto_map" in self.configs[CONFIG]
-        if self.has_own_code and not class_named(self.declared):
+        if self.has_own_code and not (class_named(self.declared) and self.is_of_a_known_type):
             raise Skip("the model's class is its own code, which a dry run does not run")
 
     @property

@@ -119,7 +119,9 @@ class Http(Transport):
                 raise cut_stream() from None
             is_ours = isinstance(error, httpx.LocalProtocolError | UnicodeError)
             detail = "a header is not valid" if is_ours else self.hidden(f"{type(error).__name__}: {error}")[:300]
-            raise ServerError(Breakdown.CANNOT_BE_REACHED, "start it, or correct the URL", detail) from None
+            hung_up = isinstance(error, httpx.RemoteProtocolError)
+            fix = f"see in its log whether it crashed on {path}" if hung_up else "start it, or correct the URL"
+            raise ServerError(Breakdown.CANNOT_BE_REACHED, fix, detail) from None
         if time.monotonic() >= deadline:
             raise TimeoutError
         return response.status_code, response.headers, data

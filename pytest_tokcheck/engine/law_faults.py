@@ -199,7 +199,7 @@ def _fix(found: Counterexample, fault: Fault) -> str:
     instead = listing(dict.fromkeys(shape.instead for shape in needed_shapes(found) if shape.instead), 2)
     instead = instead or min((shape.instead for shape in found.shapes if shape.name in said), default="")
     if found.level == "note" and instead:
-        return instead
+        return f"{instead}, or {FOR_CLIENTS}" if _can_be_rewritten(found) else instead
     by_hand = f"in {found.case.format.renderer}, {fault.text('fix')}"
     return f"{FOR_CLIENTS}; or {by_hand}" if _can_be_rewritten(found) else by_hand
 

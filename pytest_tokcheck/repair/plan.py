@@ -85,7 +85,8 @@ def plan_repairs(source: Source, options: Options, front: Front) -> Plan:
         what = "a GGUF file cannot be edited" if files.gguf else f"run this on {files.folder.root}"
         raise UsageError(f"{source.label} holds no configs of its own: {what}.")
     options = replace(options, profile="quick", strict=False, require=(), code=None, generate="never")
-    options = replace(options, runtime=options.runtime or RUNTIMES)  # A harmless edit may as well serve them all.
+    # A harmless edit may as well serve all runtimes. Those with a Jinja of their own add no edit, and much time.
+    options = replace(options, runtime=options.runtime or tuple(sorted({*RUNTIMES} - {"llamacpp", "tgi"})))
     state = state_with(source, folder, plan.texts, options)
     rejected: dict[tuple[str, str], str] = {}
     for _ in range(_MOST_TRIES):

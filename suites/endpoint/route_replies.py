@@ -25,7 +25,8 @@ from .route_features import across_routes, on_route
 _PARALLEL = Chat(
     [examples.user("Call tide_table for Tromsø and ferry_times for Bodø, both at once.")], tools=examples.TOOLS
 )
-_BARE = Chat([examples.user("Call ring_bell.")], tools=[examples.BARE_TOOL])
+# llama.cpp can abort where a model calls a tool that is not offered, so the others stay.
+_BARE = Chat([examples.user("Call ring_bell.")], tools=[*examples.TOOLS, examples.BARE_TOOL])
 _QUESTION = asking(SHORT_QUESTIONS[2])
 _RESULT = "High water is at noon."
 _OF_A_PARSER = tuple(f"{check}/{kind.key}" for kind in HARMS.values() for check in kind.checks)
@@ -217,7 +218,9 @@ def _of_the_chat_route(route: ServerRoute, first: ServerRoute, request: Request)
     with suppress(Rejected):
         ours, theirs = route.ask(request), first.ask(request)
         is_comparable = (theirs.prompt_count, theirs.count) == (ours.prompt_count, ours.count)
-        is_comparable &= bool(theirs.parsed.reasoning or not ours.parsed.reasoning)  # Else that route is at fault.
+        # Else that route is at fault.
+        is_comparable &= bool(theirs.parsed.reasoning or not ours.parsed.reasoning)
+        is_comparable &= bool(theirs.parsed.content or not ours.parsed.content)
         if is_comparable and theirs.parsed != ours.parsed and _repeats(route, request) and _repeats(first, request):
             return theirs.parsed
     return None

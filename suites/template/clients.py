@@ -73,11 +73,11 @@ def _obstacle(
     fix = f"have the client {habit.instead}" if habit else "use a template that writes tools, calls and results"
     if servers := [ROUTE_NAMES[route] for route in mending if route in SERVERS]:
         fix = f"serve it with {listing(servers)}, which converts that; or {fix}"
-    if habit and habit.name in REWRITABLE and model.chat.has_template:
+    if rewritable := habit.phrase if habit and habit.name in REWRITABLE and model.chat.has_template else "":
         fix = f"{FOR_CLIENTS}; or {fix}"
     request = renderer.request(in_plain_words(chat))
     evidence = {**shown(chat), "request": request, "file": renderer.file}
-    return Obstacle(recording, habit.name if habit else "loop", problem, fix, evidence)
+    return Obstacle(recording, habit.name if habit else "loop", problem, fix, evidence, rewritable)
 
 
 def _of_a_log(model: Model, run: Run, log: Path, routes: list[Route]) -> Iterator[Fault]:

@@ -4,6 +4,7 @@ import json
 
 from support.scripted import script_weights
 
+OF_ROUTES = ["endpoint.routes", "endpoint.route-replies", "endpoint.clients"]
 TEMPLATE = """{%- if tools %}
     {{- '<|im_start|>system\\n# Tools\\n<tools>' }}
     {%- for tool in tools %}{{ '\\n' + tool | tojson }}{% endfor %}
