@@ -2,7 +2,8 @@
 
     python benchmarks/for_clients.py FOLDER [PROFILE] [NAME ...]
 
-The judge shares no code with the repair's proof. It takes a prompt to work if it holds each text once, in order.
+The judge shares no code with the repair's proof. It takes a prompt to work if it holds each text once, in order, and
+no printed list of parts or arguments.
 """
 
 import json
@@ -57,7 +58,7 @@ def prompt_if_it_works(source: str, turns: str) -> str | None:
     found = re.findall(r"Text\d[ab]", prompt)
     fixed = [text for text in texts if turns[int(text[4])] not in "SsDd"]
     is_whole = sorted(found) == sorted(texts) and [text for text in found if text in fixed] == fixed
-    return prompt if is_whole and not re.search(r"""'type': 'text'|\{'place'|\\"place""", prompt) else None
+    return prompt if is_whole and not re.search(r"""type['"]: ['"]text|\{'place'|\\"place""", prompt) else None
 
 
 def main(folder: str, profile: str = "quick", *names: str) -> None:

@@ -127,7 +127,17 @@ ALL_OF_A_MESSAGE = """{%- for m in messages %}[{{ m.role }}|{{ m.content }}|{{ m
 def test_a_prelude_means_the_same_in_each_engine(engine):
     if engine is LlamaCppJinja and not llama_server.is_installed():
         pytest.skip("llama-server is not installed")
-    blocks = ("flatten", "empty", "join", "late", "close_loop", "keep_system", "short_ids", "name_results", "one_call")
+    blocks = (
+        "flatten",
+        "empty",
+        "join",
+        "late_user",
+        "close_loop",
+        "keep_system",
+        "short_ids",
+        "name_results",
+        "one_call",
+    )
     ours = Candidate(template(ALL_OF_A_MESSAGE), steps(*blocks, "describe_tools", "read_arguments"))
     habits = ("two-systems", "two-questions", "late-system", "user-parts", "null-content", "long-ids")
     parallel = build(ChatSpec.of("SUCTU", [SHAPES["tools"], SHAPES["two-calls"], SHAPES["unnamed-result"]]))
@@ -164,11 +174,11 @@ def test_the_proof_finds_each_kind_of_harm():
         return found and found.what
 
     assert harm(CHATML, "UU", "join") == "change a prompt that works"
-    assert harm(ONE_SYSTEM + CHATML, "SUS", "late") is None
+    assert harm(ONE_SYSTEM + CHATML, "SUS", "late_user") is None
     drops = (
         "{% for m in messages if m.role != 'system' %}{{ raise_exception('') if m.role == (loop.previtem or {}).role }}"
     )
-    assert harm(drops + "{{ m.content }}{% endfor %}", "US", "late") == "refuse a request that renders"
+    assert harm(drops + "{{ m.content }}{% endfor %}", "US", "late_user") == "refuse a request that renders"
 
 
 def test_servers_read_the_same_from_the_source():

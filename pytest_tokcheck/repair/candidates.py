@@ -43,7 +43,7 @@ class Sketch(Renderer):
     name = "jinja2"
 
     def __init__(self, old: Candidate, steps: Sequence[Step]) -> None:
-        self._old = old
+        self._old, self.source = old, old.source
         self._prelude = _TRUSTING.from_string(with_prelude("", steps))
 
     def render_as_is(self, chat: Chat, *, now: datetime | None = None) -> str:

@@ -26,7 +26,7 @@ _IN_PLAIN_CHATS = (
 )
 PLAINEST = _CHAT, _INSTRUCTED, _LOOP = "a plain chat", "a system message", "a loop of tool calls"
 # Orders of turns that any client may come to, by the shape that names each.
-_IN_ANY_LOOP = {"two-calls": "SUCT", "question-after-result": "SUCTU", "reply-after-result": "SUCTAU"}
+_IN_ANY_LOOP = {"question-after-result": "SUCTU", "reply-after-result": "SUCTAU"}
 
 
 class Request(NamedTuple):
@@ -66,16 +66,24 @@ def _chats(clients: Sequence[str | Path], cases: Cases) -> Iterator[tuple[str, C
     yield from ((habit.phrase, _plain([habit]), True) for habit in habits if habit.name in _IN_PLAIN_CHATS)
     if HABITS["late-system"] in habits:
         yield SHAPES["late-system"].phrase, build(ChatSpec.of("SUASU", [])), True
-    yield "a reply in parts", build(ChatSpec.of("UAU", [SHAPES["reply-part"]])), True
+    if HABITS["developer"] in habits:
+        yield "a developer message in parts", _plain([HABITS["system-parts"], HABITS["developer"]]), True
+    yield "a reply in parts", build(ChatSpec.of("UAU", [SHAPES["reply-parts"]])), True
     yield from ((f"the chats of {each}", _plain(each.habits), False) for each in recordings)
-    if "calls" not in cases.features:
+    if not writes_calls(cases):
         return
     yield _LOOP, loop_with(()), True
     for name, turns in _IN_ANY_LOOP.items():
-        shapes = [SHAPES["tools"], *[SHAPES[name]] * bool(SHAPES[name].dimension)]
-        yield SHAPES[name].phrase, build(ChatSpec.of(turns, shapes)), True
+        yield SHAPES[name].phrase, build(ChatSpec.of(turns, [SHAPES["tools"]])), True
     yield from ((habit.phrase, loop_with([habit]), True) for habit in habits)
     yield from ((f"the tool loop of {each}", loop_with(each.habits), False) for each in recordings)
+
+
+def writes_calls(cases: Cases) -> bool:
+    """Some templates take tools and results, and leave it to the caller to put a call into a reply's text."""
+    loop = cases.of(ChatSpec.of("UCT", [SHAPES["tools"]]))
+    arguments = [value for value in loop.values if value.kind == "argument"]
+    return "calls" in cases.features and not (arguments and all(map(loop.is_lost, arguments)))
 
 
 def _plain(habits: Sequence[Habit]) -> Chat:

@@ -11,11 +11,8 @@ from pytest_tokcheck.conversations.values import SENTINEL, Value, functions_of, 
 from pytest_tokcheck.core.errors import RenderError
 from pytest_tokcheck.prompts.renderer import Renderer
 
-# Python's form of a part, and minijinja's. A template may well write a tool's result as JSON.
-_PRINTED_PART = re.compile(r"'type': 'text'")
-_PRINTED_PART_IN_RUST = re.compile(r"""["']type["']: ["']text["']""")
+_PRINTED_PART = re.compile(r"""["']type["']: ?["']text["']""")
 _WHAT = {"system": "instructions", "developer": "instructions", "user": "a user's message", "tool": "a tool's result"}
-FAILS = "fails"
 
 
 @dataclass(frozen=True)
@@ -37,17 +34,17 @@ def outcome_of(renderer: Renderer, chat: Chat) -> Outcome:
     try:
         text = renderer.render_as_is(chat)
     except RenderError as error:
-        return Outcome(None, frozenset([(FAILS, "")]), error.message)
+        return Outcome(None, frozenset([("fails", "")]), error.message)
     garbled = ((f"garbles {what}", "") for what in _garbled(renderer, chat, text))
     return Outcome(text, frozenset((*_misplaced(chat, text), *_unwritten_call(renderer, chat, text), *garbled)))
 
 
 def _needed(chat: Chat, value: Value) -> str | None:
-    """Many formats have no place for reasoning, for text beside a call, or for all of a schema."""
+    """Many formats have no place for reasoning, for text beside a call, or for the tools."""
     if value.kind == "text":
         message = chat.messages[value.message]
         return None if message.get("tool_calls") else _WHAT.get(message["role"], "a reply")
-    return {"argument": "a tool call", "description": "a tool"}.get(value.kind)
+    return "a tool call" if value.kind == "argument" else None
 
 
 def _misplaced(chat: Chat, text: str) -> Iterator[tuple[str, str]]:
@@ -76,7 +73,8 @@ def _unwritten_call(renderer: Renderer, chat: Chat, text: str) -> Iterator[tuple
 
 
 def _garbled(renderer: Renderer, chat: Chat, text: str) -> Iterator[str]:
-    if (_PRINTED_PART_IN_RUST if renderer.name == "minijinja" else _PRINTED_PART).search(text):
+    has_parts = any(isinstance(message.get("content"), list) for message in chat.messages)
+    if has_parts and _PRINTED_PART.search(text) and not _PRINTED_PART.search(renderer.source.text):
         yield "content in parts"
     for function in (each for message in chat.messages for each in functions_of(message.get("tool_calls"))):
         arguments = function.get("arguments")

@@ -15,7 +15,7 @@ from pytest_tokcheck.prompts.routes import SERVERS
 from pytest_tokcheck.renderers.llama_cpp import LlamaCppJinja
 from pytest_tokcheck.renderers.minijinja import Minijinja
 from pytest_tokcheck.repair.candidates import Candidate, Sketch
-from pytest_tokcheck.repair.client_requests import PLAINEST, Request, requests_of
+from pytest_tokcheck.repair.client_requests import PLAINEST, Request, requests_of, writes_calls
 from pytest_tokcheck.repair.flaws import outcome_of
 from pytest_tokcheck.repair.prelude import STEPS, Step, effort_step
 from pytest_tokcheck.repair.proof import Harm, Proof, Trial
@@ -39,7 +39,7 @@ class Repair:
 class Search:
     def __init__(self, cases: Cases, clients: Sequence[str | Path], runtimes: frozenset[str]) -> None:
         assert isinstance(cases.format.renderer, Template)
-        self._old, self._has_calls = Candidate(cases.format.renderer), "calls" in cases.features
+        self._old, self._has_calls = Candidate(cases.format.renderer), writes_calls(cases)
         given: dict[str, tuple[Request, Chat]] = {}
         for each in requests_of(clients, cases, runtimes):
             given.setdefault(repr(chat := each.given_to(cases)), (each, chat))
@@ -64,6 +64,9 @@ class Search:
         broken = [(each, chat) for each, chat in self._requests if self._quick.before(chat).flaws]
         usable = tuple(self._harmless_alone()) if broken else ()
         while steps := self._needed(usable, [chat for _, chat in broken]):
+            # A template that takes parts in one role is expected to take them in all.
+            if any(step.block == "flatten" for step in steps) and new_finding(steps):
+                steps = tuple(step for step in usable if step in steps or step.block in ("flatten", "empty"))
             if not (culprit := self._culprit(steps, new_finding)):
                 break
             usable = tuple(step for step in usable if step != culprit)
@@ -136,7 +139,7 @@ class Search:
 
     def _why_left(self, steps: Steps, chat: Chat) -> str:
         said = f"The template {outcome_of(self._with(steps), chat)}"
-        for step, harm in self._refused.items():
+        for step, harm in reversed(self._refused.items()):
             if self._works((*steps, step), chat):
                 return f"{said}. A step that {step.does} would {harm}"
         return f"{said}, and no rewriting of the request helps."
