@@ -1,7 +1,8 @@
 """Time and memory of whole runs, as ratios to a process that only loads the tokenizer and encodes once.
 
 Runs alternate with that floor, and the medians count. Memory is the sum of the peaks of a run's processes.
-Usage: python benchmarks/speed.py ROUNDS FOLDER...
+Run it with the Python of a fresh install, once with torch and once without.
+Usage: python benchmarks/speed.py ROUNDS FOLDER_OR_GGUF...
 """
 
 import itertools
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -22,7 +24,7 @@ import pytest_tokcheck as tokcheck
 from pytest_tokcheck import reference
 from pytest_tokcheck.inputs.texts import ORDINARY
 
-BIN = Path(sys.executable).parent
+READ_GGUF = "import sys, pathlib, pytest_tokcheck.backends.gguf_header as h; h.read_header(pathlib.Path(sys.argv[1]))"
 RECORD = ("--snapshot-update", "-k", "snapshot")
 FLOOR = "import sys; from transformers import AutoTokenizer; AutoTokenizer.from_pretrained(sys.argv[1]).encode('Hi')"
 
@@ -46,17 +48,24 @@ def ratios(base: list[str], command: list[str], folder: str, rounds: int) -> str
 
 
 def pytest_on(*models: object) -> list[str]:
-    return [str(BIN / "pytest"), *(f"--tokcheck-model={model}" for model in models)]
+    return [sys.executable, "-m", "pytest", *(f"--tokcheck-model={model}" for model in models)]
 
 
 def runs(model: str, rounds: int) -> None:
-    commands = {name: [*pytest_on(model), f"--tokcheck-profile={name}"] for name in ("standard", "quick", "nightly")}
-    commands["tokcheck check"] = [str(BIN / "tokcheck"), "check", model]
+    commands = {"standard": pytest_on(model)}
+    if find_spec("torch"):
+        commands["without the dry run"] = [*pytest_on(model), "--tokcheck-generate=never"]
     with TemporaryDirectory() as folder:
         measure([*pytest_on(model), *RECORD], folder)
         for name, command in commands.items():
-            said = ratios([sys.executable, "-c", FLOOR, model], command, folder, rounds if name == "standard" else 1)
+            said = ratios([sys.executable, "-c", FLOOR, model], command, folder, rounds)
             print(f"{Path(model).name}, {name}: {said}", flush=True)
+
+
+def gguf(file: str, model: str, rounds: int) -> None:
+    """Reading the header, against the floor of the folder that it was made from."""
+    said = ratios([sys.executable, "-c", FLOOR, model], [sys.executable, "-c", READ_GGUF, file], ".", rounds)
+    print(f"{Path(file).name}: {said}", flush=True)
 
 
 def checkpoints(model: str, rounds: int) -> None:
@@ -106,8 +115,10 @@ def streaming(model: str) -> None:
 
 
 if __name__ == "__main__":
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Users have compiled modules, after their first run.
-    models = [str(Path(folder).resolve()) for folder in sys.argv[2:]]
+    os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # As in CI, where nothing is left of an earlier run.
+    models = [str(Path(folder).resolve()) for folder in sys.argv[2:] if not folder.endswith(".gguf")]
+    for file in (each for each in sys.argv[2:] if each.endswith(".gguf")):
+        gguf(file, models[0], int(sys.argv[1]))
     for each in models:
         runs(each, int(sys.argv[1]))
         checkpoints(each, 1)

@@ -2,8 +2,12 @@
 
 from typing import TYPE_CHECKING
 
+from pytest_tokcheck.backends.private import keep_from_rewriting
+
 if TYPE_CHECKING:
     from pytest_tokcheck.api import Report, check, check_trainer
+
+keep_from_rewriting(__name__)
 
 __all__ = ["Report", "check", "check_trainer"]
 

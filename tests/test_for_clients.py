@@ -136,7 +136,6 @@ def test_a_prelude_means_the_same_in_each_engine(engine):
         "keep_system",
         "short_ids",
         "name_results",
-        "one_call",
     )
     ours = Candidate(template(ALL_OF_A_MESSAGE), steps(*blocks, "describe_tools", "read_arguments"))
     habits = ("two-systems", "two-questions", "late-system", "user-parts", "null-content", "long-ids")

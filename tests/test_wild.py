@@ -64,6 +64,7 @@ def as_transformers_has_it(folder):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", range(PARTS))
 def test_no_fix_does_harm(corpus, tmp_path, part):
     folders = sorted(path for kind in ("models", "wild") for path in (corpus / kind).iterdir() if path.is_dir())

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -176,3 +177,9 @@ def without_video_processor() -> Iterator[None]:
         patch.object(mixin, "check_argument_for_proper_class", lambda me, name, part: part and check(me, name, part)),
     ):
         yield
+
+
+def keep_from_rewriting(*packages: str) -> None:
+    """pytest compiles each module of a package that has a plugin anew, for the sake of its asserts."""
+    for finder in sys.meta_path:
+        getattr(finder, "_must_rewrite", set()).difference_update(packages)

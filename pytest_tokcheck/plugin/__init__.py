@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from pytest_tokcheck.backends.private import pass_over_conftest
+from pytest_tokcheck.backends.private import keep_from_rewriting, pass_over_conftest
 from pytest_tokcheck.config.options import FLAGS, flag_help
 from pytest_tokcheck.config.settings import flags_in, load_options, refuse_repeats, report_files
 from pytest_tokcheck.core.errors import UsageError
@@ -104,6 +104,7 @@ def pytest_configure(config: pytest.Config) -> None:
         refuse_repeats(flags_in(typed_arguments(config), PREFIX))
         named = take_node_ids(config.args)
         if options.model:
+            keep_from_rewriting("huggingface_hub", "hypothesis")
             from pytest_tokcheck.plugin.session import TokcheckSession
 
             session = TokcheckSession(config, options, named)
