@@ -1,6 +1,7 @@
 """What we use of other libraries that they do not promise. A failure here says which of them has changed."""
 
 import json
+import sys
 
 import jinja2
 import pytest
@@ -68,3 +69,11 @@ def test_transformers_source_is_where_it_is_looked_for():
 def test_transformers_reads_a_ggufs_tokenizer():
     fields = {"tokenizer_type": "gpt2", "tokens": ["a", "b", "ab"], "merges": ["a b"], "token_type": [1, 1, 1]}
     assert private.tokenizer_of_gguf("llama", fields)["model"]["vocab"]["ab"] == 2
+
+
+def test_pytest_lists_the_packages_whose_asserts_it_rewrites():
+    pytest.register_assert_rewrite("not_imported_yet")
+    (hook,) = (finder for finder in sys.meta_path if hasattr(finder, "_must_rewrite"))
+    assert "not_imported_yet" in hook._must_rewrite
+    private.keep_from_rewriting("not_imported_yet")
+    assert "not_imported_yet" not in hook._must_rewrite

@@ -81,7 +81,10 @@ def _editable(folder: str, path: Path | None, *, write: bool, takes_files: bool)
             f"{folder} is a file, and only a folder's configs are edited. For advice: tokcheck check {folder}"
         )
     if path is None or not path.exists():
-        raise UsageError(f"{folder} is not a folder. For a Hub model, first run: hf download {folder} --local-dir DIR")
+        wanted = "file or folder" if takes_files else "folder"
+        raise UsageError(
+            f"{folder} is not a {wanted}. For a Hub model, first run: hf download {folder} --local-dir DIR"
+        )
     if write and re.search(r"/models--[^/]+/snapshots/", (path if path.is_dir() else path.parent).resolve().as_posix()):
         raise UsageError(f"{folder} is in the Hub cache, which other programs trust. Copy it first, with: cp -rL")
     return path
