@@ -1,15 +1,16 @@
 """Many models in one run."""
 
-import os
+import json
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
 from support.models import CHATML
-from support.running import run_pytest
+from support.running import run_pytest, users_environment
+from zoo.data import CHAT
 
 # The second template kills whichever worker checks it, as a crash in native code would.
 CRASH = """
@@ -46,16 +47,61 @@ def test_local_workers(fleet):
     assert_only_one_model_is_lost(run_pytest(fleet, "-n2"))
 
 
-def test_socket_workers(fleet):
+@contextmanager
+def machines(*folders):
     with ExitStack() as stack:
         specs = []
-        for _ in range(2):
+        for folder in folders:
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 address = f"127.0.0.1:{probe.getsockname()[1]}"
-            env = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
             command = [sys.executable, "-u", "-m", "execnet.script.socketserver", address]
-            server = stack.enter_context(subprocess.Popen(command, cwd=fleet, env=env, stdout=subprocess.PIPE))
-            stack.callback(server.kill)
+            server = subprocess.Popen(command, cwd=folder, env=users_environment(), stdout=subprocess.PIPE)
+            stack.callback(stack.enter_context(server).kill)
             server.stdout.readline()  # It is listening.
-            specs += ["--tx", f"socket={address}//chdir={fleet}"]
-        assert_only_one_model_is_lost(run_pytest(fleet, "-d", *specs))
+            specs += ["--tx", f"socket={address}//chdir={folder}"]
+        yield ["-d", *specs]
+
+
+def test_socket_workers(fleet):
+    with machines(fleet, fleet) as flags:
+        assert_only_one_model_is_lost(run_pytest(fleet, *flags))
+
+
+NOTE_THE_READER = """
+import os
+from pytest_tokcheck.training.readers import RowFile
+
+read = RowFile.__iter__
+
+
+def noting(self):
+    with open("readers.txt", "a") as notes:
+        print(self.path.name, os.getpid(), file=notes)
+    return read(self)
+
+
+RowFile.__iter__ = noting
+"""
+
+
+@pytest.mark.slow
+def test_shards_on_several_machines_give_what_one_gives(make, tmp_path):
+    make("smollm")
+    sound = json.dumps({"messages": CHAT})
+    leaking = json.dumps({"messages": [CHAT[0], CHAT[1] | {"content": "Yes.<|im_end|>"}]})
+    (tmp_path / "rows").mkdir()
+    for number, lines in enumerate([[sound] * 3, [sound, "{", leaking], [leaking, sound]]):
+        (tmp_path / "rows" / f"train-{number}.jsonl").write_text("\n".join(lines))
+
+    def said(*flags):
+        given = ("--tokcheck-model=model", "--tokcheck-data=rows", "--tokcheck-report=report.json", "-k", "data.")
+        checks = run_pytest(tmp_path, *given, *flags).report()["models"][0]["checks"]
+        return {check["id"]: check["findings"] for check in checks}
+
+    alone = said()
+    assert "row 7 " in alone["data.content"][0]["input"]
+    (tmp_path / "conftest.py").write_text(NOTE_THE_READER)
+    with machines(tmp_path, tmp_path) as flags:
+        assert said(*flags) == alone
+    readers = [line.split() for line in (tmp_path / "readers.txt").read_text().splitlines()]
+    assert (len(readers), len({process for _, process in readers})) == (3, 2)

@@ -8,6 +8,7 @@ import pytest
 import torch
 import yaml
 from datasets import Dataset
+from PIL import Image
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -20,6 +21,7 @@ from transformers import (
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from pytest_tokcheck import check_trainer
+from pytest_tokcheck.config.settings import load_options
 from pytest_tokcheck.training.norms import TRL_LENGTH
 from support.running import problems, run_checks, run_command, text_of
 from support.scripted import ids_of
@@ -287,6 +289,31 @@ def test_kto_and_grpo_are_told_by_their_settings(make):
     results = audited_by_config(model, {"num_generations": 2}, prompts)
     assert "only the prompts" in text_of(results["data.rows"])
     assert "User" in text_of(results["data.content"])
+
+
+def test_the_configs_revision_is_the_one_checked(tmp_path):
+    (tmp_path / "sft.yaml").write_text("model_name_or_path: org/model\nmodel_revision: step-100")
+    (source,) = load_options({"trainer": "sft.yaml"}, tmp_path).model
+    assert (source.repo, source.revision) == ("org/model", "step-100")
+
+
+@pytest.mark.slow
+def test_rows_with_images_go_through_the_processor(tmp_path):
+    question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What colour is it?"}]}
+    answer = {"role": "assistant", "content": [{"type": "text", "text": "It is red."}]}
+    row = {"messages": [question, answer], "images": [Image.new("RGB", (32, 32), "red")]}
+    Dataset.from_list([row] * 2).to_parquet(tmp_path / "rows.parquet")
+
+    def audited(settings):
+        (tmp_path / "sft.yaml").write_text(settings)
+        given = {"trainer": "sft.yaml", "data": "rows.parquet", "base": "none"}
+        return run_checks("HuggingFaceTB/SmolVLM-256M-Instruct", "data.*", home=tmp_path, **given)
+
+    sound = audited("max_length: null")
+    assert not problems(sound, ("fail", "warn", "error"))
+    assert sound["data.terminator"].outcome == "pass"
+    # The text alone is far shorter. The image's tokens are not.
+    assert "max_length cuts into the tokens of an image" in problems(audited("max_length: 256"))
 
 
 def test_a_mixture_is_audited_in_its_fractions(make):

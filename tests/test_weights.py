@@ -6,6 +6,7 @@ import struct
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 from pytest_tokcheck.backends import devices, hub, torch_model
 from pytest_tokcheck.config.sources import parse_source
@@ -13,8 +14,10 @@ from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.files.adapter import saved_rows
 from pytest_tokcheck.files.folder import open_folder
 from pytest_tokcheck.files.tensors import StoredTensors
+from pytest_tokcheck.observing.format_scores import PLAIN
 from support.models import INST_TEMPLATE, SMOLLM
 from support.running import problems, run_check, run_checks, text_of
+from zoo.tokens import wrap_with
 from zoo.weights import adapt, edit_weights, healthy_weights
 
 
@@ -45,6 +48,53 @@ def test_smollm_shipped_with_another_format(make):
     model = make("stock-smollm").with_weights().edit("tokenizer_config.json", chat_template=INST_TEMPLATE)
     result = run_check(model, "generate.format")
     assert (result.outcome, "<|im_start|>assistant" in text_of(result)) == ("fail", True), text_of(result)
+
+
+@pytest.mark.slow
+def test_the_weights_tell_which_tokenization_they_know(tmp_path):
+    (asked,) = run_check(SMOLLM, "files.views", home=tmp_path).findings
+    (unasked,) = run_check(SMOLLM, "files.views", home=tmp_path, generate="never").findings
+    assert "The weights take the side of tokenizer.json" in asked.cause
+    assert (asked.fix.startswith("if "), unasked.fix.startswith("if ")) == (False, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("bos", "verdict", "fix"), [("<|endoftext|>", "it", "start "), ("", "none", "keep ")])
+def test_the_weights_tell_whether_they_were_trained_with_a_bos(make, bos, verdict, fix):
+    model = make("smollm")
+    tokenizer = AutoTokenizer.from_pretrained(model.path)
+    chats = [[{"role": "user", "content": question}] for question, _ in PLAIN]
+    prompts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
+    texts = [bos + prompt + answer for prompt, (_, answer) in zip(prompts, PLAIN, strict=True)]
+    torch.manual_seed(0)
+    weights = GPT2LMHeadModel(GPT2Config(vocab_size=len(tokenizer), n_embd=16, n_layer=1, n_head=1, n_positions=99))
+    ids = tokenizer(texts, padding=True, padding_side="right", return_tensors="pt").input_ids
+    used, labels = ids.unique(return_inverse=True)  # A loss over the whole vocabulary would take minutes.
+    optimizer = torch.optim.Adam(weights.parameters(), 0.02)
+    for _ in range(150):
+        logits = weights.transformer(ids).last_hidden_state @ weights.lm_head.weight[used].T
+        torch.nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    weights.save_pretrained(model.path)
+    wrap_with(model, ["<|endoftext|>"])
+    model.edit("tokenizer_config.json", bos_token="<|endoftext|>")
+    (finding,) = run_check(model, "tokens.missing-bos").findings
+    assert f"The weights want {verdict}:" in finding.cause
+    assert finding.fix.startswith(fix)
+
+
+@pytest.mark.exhaustive
+def test_the_weights_tell_a_chat_model_whose_card_says_base(make):
+    model = make("stock-smollm").with_weights().write("README.md", "This is a base model.")
+    for name in ("config.json", "generation_config.json"):
+        model.edit(name, bos_token_id=0, eos_token_id=0, pad_token_id=0)
+    model.remove("special_tokens_map.json")
+    model.edit("tokenizer_config.json", **dict.fromkeys(("bos_token", "eos_token", "pad_token"), "<|endoftext|>"))
+    (asked,) = run_check(model, "stop.turn-end", profile="quick").findings
+    (unasked,) = run_check(model, "stop.turn-end", generate="never").findings
+    assert "the weights give it a probability of" in asked.cause
+    assert (asked.fix.startswith("if "), unasked.fix.startswith("if ")) == (False, True)
 
 
 @pytest.mark.parametrize("saves", ["tables", "rows"])

@@ -93,10 +93,13 @@ def tokenizer_of_gguf(architecture: str, fields: dict[str, Any]) -> dict[str, An
     return dict(json.loads(convert_gguf_tokenizer(architecture, fields)[0].to_str()))
 
 
-def collator_of(trainer: Any) -> Any:
+def collator_of(trainer: Any, **settings: Any) -> Any:
     """A copy of the trainer's collator, which is given only the columns that it would get in training."""
     twin = copy.copy(trainer)  # The method stores the model's signature on the trainer.
-    return twin._get_collator_with_removed_columns(copy.deepcopy(trainer.data_collator), description=None)
+    collator = copy.deepcopy(trainer.data_collator)
+    for name, value in settings.items():
+        setattr(collator, name, value)
+    return twin._get_collator_with_removed_columns(collator, description=None)
 
 
 def dispatch_mode(handle: Callable[[Any, Any, Any], Any]) -> Any:

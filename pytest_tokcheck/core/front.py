@@ -1,6 +1,7 @@
 """The services that the plugin, the command and the Python API each give in their own way."""
 
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from pytest_tokcheck.core.storage import write_atomically
@@ -30,6 +31,10 @@ class Front:
         """Returns whether the bar took the place of the one before."""
         self.progress(bar)
         return False
+
+    def audited_elsewhere(self) -> Mapping[str, str]:
+        """What other machines have counted in the files of the data set."""
+        return {}
 
     def record(self, path: Path, text: str) -> None:
         """Store a snapshot."""

@@ -12,6 +12,7 @@ from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.core.front import Front
 from pytest_tokcheck.core.results import Result
 from pytest_tokcheck.engine.runner import Runner
+from pytest_tokcheck.plugin.machines import AUDITED
 from pytest_tokcheck.plugin.node_ids import ROOT
 from pytest_tokcheck.plugin.snapshots import assert_through_syrupy
 from pytest_tokcheck.reports.text import describe
@@ -93,6 +94,9 @@ class _PytestFront(Front):
             terminal.ensure_newline()
             terminal.write("\r" * moves + f"  {self._item.source.name}: {bar}" + "\n" * (last or not moves), flush=True)
         return moves
+
+    def audited_elsewhere(self) -> Mapping[str, str]:
+        return self._item.config.stash.get(AUDITED, {})
 
     def record(self, path: Path, text: str) -> None:
         assert_through_syrupy(self._item, path, text)

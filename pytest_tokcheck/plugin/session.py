@@ -19,6 +19,7 @@ from pytest_tokcheck.engine.runner import Runner
 from pytest_tokcheck.files.model_files import Files, with_all_parts
 from pytest_tokcheck.plugin.fixtures import TOKENIZER_STATE
 from pytest_tokcheck.plugin.items import CheckItem
+from pytest_tokcheck.plugin.machines import AuditOnMachines
 from pytest_tokcheck.plugin.node_ids import ROOT, split_id
 from pytest_tokcheck.plugin.selection import Selection, source_of
 from pytest_tokcheck.plugin.tokenizer_state import TokenizerState
@@ -40,6 +41,8 @@ class TokcheckSession:
         self.runner = Runner(options)
         self.runner.validate()
         config.pluginmanager.register(Selection(config, self.runner, named))
+        if options.data and len(options.model) == 1:
+            config.pluginmanager.register(AuditOnMachines(self.runner))
         self._reports = not hasattr(config, "workerinput") and not config.option.collectonly
         self._sources = {source.name: source for source in options.model}
         self._tally = Tally(options, {i for _, *ids in named for i in ids})

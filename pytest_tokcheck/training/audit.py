@@ -1,89 +1,28 @@
 """One pass over the rows: render and encode each as a trainer would, and count what goes wrong."""
 
 import sys
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, fields, replace
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import NamedTuple
 
-from pytest_tokcheck.core.display import excerpt
 from pytest_tokcheck.core.front import Front
 from pytest_tokcheck.model.in_memory import source_of
 from pytest_tokcheck.model.model import Model
 from pytest_tokcheck.training.columns import BadRow
+from pytest_tokcheck.training.counts import Counts
 from pytest_tokcheck.training.encoding import Encoded, prepare, tokenize
-from pytest_tokcheck.training.forms import IGNORED, Ids, Reading, Trouble, read_row
+from pytest_tokcheck.training.forms import IGNORED, Ids, Reading, read_row
 from pytest_tokcheck.training.judge import Judge
 from pytest_tokcheck.training.norms import Norms
 from pytest_tokcheck.training.readers import DataRows
 from pytest_tokcheck.training.row import Row
-from pytest_tokcheck.training.shards import can_share, of_each_file
+from pytest_tokcheck.training.shards import file_keys, is_worth_sharing, of_each_file
 from pytest_tokcheck.training.trainers import TrainerRows
 from pytest_tokcheck.training.trl_config import trainer_of
 
 _BATCH_ROWS, _BATCH_LENGTH = 512, 2**20
-_MOST_PLACES = 5
-_MOST_BROKEN_KINDS = 8
-_OTHER_FAULTS = "of other faults"
-
-
-class Place(NamedTuple):
-    row: int
-    line: int | None
-    file: str
-
-    def __str__(self) -> str:
-        within = ", ".join(filter(None, (self.file, f"line {self.line}" if self.line else "")))
-        return f"row {self.row}" + (f" ({within})" if within else "")
-
-
-@dataclass
-class Tally:
-    example: str  # from the first row
-    count: int = 0
-    last: int = 0
-    places: list[Place] = field(default_factory=list)
-
-
-@dataclass(kw_only=True)
-class Counts:
-    """Of some rows. Those of several files add up."""
-
-    rows: int = 0
-    usable: int = 0
-    with_labels: int = 0
-    pairs: int = 0
-    tokens: Counter[str] = field(default_factory=Counter)  # by where they go
-    troubles: dict[str, Tally] = field(default_factory=dict)
-    broken: dict[str, Tally] = field(default_factory=dict)  # by the reason
-
-    def note(self, table: dict[str, Tally], trouble: Trouble, number: int, row: Row) -> None:
-        tally = table.setdefault(trouble[0], Tally(trouble[1]))
-        if tally.last != number:
-            tally.count, tally.last = tally.count + 1, number
-            if len(tally.places) < _MOST_PLACES:
-                tally.places.append(Place(number, row.line, row.file))
-
-    def note_broken(self, reason: str, number: int, row: Row) -> None:
-        kind, _, detail = reason.partition(" (")
-        if kind not in self.broken and len(self.broken) >= _MOST_BROKEN_KINDS:
-            kind, detail = _OTHER_FAULTS, reason + ")"
-        shown = "" if row.value is None else excerpt(row.value) if isinstance(row.value, str) else repr(row.value)[:120]
-        self.note(self.broken, (kind, f"{shown} ({detail}" if detail else shown), number, row)
-
-    def add(self, later: "Counts") -> None:
-        for ours, theirs in ((self.troubles, later.troubles), (self.broken, later.broken)):
-            for kind, tally in theirs.items():
-                is_full = ours is self.broken and kind not in ours and len(ours) >= _MOST_BROKEN_KINDS
-                total = ours.setdefault(_OTHER_FAULTS if is_full else kind, Tally(tally.example))
-                places = [place._replace(row=place.row + self.rows) for place in tally.places]
-                total.count, total.places = total.count + tally.count, sorted([*total.places, *places])[:_MOST_PLACES]
-        self.rows, self.usable = self.rows + later.rows, self.usable + later.usable
-        self.with_labels, self.pairs = self.with_labels + later.with_labels, self.pairs + later.pairs
-        self.tokens += later.tokens
 
 
 @dataclass
@@ -134,8 +73,8 @@ def opened_rows(model: Model) -> Iterator[tuple[Model, DataRows | TrainerRows]]:
 
 
 def _run(model: Model, front: Front) -> Audit:
-    if can_share(model):
-        return _in_parallel(model, front)
+    if front.audited_elsewhere() or is_worth_sharing(model):
+        return _file_by_file(model, front)
     try:
         with opened_rows(model) as opened:
             return _audit(*opened, front)
@@ -144,21 +83,29 @@ def _run(model: Model, front: Front) -> Audit:
         return Audit(Norms(model), model.options.trainer.path.name, refusal=str(refusal))
 
 
-def _in_parallel(model: Model, front: Front) -> Audit:
-    data = model.options.data
-    assert data
-    audit = Audit(Norms(model), data.name)
-    front.advance(label := f"auditing {data.name}", 0)
-    for done, counts in enumerate(of_each_file(model, _audit_file), start=1):
-        audit.add(counts)
-        front.advance(label, done / len(data.files))
+def _file_by_file(model: Model, front: Front) -> Audit:
+    assert model.options.data
+    audit = Audit(Norms(model), model.options.data.name)
+    keys, known = file_keys(model), front.audited_elsewhere()
+    fresh = of_each_file(model, _audit_file, [number for number, key in enumerate(keys) if key not in known])
+    front.advance(label := f"auditing {audit.name}", 0)
+    with closing(fresh):
+        for done, key in enumerate(keys, start=1):
+            audit.add(Counts.from_json(known.get(key) or next(fresh)))
+            front.advance(label, done / len(keys))
     return audit
 
 
-def _audit_file(model: Model, number: int) -> Counts:
+def audit_share(model: Model, share: int, shares: int) -> dict[str, str]:
+    """What one of several machines counts, as `Front.audited_elsewhere` gives it."""
+    keys = file_keys(model)
+    numbers = range(share, len(keys), shares)
+    return dict(zip((keys[number] for number in numbers), of_each_file(model, _audit_file, numbers), strict=True))
+
+
+def _audit_file(model: Model, number: int) -> str:
     assert model.options.data
-    audit = _audit(model, DataRows(model.options.data, only=number), Front())
-    return Counts(**{each.name: getattr(audit, each.name) for each in fields(Counts)})
+    return _audit(model, DataRows(model.options.data, only=number), Front()).to_json()
 
 
 def _audit(model: Model, source: DataRows | TrainerRows, front: Front) -> Audit:

@@ -2,9 +2,10 @@
 
 import multiprocessing
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from os import environ
+from pathlib import Path
 from typing import TypeVar
 
 from pytest_tokcheck.config.options import Options
@@ -16,25 +17,37 @@ _T = TypeVar("_T")
 WORTH_IT = 16 * 2**20  # bytes. Each process first loads the tokenizer.
 
 
-def can_share(model: Model) -> bool:
-    """Objects and the user's own classes exist only in this process."""
+def file_keys(model: Model) -> list[str]:
+    """Of each file, if they can be audited apart. A machine with other files has other keys."""
     options = model.options
     files = options.data.files if options.data and not options.trainer and not options.max_rows else ()
-    is_alone = model.source.objects or options.trust_remote_code or multiprocessing.current_process().daemon
-    size = sum(file.stat().st_size for file in files if file.is_file())
-    return len(files) > 1 and size >= WORTH_IT and cores() > 1 and not is_alone
+    return [f"{number} {file.name} {_size(file)}" for number, file in enumerate(files)]
 
 
-def of_each_file(model: Model, audit: Callable[[Model, int], _T]) -> Iterator[_T]:
-    """In the order of the files."""
-    assert model.options.data
-    count = len(model.options.data.files)
+def is_worth_sharing(model: Model) -> bool:
+    """Objects and the user's own classes exist only in this process."""
+    data = model.options.data
+    is_alone = model.source.objects or model.options.trust_remote_code or multiprocessing.current_process().daemon
+    if not data or is_alone or cores() < 2 or len(file_keys(model)) < 2:
+        return False
+    return sum(map(_size, data.files)) >= WORTH_IT
+
+
+def _size(file: Path) -> int:
+    return file.stat().st_size if file.is_file() else 0
+
+
+def of_each_file(model: Model, audit: Callable[[Model, int], _T], numbers: Sequence[int]) -> Generator[_T, None, None]:
+    """In the order of `numbers`."""
+    if len(numbers) < 2 or not is_worth_sharing(model):
+        yield from (audit(model, number) for number in numbers)
+        return
     pool = ProcessPoolExecutor(
-        min(cores(), count), multiprocessing.get_context("spawn"), _start, (model.source, model.options)
+        min(cores(), len(numbers)), multiprocessing.get_context("spawn"), _start, (model.source, model.options)
     )
     try:
         with apart_from_the_user():
-            futures = [pool.submit(_work, audit, number) for number in range(count)]
+            futures = [pool.submit(_work, audit, number) for number in numbers]
         yield from (future.result() for future in futures)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

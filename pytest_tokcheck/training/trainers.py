@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, islice, repeat
 from typing import Any
 
@@ -14,6 +15,7 @@ from pytest_tokcheck.training.columns import KNOWN_COLUMNS, MASKS, SAMPLED
 from pytest_tokcheck.training.forms import IGNORED, Trouble
 from pytest_tokcheck.training.row import Row
 
+CUT_INTO_MEDIA = "max_length cuts into the tokens of an image or a sound, and the collator raises"
 _FED = ("input_ids", "labels", "attention_mask", "position_ids")
 _MEDIA = re.compile("pixel|image|audio|features")
 _REPLACED = frozenset(
@@ -63,13 +65,24 @@ class TrainerRows:
             try:
                 fed = collate(copy.deepcopy(batch) if not hasattr(rows, "features") else [dict(each) for each in batch])
             except Exception as error:
-                yield from (Row(None, None, f"the collator raises on its batch ({first_line(error)})") for _ in batch)
+                reason = CUT_INTO_MEDIA if self._takes_uncut(batch) else "the collator raises on its batch"
+                yield from (Row(None, None, f"{reason} ({first_line(error)})") for _ in batch)
             else:
                 values = _rows_of(fed, batch)
                 # A model replaces the placeholders of images and sound before it looks ids up.
                 table = None if any(_MEDIA.search(key) for key in fed) else self.embedding_rows
                 for value, given in zip(values, batch if len(values) == len(batch) else repeat(None), strict=False):
                     yield Row(None, value, troubles=(*_of_table(value, table), *self._of_lost_mask(given, value)))
+
+    @cached_property
+    def _uncut_collator(self) -> Any:
+        return collator_of(self._trainer, max_length=None)
+
+    def _takes_uncut(self, batch: list[Any]) -> bool:
+        """Whether the collator raised only because max_length cut into an image or a sound."""
+        with suppress(Exception):
+            return bool(self.limit) and any(map(_MEDIA.search, self._uncut_collator(copy.deepcopy(batch))))
+        return False
 
     def _of_lost_mask(self, given: Any, fed: dict[str, Any]) -> Iterator[Trouble]:
         if not isinstance(given, Mapping) or "labels" not in fed or "input_ids" not in given:

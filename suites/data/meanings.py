@@ -7,7 +7,8 @@ from pytest_tokcheck.core.display import count
 from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.core.results import Level
 from pytest_tokcheck.engine.kit import Fault, Kind, Kinds, Model, Run
-from pytest_tokcheck.training.audit import Audit, Tally, audit_of
+from pytest_tokcheck.training.audit import Audit, audit_of
+from pytest_tokcheck.training.counts import Tally
 
 
 class RowKinds(Kinds):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pytest_tokcheck.core.display import count, listing
 from pytest_tokcheck.engine.kit import Fault, Kinds, Model, Need, Run, check
 from pytest_tokcheck.training.audit import audit_of
+from pytest_tokcheck.training.trainers import CUT_INTO_MEDIA
 
 from .meanings import RowKinds, in_rows
 
@@ -100,11 +101,11 @@ def rows(model: Model, run: Run) -> Iterator[Fault]:
     if audit.trainer and "no-embedding" in audit.troubles:
         yield in_rows(NO_EMBEDDING, audit, audit.troubles["no-embedding"], size=f"{audit.trainer.embedding_rows:,}")
     for reason, tally in audit.broken.items():
-        fix = (
-            'write "" in place of a null or missing content'
-            if "attribute 'content'" in tally.example
-            else "correct or remove these rows"
-        )
+        fix = "correct or remove these rows"
+        if reason == CUT_INTO_MEDIA:
+            fix = "set max_length to null, or make the images smaller"
+        elif "attribute 'content'" in tally.example:
+            fix = 'write "" in place of a null or missing content'
         cause = f"In {audit.name}, {tally.places[0]} cannot be used, because {reason}."
         problem = re.sub(r"\d+|,.*", "", reason)[:60]
         yield in_rows(UNUSABLE, audit, tally, problem=problem, reason=reason, cause=cause, fix=fix)
