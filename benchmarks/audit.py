@@ -1,6 +1,8 @@
 """The data audit's time against only rendering and batch-encoding the same rows, and its memory at ten times the rows.
 
-One row is faulty, and must be found. Usage: python benchmarks/audit.py [ROWS]
+Then those rows in eight shards, on two cores against one. One row is faulty, and must be found.
+
+Usage: python benchmarks/audit.py [ROWS]
 """
 
 import json
@@ -13,6 +15,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHARDS = 8
 
 
 def write_rows(path: Path, rows: int) -> None:
@@ -24,6 +27,13 @@ def write_rows(path: Path, rows: int) -> None:
                 {"role": "assistant", "content": answer},
             ]
             file.write(json.dumps({"messages": chat}) + "\n")
+
+
+def write_shards(folder: Path, source: Path, rows: int) -> None:
+    folder.mkdir()
+    with source.open() as file:
+        for number in range(SHARDS):
+            (folder / f"train-{number}.jsonl").write_text("".join(islice(file, -(-rows // SHARDS))))
 
 
 def floor(path: Path) -> float:
@@ -63,8 +73,14 @@ def main() -> None:
         write_rows(large, rows * 10)
         (_, more_memory), (seconds, memory) = audit(large, rows * 10), audit(small, rows)
         least = floor(small)
+        write_shards(shards := Path(scratch) / "shards", large, rows * 10)
+        times = []
+        for cores in (2, 1):
+            os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+            times.append(audit(shards, rows * 10)[0])
     print(f"{rows:,} rows: {seconds:.1f} s against {least:.1f} s, {seconds / least:.2f} times")
     print(f"{rows * 10:,} rows: {more_memory:.0f} MiB against {memory:.0f} MiB, {more_memory / memory:.2f} times")
+    print(f"In shards: {times[0]:.0f} s on two cores, {times[1]:.0f} s on one, {times[0] / times[1]:.2f} times")
 
 
 if __name__ == "__main__":
