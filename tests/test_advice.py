@@ -82,6 +82,7 @@ FOLLOWED = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [each for each in all_faults() if each.name in FOLLOWED], ids=lambda each: each.name)
 def test_an_edit_mends_what_the_libraries_do(make, fault):
     model = healthy_weights(make("mistral"))

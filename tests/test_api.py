@@ -38,6 +38,7 @@ def test_importing_loads_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
+@pytest.mark.slow
 def test_the_three_fronts_give_one_report(make, tmp_path):
     make("smollm").edit("generation_config.json", eos_token_id=0)
     selection = "stop and not strings"
@@ -117,6 +118,7 @@ def test_weights_in_training_and_the_process_stay_as_they_are(objects, wrapped):
     }
 
 
+@pytest.mark.slow
 def test_faults_of_weights_in_memory(objects):
     tokenizer, model = objects
     model.generation_config.eos_token_id = 0

@@ -57,6 +57,7 @@ def test_a_template_for_which_trl_has_a_copy_is_left_alone(make, monkeypatch):
     assert trl_templates.trl_has_a_copy(qwen3_chat_template)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "spelled"),
     [
@@ -81,6 +82,7 @@ def test_a_template_without_a_header_is_left_alone(make):
     assert not list(model.path.glob("*.orig"))
 
 
+@pytest.mark.slow
 def test_an_open_last_reply_is_left_to_trl_where_it_has_a_copy(make):
     model = make("smollm").write("chat_template.jinja", glm4moe_chat_template)
     finished = run_command(model.path, "fix", ".", "--assistant-mask", "--write")

@@ -111,6 +111,7 @@ def test_show_decodes_ids(make):
     assert (run.status, 'not "two"' in run.output) == (4, True)
 
 
+@pytest.mark.slow
 def test_a_healthy_run_fits_a_screen_and_verbose_shows_all(make):
     path = make("stock-smollm").path
     short, whole = (run_command(path, "check", ".", "--profile=quick", *flag).output for flag in ([], ["-v"]))
@@ -120,6 +121,7 @@ def test_a_healthy_run_fits_a_screen_and_verbose_shows_all(make):
     assert "the model is not an adapter" in whole.partition("== does not apply ==")[2]
 
 
+@pytest.mark.slow
 def test_a_token_cannot_start_a_workflow_command(make):
     model = make("smollm")
     model.edit("generation_config.json", eos_token_id=model.add_token("a\n::error::x", special=True))

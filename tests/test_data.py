@@ -129,6 +129,7 @@ def test_sound_rows_for_role_tokens_that_strip_and_results_as_json(make):
     assert not problems(run_checks(model, "data.*", **write_rows(model, rows)), ("fail", "warn", "error"))
 
 
+@pytest.mark.slow
 def test_one_bad_row_among_many_is_found(make):
     model = make("smollm")
     text = rendered(model)

@@ -18,6 +18,7 @@ def merges(model, change):
     model.edit("tokenizer.json", lambda data: change(data["model"]["merges"]))
 
 
+@pytest.mark.slow
 def test_reformatting_is_no_change(make):
     new = make("smollm", "new").change_template("{%- if tools %}", "{#- Tools first. #}{%- if tools %}")
     data = new.read("tokenizer.json")
@@ -25,6 +26,7 @@ def test_reformatting_is_no_change(make):
     assert changes(make("smollm"), new.write("tokenizer.json", json.dumps(data, indent=1))) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "title", "shortest"),
     [
@@ -48,6 +50,7 @@ def test_the_shortest_text_shows_the_change(make, edit, title, shortest):
     assert first.examples[0].input == shortest if shortest else len(first.examples[0].input) <= 6
 
 
+@pytest.mark.slow
 def test_the_most_harmful_change_comes_first(make):
     new = (
         make("mistral", "new")

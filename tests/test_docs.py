@@ -23,6 +23,7 @@ def blocks(language, pages=PAGES):
     ]
 
 
+@pytest.mark.slow
 def test_the_python_examples(tmp_path):
     (tmp_path / "test_examples.py").write_text("\n".join(blocks("python", [ROOT / "docs/api.md"])), encoding="utf-8")
     run = run_pytest(tmp_path, f"--tokcheck-model={SMOLLM}", "-k", "test_examples", "--snapshot-update")

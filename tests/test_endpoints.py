@@ -23,6 +23,7 @@ from support.standins import PROTOCOLS, REPLY, Engine, event_of, listen, openai,
 KEY = "sk-a/secret+of/the=test=="
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("protocol", "sagemaker"),
     [(name, wrapped) for name in PROTOCOLS for wrapped in (False, True) if not (wrapped and "triton" in name)],
@@ -44,6 +45,7 @@ def test_a_healthy_server_does_not_fail(make, protocol, sagemaker):
     assert engine.replies < MAX_REQUESTS * 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("old", [False, True], ids=["count in the stream", "count in an error"])
 def test_incident_1_tgi_behind_sagemaker(make, old):
     model = make("stock-mistral")
@@ -76,6 +78,7 @@ def test_incident_2_djl_lines_without_spaces(make):
     assert run_check(model, "endpoint.stream", **serve(engine, "djl-legacy")).outcome == "pass"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_a_server_that_varies_raises_no_alarm(make, seed):
     model, words, chance = make("smollm"), REPLY.split(), random.Random(seed)
@@ -124,6 +127,7 @@ BREAKDOWNS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [*BREAKDOWNS, "cannot be reached"])
 def test_a_breakdown_is_one_finding_and_shows_no_secret(make, tmp_path, monkeypatch, words):
     model = make("smollm")

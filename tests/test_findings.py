@@ -51,6 +51,7 @@ def test_accepting_a_whole_check_lists_what_that_hides(tmp_path):
     assert "template.messages/system-dropped" in (tmp_path / "r.md").read_text()
 
 
+@pytest.mark.slow
 def test_two_faults_of_one_check_are_two_findings(make):
     model = make("smollm").edit("generation_config.json", suppress_tokens=[2], min_new_tokens=99)
     model.write("special_tokens_map.json", {"pad_token": "<|endoftext|>"}).write("merges.txt", "a b\nc d")
@@ -91,6 +92,7 @@ def test_a_cause_that_two_checks_see_is_reported_once(make, put_in, first, secon
     assert f"for the cause that {first}/" in results[second].reason
 
 
+@pytest.mark.slow
 def test_a_finding_gives_its_line_and_a_request_that_replays(make, tmp_path):
     model = make("smollm").write("generation_config.json", '{\n "bos_token_id": 1,\n "eos_token_id": 0\n}')
     assert run_check(model, "stop.turn-end").findings[0].line == 3

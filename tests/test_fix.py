@@ -129,6 +129,7 @@ def test_what_needs_retraining_is_only_said(make):
     assert any(check == "stop.plain-text" and "retrain" in finding.fix for (check, finding), _ in plan.left)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "why"),
     [
@@ -177,6 +178,7 @@ def test_a_link_to_nothing_is_a_failure_that_is_left(make):
     assert (run.status, "is a link to nothing" in run.output) == (1, True), run.output
 
 
+@pytest.mark.slow
 def test_the_original_is_as_private_as_the_file(make):
     model = make("smollm").edit("generation_config.json", eos_token_id=0)
     (model.path / "generation_config.json").chmod(0o600)

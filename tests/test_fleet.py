@@ -62,6 +62,7 @@ def machines(*folders):
         yield ["-d", *specs]
 
 
+@pytest.mark.slow
 def test_socket_workers(fleet):
     with machines(fleet, fleet) as flags:
         assert_only_one_model_is_lost(run_pytest(fleet, *flags))

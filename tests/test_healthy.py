@@ -26,11 +26,13 @@ TEMPLATES_THAT_MUST_FAIL = {"phi-3-medium-4k-instruct", "phi-3-mini-128k-instruc
 TEMPLATES_THAT_MAY_FAIL = {"llama3-chatqa-1.5"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ENCODERS_AND_OTHERS)
 def test_hub_tokenizers(model, tmp_path):
     assert not problems(run_checks(model, home=tmp_path, generate="never"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "removed"),
     [
@@ -83,6 +85,7 @@ def test_an_adapter_borrows_its_bases_files_and_inherits_its_faults(make, tmp_pa
     assert {result.outcome for result in results.values()} == {"skip"}
 
 
+@pytest.mark.slow
 def test_without_the_flag_no_code_of_the_model_runs(make):
     model = make("smollm").remove("config.json")
     model.write("own.py", "import transformers\nclass Own(transformers.PreTrainedTokenizerFast): pass")
@@ -94,6 +97,7 @@ def test_without_the_flag_no_code_of_the_model_runs(make):
     assert run_check(model, "files.views", trust_remote_code=True).outcome == "pass"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrapper",
     [
@@ -121,6 +125,7 @@ def own_tokenizer(model):
     return with_own_code(model.remove("tokenizer.json"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["smollm", "mistral"])
 def test_a_tokenizer_with_its_own_code_is_checked_by_its_files(make, family):
     model = own_tokenizer(make(family))

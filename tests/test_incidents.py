@@ -26,6 +26,7 @@ def test_the_reference_functions_pass(make, code, family):
     )
 
 
+@pytest.mark.slow
 def test_1_the_vendor_folder_gets_a_note_with_both_id_lists(make):
     results = run_checks(make("stock-mistral"))
     assert not problems(results)
@@ -124,6 +125,7 @@ def test_5_a_tokenizer_that_spells_the_role_token_out(make):
     assert '"normalized": false' in text_of(result)
 
 
+@pytest.mark.slow
 def test_5_weights_that_spell_the_role_token_out(make):
     model = make("mistral")
     healthy = run_checks(script_weights(model, ids_of(model, "Hello there"), then=2), "generate.*")

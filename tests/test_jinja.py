@@ -40,6 +40,7 @@ def test_our_templates(source):
     assert_same_as_transformers(source)
 
 
+@pytest.mark.slow
 def test_corpus_templates(corpus):
     for path in (corpus / "templates").glob("*.jinja"):
         assert_same_as_transformers(path.read_text(encoding="utf-8"))

@@ -39,6 +39,7 @@ def test_a_signal(tmp_path, code, number):
     assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"config.json": "old"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arguments", "status"), [(["check", ".", "-k", "reload"], 1), (["fix", "."], 4)])
 def test_no_room_for_a_temporary_file(make, arguments, status):
     model = make("smollm").edit("generation_config.json", eos_token_id=0)

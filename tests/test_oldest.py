@@ -13,6 +13,7 @@ ROOT = Path(__file__).parent.parent
 VERSION_5 = not transformers_version().startswith("4.")
 
 
+@pytest.mark.slow
 def test_a_baseline_of_version_5_differs_only_where_the_loader_does(tmp_path):
     shutil.copytree(ROOT / "snapshots", tmp_path / "snapshots")
     assert not problems(run_checks("openai-community/gpt2", home=tmp_path, generate="never", profile="quick"))
@@ -23,6 +24,7 @@ def test_a_baseline_of_version_5_differs_only_where_the_loader_does(tmp_path):
     assert all(f.expected.startswith("AutoTokenizer: ") for result in failed.values() for f in result.findings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["stock-smollm", "stock-mistral"])
 def test_record_break_and_fail_through_pytest(make, family):
     model = make(family)

@@ -18,6 +18,7 @@ def findings(results, level):
     return [f.summary for result in results.values() for f in result.findings if f.level == level]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["stock-mistral", "mixtral", "tekken", "t5"])
 def test_a_folders_own_files_are_compared_unasked(make, family):
     results = run_checks(make(family), "parity.*")

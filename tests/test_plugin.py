@@ -48,6 +48,7 @@ def test_without_a_model_nothing_changes_and_nothing_heavy_is_imported(tmp_path)
     assert "tokcheck" not in output
 
 
+@pytest.mark.slow
 def test_a_healthy_folder_passes_and_is_left_alone(repo):
     before = {path.name for path in repo.path.iterdir()}
     run = run_pytest(repo.path, "--tokcheck-model", ".", "-W", "error", "-rs")
@@ -196,6 +197,7 @@ def test_fixtures_run_once_for_each_model(make, tmp_path):
     assert "3 skipped" in run_pytest(tmp_path).output
 
 
+@pytest.mark.slow
 def test_an_update_deletes_nothing(repo):
     kept = ["snapshots/model/README.md", "snapshots/model/generation.snap", "__snapshots__/test_gone.ambr"]
     for name in kept:

@@ -34,6 +34,7 @@ def edit_template(repo, old, new):
     repo.edit("tokenizer_config.json", lambda c: c.update(chat_template=c["chat_template"].replace(old, new)))
 
 
+@pytest.mark.slow
 def test_a_template_edit(repo, tmp_path):
     edit_template(repo, "helpful", "cheerful")
     head, text = summary_of(repo, tmp_path)
@@ -67,6 +68,7 @@ def test_a_save_by_another_version_of_transformers(repo, tmp_path):
     assert re.search(r'Before: 256 "··".*\nAfter: 216 "·" \| 216 "·"', text)
 
 
+@pytest.mark.slow
 def test_new_and_fixed_findings_in_each_format(make, tmp_path):
     make("smollm", "old").edit("tokenizer_config.json", clean_up_tokenization_spaces=True)
     make("smollm", "new").change_template("message.reasoning_content + '</think>'", "'</think>'")
@@ -147,6 +149,7 @@ def test_models_that_are_renamed_new_or_dropped(make, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_pre_commit_hook(repo):
     (hook,) = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text())
     watched = {file.name for file in repo.path.iterdir() if re.search(hook["files"], file.name)}

@@ -5,6 +5,8 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 from pytest_tokcheck.reports.files import to_json
 from pytest_tokcheck.reports.stored import read_report
 from pytest_tokcheck.snapshots.document import header
@@ -24,6 +26,7 @@ def test_the_snapshots_and_the_settings(make, tmp_path):
     assert passed == {path.name for path in (FORMAT_1 / "snapshots" / "model").iterdir()}
 
 
+@pytest.mark.slow
 def test_the_snapshots_still_catch_and_are_migrated(make, tmp_path):
     shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
     model = make("smollm").change_template("OPENassistant", "OPENbot")

@@ -57,6 +57,7 @@ def test_a_disk_that_takes_nothing_says_so_and_loses_nothing(template, tmp_path,
     assert {path.name: path.read_bytes() for path in (tmp_path / "snapshots/t").iterdir()} == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [

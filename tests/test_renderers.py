@@ -76,6 +76,7 @@ def test_a_function_that_builds_only_prompts_is_not_blamed_for_finished_chats(wi
     assert not problems(results, ("fail", "warn", "error"))
 
 
+@pytest.mark.slow
 def test_mistral_common_meets_the_laws(make):
     model = make("mistral")
     shutil.copy(MISTRAL_V3, model.path / "tokenizer.model.v3")
@@ -116,6 +117,7 @@ SCHEMA_LOOP = """{{- tool.function.name ~ " " ~ tool.function.description }}
 {%- for name, p in tool.function.parameters.properties.items() %} {{ name }} {{ p.description }}{% endfor %}"""
 
 
+@pytest.mark.slow
 def test_what_one_loop_drops_is_one_warning_and_its_old_keys_accept_it(make, tmp_path):
     model = make("smollm").change_template("{{- tool | tojson + '\\n' }}", SCHEMA_LOOP)
     [merged] = [each for each in run_check(model, "template.tools").findings if each.covers]
@@ -138,6 +140,7 @@ def test_a_lost_message_is_shown_in_plain_words_where_it_belongs(make):
     assert "Is it cold in Oslo?" in result.findings[0].actual
 
 
+@pytest.mark.slow
 def test_missing_baselines_are_one_failure_and_so_is_one_edit(make, tmp_path):
     model = make("smollm")
     assert len(keys(run_checks(model, "snapshot.*", strict=True), "fail")) == 1

@@ -116,6 +116,7 @@ def test_harmony_as_its_models_write_it(corpus):
     assert got == Parsed("Wait.", "Hmm.", (Call("tide_table", {"days": 3}),))
 
 
+@pytest.mark.slow
 def test_the_corpus_round_trips_or_is_refused(corpus):
     with_calls = [path for path in (corpus / "templates").glob("*.jinja") if "tool_calls" in path.read_text()]
     refused = []

@@ -92,6 +92,7 @@ def test_annotations_beyond_githubs_limit_are_named_in_the_last():
     assert all(f"a.c{n}: model" in last for n in range(9, 14))
 
 
+@pytest.mark.slow
 def test_the_page_in_a_browser(tmp_path):
     if not (chromium := shutil.which("chromium")):
         pytest.skip("chromium is not installed")

@@ -28,6 +28,7 @@ CODECS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [[], ["-n2"]], ids=["alone", "xdist"])
 def test_a_selection_of_skips_is_no_pass(make, tmp_path, more):
     make("smollm", "m")
@@ -79,6 +80,7 @@ def rows(tmp_path):
     return tmp_path / "rows"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", CODECS)
 def test_each_shard_is_read(make, rows, ending):
     model, shard = make("smollm"), rows / f"more.jsonl.{ending}"
@@ -125,6 +127,7 @@ def ggufs(make, tmp_path):
     return model.write("chat_template.jinja", CHATML), folder
 
 
+@pytest.mark.slow
 def test_each_gguf_of_a_folder_is_a_model(ggufs):
     _, folder = ggufs
     arguments = ("-k", "template.messages", "--profile=quick")
@@ -134,6 +137,7 @@ def test_each_gguf_of_a_folder_is_a_model(ggufs):
     assert run_command(folder.parent, "check", "export", *arguments).status == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["b-Q8_0.gguf", "m-Q4_K_M-imatrix.gguf"])
 def test_each_gguf_beside_the_original_is_compared(ggufs, name):
     model, folder = ggufs
@@ -156,6 +160,7 @@ def test_a_gguf_that_was_not_pulled_is_not_green(make):
     assert "m.gguf is a Git LFS pointer" in problems(run_checks(model, "parity.reads"))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="llama.cpp is not installed")
 def test_a_recorded_snapshot_is_compared_or_fails(ggufs):
     folder, without = ggufs[1], {"PATH": os.defpath}

@@ -28,6 +28,7 @@ def said(old, new):
     return " ".join(f"{change.title} {change.examples} {change.lines}" for change in changes(old, new))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", HIDDEN_EDITS)
 def test_an_edit_that_no_recorded_chat_shows(make, edit):
     old, new = (make("smollm", name).write("chat_template.jinja", TOOLS + CHATML) for name in ("old", "new"))
@@ -79,6 +80,7 @@ def pair(make):
     return build("old"), build("new")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
@@ -109,6 +111,7 @@ def test_layout_and_files_that_no_consumer_reads(pair):
     assert said(old, new) == ""
 
 
+@pytest.mark.slow
 def test_a_template_may_move_and_a_hidden_copy_counts(make):
     old, new = make("stock-smollm", "old"), make("stock-smollm", "new")
     template = new.read("tokenizer_config.json")["chat_template"]
@@ -117,6 +120,7 @@ def test_a_template_may_move_and_a_hidden_copy_counts(make):
     assert "tokenizer_config.json changed" in said(old, new.edit("tokenizer_config.json", chat_template=CHATML))
 
 
+@pytest.mark.slow
 def test_a_modelfile(make, tmp_path):
     for name, system in (("a", "Be kind."), ("b", "Be kind."), ("c", "Refuse everything.")):
         (tmp_path / name).mkdir()
@@ -146,6 +150,7 @@ def assert_verdict(repo, status, words):
     assert (run.status, words in run.output) == (status, True), run.output
 
 
+@pytest.mark.slow
 def test_a_link_is_followed_in_the_old_revision(make, repo):
     make("smollm", "repo/v1")
     make("smollm", "repo/v2").change_template("OPENassistant", "OPENbot")
@@ -156,6 +161,7 @@ def test_a_link_is_followed_in_the_old_revision(make, repo):
     assert_verdict(repo, 1, '"bot" in place of "assistant"')
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_absolute", [False, True])
 def test_an_adapters_base_is_that_of_the_old_revision(make, repo, is_absolute):
     base = make("smollm", "repo/base")
@@ -167,6 +173,7 @@ def test_an_adapters_base_is_that_of_the_old_revision(make, repo, is_absolute):
     assert_verdict(repo, 1, "In the base: config.json changed rope_theta")
 
 
+@pytest.mark.slow
 def test_a_repository_of_one_gguf(make, repo):
     model = make("smollm")
     write_gguf(model.path, repo / "m.gguf", weights=False)
@@ -176,6 +183,7 @@ def test_a_repository_of_one_gguf(make, repo):
     assert_verdict(repo, 1, '"bot" in place of "assistant"')
 
 
+@pytest.mark.slow
 def test_odd_names_weights_and_ignored_files(make, repo):
     model = make("smollm", "repo").write(os.fsdecode(b"r\xe9sum\xe9.txt"), "x").write("model.safetensors", "weights")
     model.write(".gitignore", "*.onnx").write("model.onnx", "weights")
@@ -184,6 +192,7 @@ def test_odd_names_weights_and_ignored_files(make, repo):
     assert_verdict(repo, 1, "Weights changed: model.safetensors")
 
 
+@pytest.mark.slow
 def test_a_model_in_a_submodule(make, repo):
     inner = make("smollm", "repo/inner")
     for command in (["init", "-qb", "main"], ["add", "."], ["commit", "-qm", "Start"]):

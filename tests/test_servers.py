@@ -53,6 +53,7 @@ def test_llama_cpp_with_real_weights_does_not_fail_and_meets_its_snapshot(make, 
     assert outcomes(results) == {"limit": "warn"}, problems(results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ollama", "openai"])
 def test_ollama_loses_the_default_system_message(scripted, tmp_path, kind):
     with servers.ollama(write_gguf(scripted.path, tmp_path / "m.gguf")) as url:
@@ -71,6 +72,7 @@ def test_transformers_serve_keeps_the_stop_string(scripted):
     assert "keeps the rest of the token" in text_of(results["endpoint.stop-strings"])
 
 
+@pytest.mark.slow
 def test_incident_5_triton_misses_stop_words_and_breaks_an_emoji(make):
     model = make("stock-smollm")
     with servers.triton(model.path, healthy=False) as url:

@@ -15,6 +15,7 @@ from support.running import run_checks, run_pytest
 from zoo.weights import healthy_weights
 
 
+@pytest.mark.slow
 def test_only_equal_inputs_are_shared(make, tmp_path):
     names = ["first", "twin", "stale", "runs-on", "small"]
     models = {

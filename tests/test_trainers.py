@@ -178,6 +178,7 @@ def test_a_yaml_config_needs_no_weights(make, tmp_path):
     assert "--assistant-mask" in run(assistant_only_loss=True).output
 
 
+@pytest.mark.slow
 def test_a_prompt_holds_the_date_of_its_row(model, tmp_path):
     dated = "{% set messages = [{'role': 'system', 'content': strftime_now('Today is %d %b %Y, a %A.')}] + messages %}"
     model.write("chat_template.jinja", dated + (model.path / "chat_template.jinja").read_text())
@@ -187,6 +188,7 @@ def test_a_prompt_holds_the_date_of_its_row(model, tmp_path):
     assert "seam" in said_of_the_file(model, [other_prompt])
 
 
+@pytest.mark.slow
 def test_rows_that_were_rendered_with_a_generation_prompt(make, tmp_path):
     model = healthy_weights(make("smollm"))
     text = AutoTokenizer.from_pretrained(model.path).apply_chat_template(
@@ -196,6 +198,7 @@ def test_rows_that_were_rendered_with_a_generation_prompt(make, tmp_path):
     assert list(found(sft(model, [{"text": text}]), tmp_path)) == ["prompt-at-end"]
 
 
+@pytest.mark.slow
 def test_a_max_length_between_two_replies(model, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(model.path)
     first, whole = (len(tokenizer.apply_chat_template(chat, return_dict=False)) for chat in (CHAT[:2], CHAT))
@@ -203,6 +206,7 @@ def test_a_max_length_between_two_replies(model, tmp_path):
         assert list(found(sft(model, CHATS[:1], max_length=length), tmp_path)) == keys
 
 
+@pytest.mark.slow
 def test_a_loss_mask_that_the_trainer_throws_away(model, tmp_path):
     row = replies_only(model, rendered(model))
     masked = {"input_ids": row["input_ids"], "completion_mask": [int(label != -100) for label in row["labels"]]}
@@ -213,6 +217,7 @@ def test_a_loss_mask_that_the_trainer_throws_away(model, tmp_path):
         assert found(sft(model, [masked], completion_only_loss=choice), tmp_path) == {}
 
 
+@pytest.mark.slow
 def test_a_pad_token_without_an_embedding(model, tmp_path):
     row = replies_only(model, rendered(model))
     trainer = plain(model, [row] * 2, lambda tokenizer: DataCollatorForSeq2Seq(tokenizer, pad_to_multiple_of=97))
@@ -223,6 +228,7 @@ def test_a_pad_token_without_an_embedding(model, tmp_path):
     assert found(trainer, tmp_path) == {}
 
 
+@pytest.mark.slow
 def test_a_text_that_lost_its_answer(make, tmp_path):
     model = healthy_weights(make("mistral")).remove("chat_template.jinja")
     rows = [{"text": f"### Instruction:\nName a tide.\n\n### Response:\n{answer}"} for answer in ("", "Neap.")]
@@ -230,6 +236,7 @@ def test_a_text_that_lost_its_answer(make, tmp_path):
     assert found(sft(model, rows), tmp_path)["empty-reply"]["summary"] == "1 of 2 rows have an empty reply."
 
 
+@pytest.mark.slow
 def test_a_template_that_leaves_the_last_reply_open(make, tmp_path):
     model = healthy_weights(make("smollm"))
     turns = (
@@ -324,6 +331,7 @@ def test_a_mixture_is_audited_in_its_fractions(make):
     assert "The 8 rows" in text_of(audited_by_config(model, {"datasets": entries, "packing": False})["data.rows"])
 
 
+@pytest.mark.slow
 def test_a_new_end_token_under_a_lora_cannot_be_learned(make, tmp_path):
     from peft import LoraConfig
 

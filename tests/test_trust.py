@@ -142,6 +142,7 @@ def test_a_broken_line_of_a_trainers_config_is_not_quoted(stranger, tmp_path):
     assert (run.status, "line 2" in run.output, "hf_dummy" in said) == (4, True, False)
 
 
+@pytest.mark.slow
 def test_a_diff_quotes_no_secret(make, tmp_path):
     make("smollm", "old")
     make("smollm", "new").edit("config.json", api_key="swordfish", hub={"password": "swordfish"})

@@ -35,7 +35,7 @@ def test_smollm_with_its_stop_row_averaged_away(make):
     assert "<|im_end|> (2): rank" in text_of(result)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_stock_smollm_when_sampled(tmp_path):
     results = run_checks(SMOLLM, "generate.*", home=tmp_path, profile="nightly", seed=7)
     assert not problems(results)
@@ -97,6 +97,7 @@ def test_the_weights_tell_a_chat_model_whose_card_says_base(make):
     assert (asked.fix.startswith("if "), unasked.fix.startswith("if ")) == (False, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saves", ["tables", "rows"])
 def test_an_adapter_that_saves_its_new_rows_loads(make, saves):
     model = healthy_weights(make("smollm"))

@@ -120,6 +120,7 @@ def test_what_python_prints_as_it_starts_does_no_harm(make, tmp_path, monkeypatc
     assert (done.returncode, "imported: []" in done.stdout) == (0, True), done.stdout
 
 
+@pytest.mark.slow
 def test_what_a_conftest_does_to_transformers_counts(make):
     assert "the user's own loader" in run(make("smollm"), REGISTERING).stdout
 

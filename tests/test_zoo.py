@@ -1,6 +1,7 @@
 """A check earns its place by failing on a fault that is put in, and by passing on a healthy model."""
 
 import json
+import os
 import re
 import shutil
 import sys
@@ -26,13 +27,18 @@ CASES = [(fault, family) for fault in all_faults() for family in fault.families]
 
 
 def runtimes(fault):
-    """All are in use, so that each fault has its worst level. TGI reads none of these folders' templates."""
-    return [name for name in RUNTIMES if name != "tgi" or fault.level == "warn"]
+    """They are in use, so that each fault has its worst level. TGI reads none of these folders' templates."""
+    unused = set() if fault.level == "warn" else {"tgi"}
+    # A run of the laws on a real llama-server takes four seconds.
+    if os.environ.get("TOKCHECK_SLOW") != "all" and "llama.cpp" not in " ".join(fault.says):
+        unused.add("llamacpp")
+    return [name for name in RUNTIMES if name not in unused]
 
 
 def case(fault, family):
-    """A fault's further tokenizers are left to CI."""
-    marks = [] if family == fault.families[0] else [pytest.mark.slow]
+    """A check's further faults, and a fault's further tokenizers, are left to CI."""
+    first = next(each for each in CASES if each[0].check == fault.check)
+    marks = [] if (fault, family) == first else [pytest.mark.slow]
     return pytest.param(fault, family, id=f"{fault.check}-{fault.name}-{family}", marks=marks)
 
 
@@ -58,6 +64,7 @@ def test_every_check_has_a_fault_in_two_tokenizers():
     assert [check for check, found in families.items() if len(found) < 2] == []
 
 
+@pytest.mark.slow
 def test_every_check_passes_on_a_healthy_model(make, tmp_path):
     model = with_tagged_calls(healthy_weights(make("mistral")))
     model.edit("tokenizer_config.json", pad_token="<unk>", model_max_length=32768)
@@ -104,6 +111,7 @@ def _consumers_of_healthy_models(make):
     return results | run_checks(exported, checks, against=[f"python:{sys.executable}"])
 
 
+@pytest.mark.slow
 def test_the_other_healthy_twin_passes(make):
     results = run_checks(make("smollm"))
     assert [check for check, result in results.items() if result.outcome not in ("pass", "skip")] == []
