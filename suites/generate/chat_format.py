@@ -1,7 +1,9 @@
 """Whether the weights were trained with the chat format that they are shipped with."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
+from math import exp
 from statistics import median
 
 from pytest_tokcheck.conversations.chat import Chat
@@ -63,16 +65,26 @@ def chat_format(model: Model, run: Run) -> Iterator[Fault]:
     best = [max(of_others, key=lambda each: getattr(each[1], signal))[0] for signal in ("header", "reply")]
     rivals = list(dict.fromkeys(best if known else best[1:]))
     is_settled = firsts[0].header > _LEARNED and not known and firsts[0].reply > max(each.reply for each in firsts[1:])
-    ours, worse, *theirs = scores(model, weights, [own, spoilt(own), *rivals], pairs[:2] if is_settled else pairs)
+    pairs = pairs[:2] if is_settled else pairs
+    ours, *theirs = scores(model, weights, [own, *rivals], pairs)
+
+    @cache
+    def lead_on_spoilt() -> float:
+        """Most verdicts do without this pass through the weights."""
+        return _gain(ours, scores(model, weights, [spoilt(own)], pairs)[0], "reply")
+
     for frame, rival in zip(rivals, theirs, strict=True):
-        if not is_settled and (
-            kind := _verdict(ours, worse, rival, knows_only_it=known == [frame] and not _is_inherited(model, frame))
-        ):
+        knows_only_it = known == [frame] and not _is_inherited(model, frame)
+        if not is_settled and (kind := _verdict(ours, rival, lead_on_spoilt, knows_only_it=knows_only_it)):
             yield _fault(kind, model, ours, frame, rival)
             return
-    lead = min(_gain(ours, other, "reply") for other in (worse, *theirs))
-    figures = f"its header has {_median(ours, 'header'):.1f} nats, and its replies lead other formats' by {lead:.1f}"
-    if lead < _CLEAR and _median(ours, "header") < _EXPECTED:
+    header = _median(ours, "header")
+    if header >= _EXPECTED:
+        yield FITS(figures=f"they give its header a probability of {exp(header):.0%}")
+        return
+    lead = min(lead_on_spoilt(), *(_gain(ours, other, "reply") for other in theirs))
+    figures = f"its header has {header:.1f} nats, and its replies lead other formats' by {lead:.1f}"
+    if lead < _CLEAR:
         earlier = "".join(f"; they know {frame.name}, perhaps from an earlier training" for frame in known[:1])
         raise Skip(f"the weights cannot tell which format they were trained with: {figures}{earlier}")
     yield FITS(figures=figures)
@@ -108,7 +120,9 @@ def _gain_on_the_likelier_half(first: Sequence[Score], second: Sequence[Score]) 
     return median(ours.reply - theirs.reply for ours, theirs in pairs[: (len(pairs) + 1) // 2])
 
 
-def _verdict(ours: list[Score], worse: list[Score], rival: list[Score], *, knows_only_it: bool) -> Kind | None:
+def _verdict(
+    ours: list[Score], rival: list[Score], lead_on_spoilt: Callable[[], float], *, knows_only_it: bool
+) -> Kind | None:
     """Weights that were trained on replies alone do not expect their own header, so the replies have a say too."""
     gains = _gains(rival, ours, "reply")
     gain, share = median(gains), sum(each > 0 for each in gains) / len(gains)
@@ -119,8 +133,11 @@ def _verdict(ours: list[Score], worse: list[Score], rival: list[Score], *, knows
         return OTHER if knows_only_it or gain > _CLEAR else PERHAPS_OTHER
     if knows_only_it and header > _LEARNED and gain > -_SLIGHT and own_header < -_CLEAR:
         return PERHAPS_OTHER
-    least = _SLIGHT if knows_only_it and header > _LEARNED else max(_CLEAR, _gain(ours, worse, "reply"))
-    return PERHAPS_OTHER if share >= 7 / 8 and gain > least else None
+    if share < 7 / 8:
+        return None
+    if knows_only_it and header > _LEARNED:
+        return PERHAPS_OTHER if gain > _SLIGHT else None
+    return PERHAPS_OTHER if gain > _CLEAR and gain > lead_on_spoilt() else None
 
 
 def _fault(kind: Kind, model: Model, ours: list[Score], frame: Frame, rival: list[Score]) -> Fault:
