@@ -78,6 +78,14 @@ def test_each_copy_in_a_folder_is_repaired_once(make):
     assert (model.path / "chat_template.jinja").read_text() == repaired
 
 
+@pytest.mark.parametrize("repair", ["--for-clients", "--assistant-mask"])
+def test_a_byte_order_mark_is_not_buried_in_the_file(make, repair):
+    model = make("smollm").write("chat_template.jinja", "\ufeff" + CHATML)
+    run = run_command(model.path, "fix", ".", repair, "--write")
+    assert (run.status, "chat_template.jinja starts with a byte-order mark" in run.output) == (1, True), run.output
+    assert (model.path / "chat_template.jinja").read_text() == "\ufeff" + CHATML
+
+
 @pytest.mark.slow
 def test_a_client_gets_only_what_it_needs_and_what_cannot_be_mended_is_said(tmp_path):
     no_refs = "{%- if '$ref' in tools | string %}{{ raise_exception('No references.') }}{% endif %}\n"

@@ -133,7 +133,7 @@ def _repair_for_clients(options: Options, path: Path, write: bool) -> int:
 
 def _describe(files: str, repair: "Repair") -> None:
     if repair.steps:
-        say(f"With a prelude, {files} also takes:", "green")
+        say(f"With a prelude, the template in {files} also takes:", "green")
         say(printable("\n".join(f"  - {what}" for what in repair.mended)))
         say(
             f"Of {repair.conversations:,} generated conversations, each that worked has the same prompt, "
@@ -142,7 +142,7 @@ def _describe(files: str, repair: "Repair") -> None:
         if "llama.cpp" not in repair.engines:
             say("llama.cpp's Jinja was not tried. To try it, put llama-server on PATH.", "yellow")
     elif not repair.left:
-        say(f"{files} takes what the clients send. There is nothing to repair.", "green")
+        say(f"The template in {files} takes what the clients send. There is nothing to repair.", "green")
     if not repair.has_calls:
         say("It has no format for tool calls, and a repair invents none, so only chats were tried.", "yellow")
     for what, reason in repair.left.items():

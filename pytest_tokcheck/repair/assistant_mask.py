@@ -16,7 +16,7 @@ from pytest_tokcheck.engine.needs import Cost, Need, require
 from pytest_tokcheck.engine.runner import Runner
 from pytest_tokcheck.model.model import Model
 from pytest_tokcheck.model.turns import control_ids
-from pytest_tokcheck.repair.plan import Plan
+from pytest_tokcheck.repair.plan import Plan, refuse_byte_order_mark
 from pytest_tokcheck.template.generation_blocks import with_generation_blocks
 from pytest_tokcheck.template.jinja import Template, TemplateFile
 from pytest_tokcheck.template.sandbox import BLOCK_END, BLOCK_START
@@ -36,6 +36,7 @@ def plan_assistant_mask(model: Model, folder: Path) -> Plan:
     files = [copy.file for copy in model.files.templates if copy.sources == template.sources]
     if not (folder / template.file).is_file():
         raise Skip(f"the template is not this folder's own. Copy {template.file} into it first")
+    refuse_byte_order_mark(model.files.templates[:1])
     if trl_has_a_copy(template.sources["default"]):
         raise Skip(
             "assistant_only_loss works already. TRL trains on its own copy of this template, which keeps reasoning "

@@ -14,7 +14,7 @@ from pytest_tokcheck.engine.needs import Cost, Need, require
 from pytest_tokcheck.files.folder import NAMED_TEMPLATES
 from pytest_tokcheck.model.model import Model
 from pytest_tokcheck.repair.for_clients import Repair, Search, Steps
-from pytest_tokcheck.repair.plan import Plan, State, state_of, state_with
+from pytest_tokcheck.repair.plan import Plan, State, refuse_byte_order_mark, state_of, state_with
 from pytest_tokcheck.repair.prelude import with_prelude
 from pytest_tokcheck.template.jinja import Template, TemplateFile
 
@@ -32,6 +32,7 @@ class ClientPlan:
             raise Skip("the GGUF has several named templates, and a server takes one file. Repair that one as a .jinja")
         if not files.gguf and not (self.plan.folder / files.templates[0].file).exists():
             raise Skip(f"the template is not this folder's own. Copy {files.templates[0].file} into it first")
+        refuse_byte_order_mark(files.templates)
         self._options = replace(model.options, strict=False, require=(), code=None, generate="never", accept={})
         self._state = cache(self._state_with)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from pytest_tokcheck.config.options import RUNTIMES, Options
 from pytest_tokcheck.config.sources import Source
 from pytest_tokcheck.core.display import common_end_length, common_length, listing
-from pytest_tokcheck.core.errors import UsageError
+from pytest_tokcheck.core.errors import Skip, UsageError
 from pytest_tokcheck.core.front import Front
 from pytest_tokcheck.core.json_text import set_value
 from pytest_tokcheck.core.results import Edit, Finding
@@ -26,6 +26,7 @@ from pytest_tokcheck.engine.runner import Runner
 from pytest_tokcheck.files.folder import Folder, open_folder
 from pytest_tokcheck.files.model_files import Files
 from pytest_tokcheck.repair.harm import Behaviour, harm_of
+from pytest_tokcheck.template.jinja import TemplateFile
 
 _NOT_REPAIRED = {Need.DATA, Need.ENDPOINT, Need.OTHER_FORMS, Need.SNAPSHOTS}
 _MOST_TRIES = 40
@@ -167,3 +168,10 @@ def _patch(name: str, old: str, new: str) -> Iterator[str]:
         if line.startswith("@@"):
             line = re.sub(r"(?<=[-+])\d+", lambda number: str(int(number[0]) + head), line)
         yield line if line.endswith("\n") else line + "\n\\ No newline at end of file\n"
+
+
+def refuse_byte_order_mark(copies: Iterable[TemplateFile]) -> None:
+    """Lines before a template would move the mark into the file, where saving it anew no longer removes it."""
+    for copy in copies:
+        if any(source.startswith("\ufeff") for source in copy.sources.values()):
+            raise Skip(f"the template in {copy.file} starts with a byte-order mark. Remove that first")
