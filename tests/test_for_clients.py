@@ -86,6 +86,26 @@ def test_a_byte_order_mark_is_not_buried_in_the_file(make, repair):
     assert (model.path / "chat_template.jinja").read_text() == "\ufeff" + CHATML
 
 
+PARTS_BUT_IN_THE_FIRST = """{%- for m in messages %}<|im_start|>{{ m.role }}
+{% if m.content is string or (loop.first and m.role in ['system', 'developer']) %}{{ m.content }}
+{%- else %}{{ m.content | map(attribute='text') | join }}{% endif %}<|im_end|>
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
+
+
+@pytest.mark.slow
+def test_parts_are_joined_only_in_the_place_where_the_template_garbles_them(tmp_path):
+    (path := tmp_path / "chat.jinja").write_text(PARTS_BUT_IN_THE_FIRST)
+    run = fix(tmp_path, "chat.jinja", "--write")
+    assert run.status == 0, run.output
+    old, new = template(PARTS_BUT_IN_THE_FIRST), template(path.read_text())
+    for role in ("system", "developer"):
+        in_parts = {"role": role, "content": parts("A", "B")}
+        assert new.render_as_is(Chat([in_parts, user("Hi")])).startswith(f"<|im_start|>{role}\nA\nB<|im_end|>")
+        second = Chat([system("Be brief."), in_parts, user("Hi")])
+        assert new.render_as_is(second) == old.render_as_is(second)
+
+
 @pytest.mark.slow
 def test_a_client_gets_only_what_it_needs_and_what_cannot_be_mended_is_said(tmp_path):
     no_refs = "{%- if '$ref' in tools | string %}{{ raise_exception('No references.') }}{% endif %}\n"

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.conversations.clients import HABITS, RECORDINGS, Habit, loop_with
+from pytest_tokcheck.conversations.examples import parts
 from pytest_tokcheck.conversations.grammar import ChatSpec, build
 from pytest_tokcheck.conversations.requests import read_request_file
 from pytest_tokcheck.conversations.shapes import SHAPES
@@ -27,6 +29,7 @@ _IN_PLAIN_CHATS = (
 PLAINEST = _CHAT, _INSTRUCTED, _LOOP = "a plain chat", "a system message", "a loop of tool calls"
 # Orders of turns that any client may come to, by the shape that names each.
 _IN_ANY_LOOP = {"question-after-result": "SUCTU", "reply-after-result": "SUCTAU"}
+_WITH_INSTRUCTIONS = ("SU", "DU", "SSU", "SDU", "DSU", "DDU", "SUU", "SUASU", "SUADU")
 
 
 class Request(NamedTuple):
@@ -77,6 +80,17 @@ def _chats(clients: Sequence[str | Path], cases: Cases) -> Iterator[tuple[str, C
         yield SHAPES[name].phrase, build(ChatSpec.of(turns, [SHAPES["tools"]])), True
     yield from ((habit.phrase, loop_with([habit]), True) for habit in habits)
     yield from ((f"the tool loop of {each}", loop_with(each.habits), False) for each in recordings)
+
+
+def mixed_forms(cases: Cases) -> Iterator[Chat]:
+    """Parts in one message at a time. A template may take them in one place or role, and not in another."""
+    offers = [[], [SHAPES["tools"]]] if writes_calls(cases) else [[]]
+    for turns, tools in product(_WITH_INSTRUCTIONS, offers):
+        chat = build(ChatSpec.of(turns, tools))
+        for at, message in enumerate(chat.messages):
+            messages = list(chat.messages)
+            messages[at] = {**message, "content": parts(message["content"], "Zq99x Thank you.")}
+            yield Request("", replace(chat, messages=messages), "transformers").given_to(cases)
 
 
 def writes_calls(cases: Cases) -> bool:

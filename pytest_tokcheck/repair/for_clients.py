@@ -15,7 +15,7 @@ from pytest_tokcheck.prompts.routes import SERVERS
 from pytest_tokcheck.renderers.llama_cpp import LlamaCppJinja
 from pytest_tokcheck.renderers.minijinja import Minijinja
 from pytest_tokcheck.repair.candidates import Candidate, Sketch
-from pytest_tokcheck.repair.client_requests import PLAINEST, Request, requests_of, writes_calls
+from pytest_tokcheck.repair.client_requests import PLAINEST, Request, mixed_forms, requests_of, writes_calls
 from pytest_tokcheck.repair.flaws import outcome_of
 from pytest_tokcheck.repair.prelude import STEPS, Step, effort_step
 from pytest_tokcheck.repair.proof import Harm, Proof, Trial
@@ -44,7 +44,7 @@ class Search:
         for each in requests_of(clients, cases, runtimes):
             given.setdefault(repr(chat := each.given_to(cases)), (each, chat))
         self._requests = list(given.values())
-        asked = [Trial(chat) for _, chat in self._requests]
+        asked = [Trial(chat) for _, chat in self._requests] + [Trial(chat) for chat in mixed_forms(cases)]
         singles = [*asked, *(Trial(case.given, case) for case in cases.singles)]
         self._quick = Proof(self._old, singles)
         self._proofs: list[tuple[Engine, Proof]] = [

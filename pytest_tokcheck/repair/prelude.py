@@ -54,6 +54,7 @@ STEPS = (
     Step("empty", "gives a reply without content an empty string", "content is undefined or content is none"),
     Step("empty", "gives a reply with an empty list of parts an empty string", "not content"),
     Step("opening_text", "joins the text parts of the opening instructions"),
+    Step("opening_text", "joins the text parts of instructions that are the first message", "loop.first"),
     Step("opening_system", "takes an opening developer message for a system message"),
     Step("join", "joins system messages that follow each other", "system"),
     Step(
