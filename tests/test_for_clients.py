@@ -1,6 +1,7 @@
 """`tokcheck fix --for-clients`"""
 
 import json
+import shutil
 
 import httpx
 import pytest
@@ -104,6 +105,13 @@ def test_parts_are_joined_only_in_the_place_where_the_template_garbles_them(tmp_
         assert new.render_as_is(Chat([in_parts, user("Hi")])).startswith(f"<|im_start|>{role}\nA\nB<|im_end|>")
         second = Chat([system("Be brief."), in_parts, user("Hi")])
         assert new.render_as_is(second) == old.render_as_is(second)
+
+
+@pytest.mark.slow
+def test_an_old_fault_that_is_named_after_another_shape_stops_no_repair(corpus, tmp_path):
+    shutil.copy(corpus / "templates" / "gemma-4-e2b-it.jinja", tmp_path)
+    run = fix(tmp_path, "gemma-4-e2b-it.jinja", "--write")
+    assert (run.status, "Not mended" in run.output) == (0, False), run.output
 
 
 @pytest.mark.slow

@@ -6,13 +6,17 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from pytest_tokcheck.conversations.requests import read_request
 from pytest_tokcheck.core.errors import Skip
 from pytest_tokcheck.core.front import Front
 from pytest_tokcheck.core.json_text import set_value
+from pytest_tokcheck.core.results import Finding
 from pytest_tokcheck.core.scratch import scratch_folder
 from pytest_tokcheck.engine.needs import Cost, Need, require
 from pytest_tokcheck.files.folder import NAMED_TEMPLATES
 from pytest_tokcheck.model.model import Model
+from pytest_tokcheck.prompts.routes import ROUTES
+from pytest_tokcheck.repair.candidates import Candidate
 from pytest_tokcheck.repair.for_clients import Repair, Search, Steps
 from pytest_tokcheck.repair.plan import Plan, State, refuse_byte_order_mark, state_of, state_with
 from pytest_tokcheck.repair.prelude import with_prelude
@@ -52,7 +56,7 @@ class ClientPlan:
         template = first if copies[0].sources == first.sources else Template(copies[0], first.tokens, first.arguments)
         runtimes = model.runtimes if model.options.runtime or not self.beside_gguf else frozenset(["llamacpp"])
         search = Search(model.chat.cases_of(template), model.options.client, runtimes)
-        repair = search.repair(lambda steps: self._new_finding(self._texts(copies, steps)))
+        repair = search.repair(lambda steps: self._new_finding(self._texts(copies, steps), template, steps))
         self.plan.texts = self._texts(copies, repair.steps)
         return repair
 
@@ -79,10 +83,14 @@ class ClientPlan:
             text = set_value(text, path, with_prelude(source, steps))
         return text
 
-    def _new_finding(self, texts: dict[str, str]) -> str | None:
+    def _new_finding(self, texts: dict[str, str], old: Template, steps: Steps) -> str | None:
         before, after = self._state(()), self._state(tuple(texts.items()))
         known = {key: each.level for each in before.problems.values() for key in (each.key, *each.covers)}
+        kinds = {(each.kind, each.level) for each in before.problems.values()}
         for (check, _), finding in after.problems.items():
+            # A fault that several shapes show is named after one of them, and not always after the same.
+            if (finding.kind, finding.level) in kinds and _is_untouched(finding, old, steps):
+                continue
             levels = [known.get(key) for key in finding.covers or (finding.key,)]
             if check not in before.skipped and any(level not in ("fail", finding.level) for level in levels):
                 return f"{finding.key}: {finding.summary}"
@@ -96,6 +104,15 @@ class ClientPlan:
             text = texts[0][1] if texts else self._model.chat.template.sources["default"]
             (path := scratch / "chat_template.jinja").write_bytes(text.encode())
             return state_of(source, replace(self._options, template=path))
+
+
+def _is_untouched(finding: Finding, old: Template, steps: Steps) -> bool:
+    """Whether the request that shows it has the prompt that it had without the prelude."""
+    if not finding.request:
+        return False
+    new, chat = Candidate(old, steps), read_request(finding.request, content_is_optional=True)
+    given = [old.prepare(chat, route) for route in ROUTES]
+    return all(new.attempt_as_is(each) == old.attempt_as_is(each) for each in given)
 
 
 def _before(text: str, steps: Steps) -> str:
