@@ -11,7 +11,8 @@ from pytest_tokcheck.inputs import texts
 from pytest_tokcheck.observing.token_flags import describe_edits, flag_edits
 from pytest_tokcheck.tokenizing.views import RAW, View, contrast_ids, steps
 
-_RESTORE = "copy the tokenizer's files from the base, unless the model was trained with this change"
+_UNLESS_TRAINED = "unless the model was trained with this change"
+_RESTORE = "copy the tokenizer's files from the base"
 
 
 def _base(model: Model) -> Model:
@@ -85,7 +86,7 @@ def vocabulary(model: Model, run: Run) -> Iterator[Fault]:
                 f"The vocabulary in {view.name} was renumbered or lost tokens, "
                 f"so the weights read different tokens than were sent."
             ),
-            fix=_RESTORE,
+            fix=f"{_UNLESS_TRAINED}, {_RESTORE}",
             file=RAW,
         )
         return
@@ -113,7 +114,7 @@ def ids(model: Model, run: Run) -> Iterator[Fault]:
     for view in reversed(model.tokenizer.views):
         theirs = next((other for other in base.tokenizer.views if other.name == view.name), base.tokenizer.view)
         if found := _differing_text(model, base, view, theirs, run):
-            yield from _other_ids(view, theirs, *found)
+            yield from _other_ids(base, view, theirs, *found)
             break
     yield from _wrapping(model, base)
 
@@ -146,7 +147,7 @@ def _differing_text(model: Model, base: Model, view: View, theirs: View, run: Ru
     return None if text is None else (short(text), False)
 
 
-def _other_ids(view: View, theirs: View, text: str, harmful: bool) -> Iterator[Fault]:
+def _other_ids(base: Model, view: View, theirs: View, text: str, harmful: bool) -> Iterator[Fault]:
     (our_ids, our_text), (base_ids, base_text) = (each.round_trips([text])[0] for each in (view, theirs))
     same_ids = our_ids == base_ids
     if not same_ids and list(map(view.token, our_ids)) == list(map(theirs.token, base_ids)):
@@ -154,6 +155,10 @@ def _other_ids(view: View, theirs: View, text: str, harmful: bool) -> Iterator[F
     expected, actual = contrast(base_text, our_text) if same_ids else contrast_ids(theirs, base_ids, view, our_ids)
     is_new = _uses_new_token(view, theirs, text)
     why = "it uses an added token that the base lacks" if is_new else _changed_part(view, theirs)
+    fix = "make sure that the new token's embedding rows were trained" if is_new else _restoring(view, theirs)
+    if any(other.round_trips([text])[0] == (our_ids, our_text) for other in base.tokenizer.views):
+        why += ". transformers makes that change when it loads the base, and saving wrote it into the file"
+        fix = f"nothing, if you trained with the transformers that saved it. Otherwise, {_copying(view, theirs)}"
     yield (ORDINARY_DIFFERS if harmful else RARE_DIFFERS)(
         step="decoding" if same_ids else "ids",
         differs="decodes differently" if same_ids else "gets different ids",
@@ -162,16 +167,20 @@ def _other_ids(view: View, theirs: View, text: str, harmful: bool) -> Iterator[F
         actual=actual,
         labels=("input", "base", "this model"),
         cause=f"In {view.name}, {why}.",
-        fix="make sure that the new token's embedding rows were trained" if is_new else _restoring(view, theirs),
+        fix=fix,
         file=RAW,
     )
 
 
 def _restoring(view: View, theirs: View) -> str:
+    return f"{_UNLESS_TRAINED}, {_copying(view, theirs)}"
+
+
+def _copying(view: View, theirs: View) -> str:
     if not (new := [token.text for token in view.added.values() if theirs.id_of(token.text) is None]):
         return _RESTORE
     return (
-        f"unless the model was trained with this change, copy normalizer, pre_tokenizer, post_processor and decoder "
+        f"copy normalizer, pre_tokenizer, post_processor and decoder "
         f"from the base's {RAW} into this one. Keep its added_tokens: the base's files lack {listing(new, 3)}"
     )
 

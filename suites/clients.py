@@ -12,14 +12,15 @@ from pytest_tokcheck.engine.kit import Fault, Kinds, Run
 
 CLIENT = Kinds("template.clients", "endpoint.clients")
 WORKS = CLIENT.note("works", "Works on {where}: {clients}.")
-BLOCKED = CLIENT.note("{habit}", "Not {clients}: {where} {problem}.")
+BLOCKED = CLIENT.note("{habit}", "Does not work for {clients}: {where} {problem}.")
 NEED_A_REPAIR = CLIENT.note(
     "need-a-repair",
-    "Not {clients}: {where} does not take {shapes}.",
+    "Does not work for {clients}: {where} does not take {shapes}.",
     fix=f"{FOR_CLIENTS}. To see each fault, pass --tokcheck-client NAME",
 )
 BROKEN = CLIENT.fail("{client}-{habit}", "{clients} does not work: {where} {problem}.")
 LOG_BROKEN = CLIENT.fail("{log}-{what}", "Request {number} of {log} does not work: {where} {problem}.")
+WITH_TOOLS = "use a template that writes tools, calls and results"
 _WHAT = {"system": "instructions", "developer": "instructions", "user": "a user's message", "tool": "a tool's result"}
 
 
@@ -64,23 +65,23 @@ def account(
             named = {"client": recording.client, "clients": str(recording), "habit": each.habit}
             yield BROKEN(where=where, problem=each.problem, fix=each.fix, **named, **each.evidence)  # type: ignore[arg-type]
     if working := [each for each, found in tried.items() if not found]:
-        yield WORKS(clients=_names(working, list(tried)), where=where)
+        yield WORKS(clients=_names(working, list(tried), "every"), where=where)
     firsts: dict[str, list[Obstacle]] = {}
     for found in filter(None, tried.values()):
         firsts.setdefault(found[0].habit, []).append(found[0])
     if len(alike := [habit for habit, found in firsts.items() if found[0].rewritable]) > 1:
         shapes = "; ".join(firsts[habit][0].rewritable for habit in alike)
         blocked = [each.recording for habit in alike for each in firsts.pop(habit)]
-        yield NEED_A_REPAIR(clients=_names(blocked, list(tried)), where=where, shapes=shapes)
+        yield NEED_A_REPAIR(clients=_names(blocked, list(tried), "any"), where=where, shapes=shapes)
     for habit, (first, *others) in firsts.items():
-        clients = _names([each.recording for each in (first, *others)], list(tried))
+        clients = _names([each.recording for each in (first, *others)], list(tried), "any")
         yield BLOCKED(habit=habit, clients=clients, where=where, problem=first.problem, fix=first.fix, **first.evidence)
 
 
-def _names(some: list[Recording], tried: list[Recording]) -> str:
+def _names(some: list[Recording], tried: list[Recording], word_for_all: str) -> str:
     """A client's routes are named only where they differ."""
     if len(some) == len(tried) and {each.client for each in some} == set(CLIENTS):
-        return "every known client"
+        return f"{word_for_all} known client"
     names = []
     for client in dict.fromkeys(each.client for each in some):
         own, every = ([each.api for each in group if each.client == client] for group in (some, tried))

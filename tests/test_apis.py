@@ -14,7 +14,9 @@ from pytest_tokcheck.core.errors import UsageError
 from pytest_tokcheck.endpoints.apis import body_of, completion_of
 from pytest_tokcheck.endpoints.protocol import Request
 from pytest_tokcheck.replies.message import Call, Parsed
+from support.models import CHATML
 from support.running import run_check, run_checks, run_command, text_of
+from support.standins import Engine, serve
 
 anthropic, openai = map(pytest.importorskip, ("anthropic", "openai"))
 TYPES = {
@@ -125,7 +127,7 @@ def test_a_client_that_is_named_fails_and_the_others_are_a_note(make):
     result = run_check(model, "template.clients")
     assert (
         result.outcome,
-        "Not claude-code, litellm: the template refuses the reasoning effort" in text_of(result),
+        "Does not work for claude-code, litellm: the template refuses the reasoning effort" in text_of(result),
     ) == ("pass", True)
     assert run_check(model, "template.clients", client=["pi"]).outcome == "pass"
     assert run_check(model, "template.clients", client=["litellm"]).outcome == "fail"
@@ -138,3 +140,10 @@ def test_a_log_as_a_client(make, tmp_path):
     assert "Request 1 of log.json does not work: the template drops instructions" in text_of(result)
     with pytest.raises(UsageError, match="none of these clients"):
         run_checks(model, client=["codx"])
+
+
+def test_a_server_is_not_blamed_for_a_template_without_tools(make):
+    model = make("smollm").write("chat_template.jinja", CHATML)
+    result = run_check(model, "endpoint.clients", client=["litellm"], **serve(Engine(model), "openai"))
+    fixes = {finding.fix for finding in result.findings if finding.level == "fail"}
+    assert fixes == {"use a template that writes tools, calls and results: the model's own does not"}

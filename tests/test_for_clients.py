@@ -74,6 +74,8 @@ def test_each_copy_in_a_folder_is_repaired_once(make):
         "<|im_start|>system\nA\nB\n\nC<|im_end|>\n<|im_start|>user\nD<|im_end|>\n<|im_start|>user\nE<|im_end|>\n"
     )
     assert not names_the_repair(model)
+    named = fix(model.path, ".", "--client=claude-code")
+    assert (named.status, "the tool loop of claude-code" in named.output) == (1, True), named.output
     again = fix(model.path, ".", "--write")
     assert (again.status, "nothing to repair" in again.output) == (0, True), again.output
     assert (model.path / "chat_template.jinja").read_text() == repaired

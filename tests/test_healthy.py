@@ -229,3 +229,13 @@ def test_each_route_of_a_router_is_checked(make, tmp_path):
     assert run_command(tmp_path, "check", "routed", "--profile=quick").status == 0
     routes["document"].write("tokenizer.json", "{")
     assert "FAIL files.load  routed/document_0_Transformer" in run_command(tmp_path, "check", "routed").output
+
+
+def test_a_save_that_takes_over_what_the_loader_did_is_named(make, tmp_path):
+    from transformers import AutoTokenizer
+
+    base, tuned = make("stock-smollm", "base"), make("stock-smollm", "tuned")
+    AutoTokenizer.from_pretrained(base.path).save_pretrained(tuned.path)
+    (finding,) = run_check(tuned, "base.ids", base=base.path).findings
+    assert (finding.level, "saving wrote it into the file" in finding.cause) == ("warn", True)
+    assert finding.fix.startswith("nothing, if you trained with")

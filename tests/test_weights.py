@@ -16,7 +16,7 @@ from pytest_tokcheck.files.folder import open_folder
 from pytest_tokcheck.files.tensors import StoredTensors
 from pytest_tokcheck.observing.format_scores import PLAIN
 from support.models import INST_TEMPLATE, SMOLLM
-from support.running import problems, run_check, run_checks, text_of
+from support.running import problems, run_check, run_checks, run_command, text_of
 from zoo.tokens import wrap_with
 from zoo.weights import adapt, edit_weights, healthy_weights
 
@@ -41,6 +41,12 @@ def test_stock_smollm_when_sampled(tmp_path):
     assert not problems(results)
     assert results["generate.leaks"].outcome != "skip"
     assert results["generate.format"].outcome == "pass"
+
+
+@pytest.mark.slow
+def test_a_run_says_that_healthy_weights_stop_and_fit(tmp_path):
+    run = run_command(tmp_path, "check", SMOLLM, "--profile=quick", "--generate=always", "-k", "generate.")
+    assert ("The weights stop: " in run.output, "The weights fit" in run.output) == (True, True), run.output
 
 
 @pytest.mark.slow

@@ -47,6 +47,6 @@ def _show(model: "Model", title: str, encoded: "Encoded") -> None:
         say("masked (-100)" if is_masked else "loss", "dim" if is_masked else "bold green")
         show_tokens(model.tokenizer.view, [n for n, _ in pairs])
     if not isinstance(encoded.example, Ids):
-        say("The row has no labels yet. This is TRL's default mask, without any BOS or EOS that it adds.")
+        say("The row holds no labels, so this is TRL's default mask, without any BOS or EOS that it adds.")
         say("For the trainer's own, pass --trainer FILE.")
     say("")

@@ -54,6 +54,8 @@ class Weights:
         if not _weight_files(self._full) or "config.json" not in self._full:
             if files.gguf:
                 raise Skip("a GGUF's weights are checked through a server: pass --tokcheck-endpoint llamacpp=URL")
+            if files.source.served:
+                raise Skip("the weights: name the model's folder too")
             if files.source.objects:
                 raise Skip("the weights: pass weights=MODEL")
             raise Skip("the base has no weights" if files.is_adapter else "the folder has no weights")

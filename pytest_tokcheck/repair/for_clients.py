@@ -40,6 +40,7 @@ class Search:
     def __init__(self, cases: Cases, clients: Sequence[str | Path], runtimes: frozenset[str]) -> None:
         assert isinstance(cases.format.renderer, Template)
         self._old, self._has_calls = Candidate(cases.format.renderer), writes_calls(cases)
+        self._named_clients = [each for each in clients if isinstance(each, str)]
         given: dict[str, tuple[Request, Chat]] = {}
         for each in requests_of(clients, cases, runtimes):
             given.setdefault(repr(chat := each.given_to(cases)), (each, chat))
@@ -71,10 +72,13 @@ class Search:
                 break
             usable = tuple(step for step in usable if step != culprit)
         left = [(each, chat) for each, chat in broken if outcome_of(self._with(steps), chat).flaws]
+        reasons = self._reasons(steps, _named(left))
+        if self._named_clients and not self._has_calls:
+            reasons[f"the tool loop of {listing(self._named_clients)}"] = "It needs a template that writes tool calls."
         return Repair(
             steps,
             [what for what in _named(broken) if what not in {each.what for each, _ in left}],
-            self._reasons(steps, _named(left)),
+            reasons,
             ["transformers", *(proof.old.name for _, proof in self._proofs[1:])],
             len(self._proofs[0][1].trials),
             self._has_calls,

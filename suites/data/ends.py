@@ -171,7 +171,7 @@ def end_of_turn(model: Model, run: Run) -> Iterator[Fault]:
                 "transformers' DataCollatorForLanguageModeling masks every pad id. "
                 "TRL's collator masks by position, and is safe."
             ),
-            fix="train with TRL's SFTTrainer, or choose another pad token",
+            fix="unless you train with TRL's SFTTrainer, choose another pad token",
             file="tokenizer_config.json",
         )
 

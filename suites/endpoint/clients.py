@@ -15,7 +15,7 @@ from pytest_tokcheck.endpoints.routes import ServerRoute, routes_of
 from pytest_tokcheck.endpoints.session import Server
 from pytest_tokcheck.engine.kit import Fault, Model, Need, Run, check
 
-from ..clients import LOG_BROKEN, Obstacle, account, described, needed_values, shown
+from ..clients import LOG_BROKEN, WITH_TOOLS, Obstacle, account, described, needed_values, shown
 from . import on_server
 from .route_features import dropped_tool
 
@@ -38,10 +38,12 @@ def clients(model: Model, run: Run, server: Server) -> Iterator[Fault]:
     if model.chat.exists and "tools" not in model.chat.format.features and not run.options.client:
         raise Inapplicable("the template takes no tools")
     present = {route.api: route for route in routes_of(server)}
+    writes_loops = not model.chat.exists or {"tools", "calls"} <= model.chat.format.features
+    loop_fix = server.endpoint.advice.tools if writes_loops else f"{WITH_TOOLS}: the model's own does not"
 
     def obstacles_of(recording: Recording) -> list[Obstacle] | None:
         if route := present.get(recording.api):
-            return list(_obstacles(route, recording))
+            return list(_obstacles(route, recording, loop_fix))
         is_named = recording.client in run.options.client
         has_another = any(each.client == recording.client and each.api in present for each in RECORDINGS)
         problem, fix = f"has no {PATHS[recording.api]}", "use a server that has it, or a proxy that converts it"
@@ -69,9 +71,9 @@ def _problem(route: ServerRoute, chat: Chat) -> str | None:
     return f"drops {needed[lost[0]]}" if lost else None
 
 
-def _obstacles(route: ServerRoute, recording: Recording) -> Iterator[Obstacle]:
+def _obstacles(route: ServerRoute, recording: Recording, loop_fix: str) -> Iterator[Obstacle]:
     for habit, chat, said in obstacles(recording, partial(_problem, route)):
-        fix = f"have the client {habit.instead}" if habit else route.server.endpoint.advice.tools
+        fix = f"have the client {habit.instead}" if habit else loop_fix
         sent, effort = _as_sent(chat)
         evidence = {**shown(chat), "source": route.curl(Request(sent, 1, effort=effort))}
         yield Obstacle(recording, habit.name if habit else "loop", described(habit, said), fix, evidence)

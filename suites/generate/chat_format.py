@@ -34,7 +34,7 @@ _SLIGHT = 1.0
 FORMAT = Kinds("generate.format")
 OTHER = FORMAT.fail("other-format", "The weights were trained with another chat format than the template writes.")
 PERHAPS_OTHER = FORMAT.warn("perhaps-other-format", "The weights may have been trained with another chat format.")
-FITS = FORMAT.note("fits", "The weights fit the chat format: {figures}.")
+FITS = FORMAT.note("fits", "The weights fit the chat format: {figures}.", urgent=True)
 
 
 @check("generate.format", Need.GENERATIVE, Need.PLAIN_CHAT, Need.WEIGHTS)

@@ -25,6 +25,7 @@ _RETRAIN = (
 STOPS = Kinds("generate.stops")
 RUNS_ON = STOPS.fail("{reply}-runs-on", "The weights do not stop: {some} {reply} replies ended within {limit} tokens.")
 MAY_RUN_ON = STOPS.warn("{reply}-may-run-on", RUNS_ON.summary)
+ENDS = STOPS.note("ends", "The weights stop: {figures}.", urgent=True)
 LONG_WINDED = STOPS.note(
     "needs-more-tokens", "No reply ended within {limit} tokens: the model {why}, and stops after a finished answer."
 )
@@ -46,6 +47,12 @@ def stops(model: Model, run: Run) -> Iterator[Fault]:
     """
     answers = answers_of(model, run.front.progress)
     run.batch(answers.attempts)
+    ended = sum(_ends(model, attempt.generated) for attempt in answers.attempts)
+    figures = f"{ended} of {len(answers.attempts)} replies ended within {answers.limit} tokens"
+    yield from list(_not_ending(model, answers)) or [ENDS(figures=figures)]
+
+
+def _not_ending(model: Model, answers: Answers) -> Iterator[Fault]:
     for kind in ("plain", "multi-turn", "tool-call"):
         attempts = [attempt for attempt in answers.attempts if attempt.exchange.kind == kind]
         ended = sum(_ends(model, attempt.generated) for attempt in attempts)

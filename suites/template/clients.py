@@ -14,7 +14,7 @@ from pytest_tokcheck.engine.kit import Fault, Model, Need, Run, check
 from pytest_tokcheck.prompts.routes import ROUTE_NAMES, SERVERS, Route, as_received, with_parsed_arguments
 from pytest_tokcheck.prompts.tags import PYTHON_PARTS
 
-from ..clients import LOG_BROKEN, Obstacle, account, described, needed_values, shown
+from ..clients import LOG_BROKEN, WITH_TOOLS, Obstacle, account, described, needed_values, shown
 
 
 @check("template.clients", Need.CLIENTS, Need.GENERATIVE, Need.PLAIN_CHAT)
@@ -70,7 +70,7 @@ def _obstacle(
     model: Model, recording: Recording, habit: Habit | None, chat: Chat, said: str, mending: list[Route]
 ) -> Obstacle:
     problem, renderer = described(habit, said), model.chat.renderer
-    fix = f"have the client {habit.instead}" if habit else "use a template that writes tools, calls and results"
+    fix = f"have the client {habit.instead}" if habit else WITH_TOOLS
     if servers := [ROUTE_NAMES[route] for route in mending if route in SERVERS]:
         fix = f"serve it with {listing(servers)}, which converts that; or {fix}"
     if rewritable := habit.phrase if habit and habit.name in REWRITABLE and model.chat.has_template else "":
