@@ -3,6 +3,7 @@
 import itertools
 import json
 import pickle
+from importlib.metadata import PackageNotFoundError
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from transformers import (
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from pytest_tokcheck import check_trainer
+from pytest_tokcheck.backends import trl_version
 from pytest_tokcheck.config.settings import load_options
 from pytest_tokcheck.training.norms import TRL_LENGTH
 from support.running import problems, run_checks, run_command, text_of
@@ -152,6 +154,22 @@ def test_what_the_audit_of_a_file_says_of_trl_is_true(model, tmp_path):
     assert sft(model, [pair]).train_dataset[0]["labels"][-1] == 2
     starts_twice = sft(model, [{"text": text}]).train_dataset[0]["input_ids"][:2] == [1, 1]
     assert ("trainer-bos" in said_of_the_file(model, [{"text": text}])) == starts_twice
+
+
+@pytest.mark.parametrize(("release", "is_doubled"), [("1.20.0", True), ("1.21.0", False), (None, True)])
+def test_a_second_bos_goes_by_the_installed_trl(make, monkeypatch, release, is_doubled):
+    def version(name):
+        if release is None:
+            raise PackageNotFoundError(name)
+        return release
+
+    monkeypatch.setattr(trl_version, "version", version)
+    model = healthy_weights(make("mistral"))
+    prompt = rendered(model).rpartition(CHAT[3]["content"])[0]
+    of_texts = run_checks(model, "data.*", **write_rows(model, [{"text": rendered(model)}]))
+    of_prompts = audited_by_config(model, {"num_generations": 2}, [{"prompt": prompt}])
+    for result in (of_texts["data.format"], of_prompts["data.format"]):
+        assert [each.key for each in result.findings] == ["data.format/trainer-bos"] * is_doubled
 
 
 def test_trl_appends_the_eos_where_the_template_has_another_end(make):

@@ -39,8 +39,8 @@ def plan_assistant_mask(model: Model, folder: Path) -> Plan:
     refuse_byte_order_mark(model.files.templates[:1])
     if trl_has_a_copy(template.sources["default"]):
         raise Skip(
-            "assistant_only_loss works already. TRL trains on its own copy of this template, which keeps reasoning "
-            "and stops, as long as you leave the template unchanged"
+            "assistant_only_loss works already. A current TRL trains on its own copy of this template, which keeps "
+            "reasoning and stops, as long as you leave the template unchanged"
         )
     reason = ""
     for source in with_generation_blocks(template.sources["default"], model.chat.format):

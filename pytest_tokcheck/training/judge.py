@@ -53,7 +53,7 @@ class Judge:
         elif norms.is_chat and norms.header not in given:
             yield "prompt-unformatted", excerpt(given)
         else:
-            yield from norms.of_start(encoded.ids, norms.adds_bos)
+            yield from norms.of_start(encoded.ids, norms.added_before(given))
 
     def _of_replies(self, encoded: Encoded) -> Iterator[Trouble]:
         if not (self._replies and self._layout) or isinstance(encoded.example, Prompt):

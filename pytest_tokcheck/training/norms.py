@@ -6,6 +6,7 @@ A rule names a kind of trouble. The data suite says what each kind means.
 import re
 from collections.abc import Iterator
 
+from pytest_tokcheck.backends.trl_version import trl_looks_for_a_bos
 from pytest_tokcheck.conversations import examples
 from pytest_tokcheck.conversations.chat import Chat
 from pytest_tokcheck.core.display import common_length, excerpt
@@ -31,6 +32,8 @@ class Norms:
         self.limit = limit or model.options.max_length or _context(model)
         self.adds_bos = view.wrapping[0][:1] if not self.seq2seq else []
         self.bos = self.adds_bos  # what a row must start with
+        self._bos_text = model.tokenizer.special_tokens.get("bos_token", "")
+        self._trainer_looks_for_bos = trl_looks_for_a_bos()
         self.header = self.next_turn = ""  # the text before a reply, and before a user's turn
         self.inner_tags: set[str] = set()  # which stand inside a reply, and open no turn
         self.end_texts = [*model.config.stop_strings]
@@ -63,6 +66,11 @@ class Norms:
 
     def show_end(self, ids: list[int]) -> str:
         return f"... {self.view.show(ids[-5:])}"
+
+    def added_before(self, text: str) -> list[int]:
+        """What the trainer puts before the ids of a text."""
+        has_its_own = self._bos_text and text.startswith(self._bos_text)
+        return [] if has_its_own and self._trainer_looks_for_bos else self.adds_bos
 
     def of_length(self, length: int) -> Iterator[Trouble]:
         if self.limit and length > self.limit:

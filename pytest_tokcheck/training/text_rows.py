@@ -12,7 +12,8 @@ def judge_text(norms: Norms, layout: Layout | None, row: Text, ids: list[int]) -
     """`ids` are without the special tokens that encoding adds."""
     text, is_pair = row.text, row.prompt is not None
     formatted = norms.is_chat and norms.header in text
-    yield from norms.of_length(len(ids) + len(norms.adds_bos))
+    added = norms.added_before(text)
+    yield from norms.of_length(len(ids) + len(added))
     if norms.seq2seq:
         return
     if is_pair and not text[len(row.prompt or "") :].strip():
@@ -22,8 +23,8 @@ def judge_text(norms: Norms, layout: Layout | None, row: Text, ids: list[int]) -
     if norms.is_chat and not formatted:
         yield "plain-pair" if is_pair else "prose" if norms.is_prose(text) else "format", excerpt(text)
     else:
-        yield from norms.of_start(ids, norms.adds_bos)
-        yield from norms.of_inner_bos(norms.adds_bos + ids)
+        yield from norms.of_start(ids, added)
+        yield from norms.of_inner_bos(added + ids)
     if layout and formatted:
         yield from layout.judge(layout.spell(ids))
     yield from _of_its_end(norms, text, ids, is_pair, formatted)

@@ -145,7 +145,10 @@ FORMAT.fail(
 FORMAT.warn(
     "trainer-bos",
     ("will get a second BOS from the trainer"),
-    ("They start with BOS, and TRL encodes a text column with special tokens on."),
+    (
+        "They start with BOS, and encoding with special tokens on adds another. TRL leaves it out from 1.21 on, "
+        "where the text starts with the tokenizer's bos_token."
+    ),
     ("give the rows as messages, or strip the BOS from the text"),
 )
 FORMAT.note(

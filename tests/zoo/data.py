@@ -6,7 +6,7 @@ from pytest_tokcheck.conversations import examples
 from support.scripted import ids_of
 from zoo import fault
 from zoo.parsers import IN_XML, with_tagged_calls
-from zoo.tokens import bos_of, wrap_with
+from zoo.tokens import bos_of
 
 CHAT = [*examples.TWO_TURNS, examples.assistant(examples.SECOND_ANSWER)]
 
@@ -103,14 +103,6 @@ _third_row(
     lambda m, text: {"text": text.removeprefix(bos_of(m))},
     "lack the BOS",
     prepare=_with_bos,
-)
-_third_row(
-    "trainer_adds_bos",
-    "data.format",
-    "warn",
-    lambda _, text: {"text": text},
-    "second BOS",
-    prepare=lambda m: (_with_bos(m), wrap_with(m, [bos_of(m)])),
 )
 _third_row(
     "shifted_labels",
