@@ -45,6 +45,7 @@ def test_vllm_with_a_model_that_thinks(make, tmp_path):
         assert (set(odd.values()), "still reasoning" in said, "stop id" in said) == ({"skip"}, True, False), said
 
 
+@pytest.mark.exhaustive
 def test_vllm_with_a_plain_model(make, tmp_path):
     model = make("stock-smollm")
     with servers.vllm(model.path, recite(tmp_path)) as url:
@@ -64,6 +65,7 @@ def test_vllm_with_the_wrong_tool_parser_and_none_for_reasoning(make, tmp_path):
     )
 
 
+@pytest.mark.exhaustive
 def test_vllm_with_gpt_oss(corpus, tmp_path):
     folder = shutil.copytree(corpus / "models" / "gpt-oss-20b", tmp_path / "model")
     (folder / "generation_config.json").write_text('{"eos_token_id": [200002, 199999, 200012]}')
@@ -160,7 +162,8 @@ DOCUMENTED = {
 }
 
 
-@pytest.mark.parametrize("server", ["vllm", pytest.param("sglang", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("server", DOCUMENTED)
 def test_formats_names_the_parsers_of_the_servers_docs(corpus, tmp_path, server):
     programs, env = servers.environment_of(server, tmp_path)
     script = FORMATS.format(paths=[str(Path(__file__).parent.parent), *sys.path])

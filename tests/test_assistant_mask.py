@@ -104,12 +104,9 @@ def unknown_to_trl(monkeypatch):
     monkeypatch.setattr("pytest_tokcheck.repair.assistant_mask.trl_has_a_copy", lambda _: False)
 
 
-SHARE = pytest.mark.parametrize("step", [8, pytest.param(1, marks=pytest.mark.exhaustive)], ids=["an eighth", "all"])
-
-
 @pytest.mark.slow
 @pytest.mark.usefixtures("unknown_to_trl")
-@SHARE
+@pytest.mark.parametrize("step", [8, pytest.param(1, marks=pytest.mark.exhaustive)], ids=["an eighth", "all"])
 def test_most_templates_of_the_corpus_get_blocks(make, corpus, step):
     model, paths, refused = make("smollm"), sorted((corpus / "templates").glob("*.jinja"))[::step], {}
     tokenizer = AutoTokenizer.from_pretrained(model.path)
@@ -130,12 +127,11 @@ def test_most_templates_of_the_corpus_get_blocks(make, corpus, step):
     assert len(refused) <= len(paths) // (5 if step == 1 else 3), refused
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("unknown_to_trl")
-@SHARE
-def test_the_audit_passes_sound_masks_on_the_corpus(corpus, tmp_path, step):
+def test_the_audit_passes_sound_masks_on_the_corpus(corpus, tmp_path):
     judged = {}
-    for folder in sorted((corpus / "models").glob("*/"))[::step]:
+    for folder in sorted((corpus / "models").glob("*/")):
         try:
             texts = plan_assistant_mask(model := opened(folder), folder).texts
         except (Skip, Unusable):
@@ -150,5 +146,5 @@ def test_the_audit_passes_sound_masks_on_the_corpus(corpus, tmp_path, step):
         (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
         results = run_checks(folder, "data.*", data=tmp_path / "rows.jsonl", base="none", home=tmp_path)
         judged[folder.name] = problems(results, ("fail", "warn", "error"))
-    assert len(judged) >= 12 // step
+    assert len(judged) >= 12
     assert {name: found for name, found in judged.items() if found} == {}

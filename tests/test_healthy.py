@@ -184,9 +184,11 @@ def test_a_format_that_ends_turns_with_a_blank_line(make):
 
 
 @pytest.mark.slow
-def test_corpus_templates(corpus, tmp_path):
-    failed = set()
-    for path in (corpus / "templates").glob("*.jinja"):
+@pytest.mark.parametrize("step", [3, pytest.param(1, marks=pytest.mark.exhaustive)], ids=["a third", "all"])
+def test_corpus_templates(corpus, tmp_path, step):
+    failed, paths = set(), sorted((corpus / "templates").glob("*.jinja"))
+    faulty = [path for path in paths if path.stem in TEMPLATES_THAT_MUST_FAIL]
+    for path in sorted({*paths[::step], *faulty}):
         results = run_checks(path, "template.*", home=tmp_path, profile="quick")
         assert not problems(results, ["error"])
         failed |= {path.stem} if problems(results) else set()

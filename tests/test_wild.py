@@ -32,7 +32,7 @@ WILD = {
 }
 NEVER_EDITED = ("blip-vqa", "ft-phi3-meter-lora", "molmo-7b-d")
 MENDED = ("llama-3-8b-instruct--launch", "gpt-oss-20b")
-PARTS = 6  # so that the workers share the folders
+PARTS = 6  # so that the workers share the folders, and CI can take half
 
 
 @pytest.mark.parametrize("name", WILD)
@@ -65,7 +65,7 @@ def as_transformers_has_it(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.parametrize("part", [pytest.param(n, marks=[pytest.mark.exhaustive] * (n % 2 == 0)) for n in range(PARTS)])
 def test_no_fix_does_harm(corpus, tmp_path, part):
     folders = sorted(path for kind in ("models", "wild") for path in (corpus / kind).iterdir() if path.is_dir())
     for folder in folders[part::PARTS]:

@@ -59,7 +59,7 @@ def test_the_workflows_pass_actionlint():
     assert done.returncode == 0, done.stdout
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_install_step(repo, checkout, tmp_path):
     statuses, log, summary = run_steps(repo.path, "tokcheck.yml", tmp_path / "runner", install=checkout)
     assert statuses == [0, 0, 0, 0], log
